@@ -1,0 +1,43 @@
+"""An input pipeline that keeps a GPU fed and tells you why training is slow."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+from feedline.errors import ConfigError, DataError, FeedlineError, FeedlineWarning, SetupError, plain_errors
+
+if TYPE_CHECKING:
+    from feedline.builder import DatasetBuilder
+    from feedline.dataset import Dataset
+    from feedline.runtime.pipeline import Pipeline
+
+__version__ = "0.1.0"
+__all__ = [
+    "ConfigError",
+    "DataError",
+    "Dataset",
+    "DatasetBuilder",
+    "FeedlineError",
+    "FeedlineWarning",
+    "Pipeline",
+    "SetupError",
+    "plain_errors",
+]
+
+# In a checkout, feedline.preprocess lies beside this folder instead of inside it.
+_checkout = os.path.dirname(os.path.dirname(__file__))
+if not os.path.isdir(os.path.join(os.path.dirname(__file__), "preprocess")):
+    __path__.append(_checkout)
+
+# Imported on first use, so that `feedline --help` does not wait for numba and pyarrow.
+_HOMES = {"Dataset": "dataset", "DatasetBuilder": "builder", "Pipeline": "runtime.pipeline"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'feedline' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"feedline.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

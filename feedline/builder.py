@@ -1,0 +1,88 @@
+"""The entry point of a training script."""
+
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import loky
+
+from feedline.config.load import ConfigSource, load_config
+from feedline.config.splits import TRAIN
+from feedline.dataset import Dataset
+from feedline.errors import FeedlineWarning
+from feedline.kinds import kind_of
+from feedline.runtime.launcher import resolve_rank
+from feedline.runtime.pipeline import Pipeline
+from feedline.runtime.stream import Stream
+from feedline.store.manifest import MANIFEST
+from feedline.store.reader import Store
+
+if TYPE_CHECKING:
+    from feedline.speech import LogMel, Vocabulary
+
+
+class DatasetBuilder:
+    """Builds the dataset that a config describes, and the pipelines that serve it.
+
+    `config` is the path of a YAML file, or a dict. `overrides` are `key.path=value` strings, as for `--set`.
+    """
+
+    def __init__(self, config: ConfigSource, *, overrides: Sequence[str] = ()) -> None:
+        self._config = load_config(config, overrides)
+        self._opened: Store | None = None
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """A copy of the config, with defaults filled in and paths made absolute."""
+        return self._config.model_dump(mode="json")
+
+    def prepare(self, *, update: bool = False, workers: int | None = None) -> Dataset:
+        """Build the dataset if it is missing, and open it.
+
+        A stale one only draws a warning, so that a restarted trainer never finds its data changed; `update=True`
+        refreshes it. `workers` is the number of processes, by default one a core.
+        """
+        from feedline.preprocess.job import Job
+        from feedline.preprocess.staleness import staleness
+
+        folder = self._config.dataset
+        if update or not (folder / MANIFEST).exists():
+            job = Job(self._config, workers=workers)
+            summary = job.run() if update else job.run_if_missing()
+            for message in summary.warnings() if summary else ():
+                warnings.warn(message, FeedlineWarning, stacklevel=2)
+        elif cause := staleness(self._config):
+            warnings.warn(
+                f"{folder} is stale: {cause}. It is used as it is; "
+                "refresh it with `feedline preprocess` or prepare(update=True).",
+                FeedlineWarning,
+                stacklevel=2,
+            )
+        self._opened = None
+        return Dataset(self._store())
+
+    def pipeline(self, split: str = TRAIN, *, rank: int | None = None, world_size: int | None = None) -> Pipeline:
+        """The batches of one split. `rank` and `world_size` default to those of torchrun or srun, else to 0 and 1."""
+        store, settings = self._store(), self._config.pipeline
+        feed = kind_of(store).open_feed(store, settings, split, resolve_rank(rank, world_size))
+        threads = settings.threads or min(settings.prefetch, loky.cpu_count())
+        stream = Stream(feed, resumable=split == TRAIN, prefetch=settings.prefetch, threads=threads)
+        return Pipeline(stream, {"dataset": store.manifest.fingerprint, "split": split, **feed.plan.identity()})
+
+    def vocabulary(self) -> "Vocabulary":
+        """The vocabulary behind a speech batch's `tokens`."""
+        from feedline.speech.stored import StoredSpeech
+
+        return StoredSpeech(self._store()).vocabulary()
+
+    def feature_extractor(self) -> "LogMel":
+        """A function from one audio file to the features that this config's pipelines give, less augmentation."""
+        from feedline.speech.stored import StoredSpeech
+
+        return StoredSpeech(self._store()).feature_extractor(normalize=self._config.pipeline.normalize == "corpus")
+
+    def _store(self) -> Store:
+        # Opened once, so that all of a run's pipelines see one version of the dataset.
+        if self._opened is None:
+            self._opened = Store(self._config.dataset)
+        return self._opened

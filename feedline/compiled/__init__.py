@@ -1,0 +1,24 @@
+"""What the compiled kernels share. Numba's cache does not notice edits here: delete `__pycache__` after one."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+
+
+def kernel(*, release_gil: bool = False, **options: Any) -> Callable[[FunctionT], FunctionT]:
+    """Compile on first use and cache on disk.
+
+    Only long kernels should release the GIL: beside a busy thread, getting it back takes up to 5 ms.
+    """
+
+    def compile_(function: FunctionT) -> FunctionT:
+        settings = {"nogil": release_gil, "error_model": "numpy", **options}
+        try:
+            return cast(FunctionT, numba.njit(cache=True, **settings)(function))
+        except RuntimeError:  # No folder is writable, as in a read-only container.
+            return cast(FunctionT, numba.njit(**settings)(function))
+
+    return compile_

@@ -1,0 +1,145 @@
+"""YAML as plain data that remembers where each key was written.
+
+Scalars stay text until the schema gives them a type. YAML's own guessing would turn the id `007` into 7 and the
+transcript `no` into False.
+"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from feedline.errors import BadFile, ConfigError
+from feedline.textfile import read_text
+
+KeyPath = tuple[str | int, ...]
+
+# Far above any real config, and a quick stop for aliases that expand without end.
+_MAX_VALUES = 1_000_000
+_MAX_DEPTH = 32
+
+
+class Scalar(str):
+    """Text from a config, with the folder that it is relative to if it turns out to be a path."""
+
+    folder: Path
+
+
+@dataclass
+class Document:
+    name: str
+    data: dict[Any, Any] = field(default_factory=dict)
+    _places: dict[KeyPath, str] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: Path) -> "Document":
+        try:
+            text = read_text(path)
+        except BadFile as error:
+            raise ConfigError(str(error)) from None
+        document = cls(str(path))
+        reader = _Reader(str(path), Path(os.path.abspath(path)).parent, document._places)
+        data = reader.parse(text)
+        if not isinstance(data, dict):
+            raise ConfigError(f"{path}: a config is a YAML mapping that starts with a line like `dataset: shards/mine`")
+        document.data = data
+        return document
+
+    @classmethod
+    def of(cls, data: Mapping[str, Any]) -> "Document":
+        return cls("config", _copy_mappings(data))
+
+    def place(self, keys: KeyPath) -> str:
+        """Where the key, or else its nearest parent, was written."""
+        while keys and keys not in self._places:
+            keys = keys[:-1]
+        return self._places.get(keys, self.name)
+
+    def assign(self, assignment: str) -> None:
+        """Apply a `key.path=value` override, whose value is YAML."""
+        dotted, equals, text = assignment.partition("=")
+        place = f"--set {assignment}"
+        if not equals or not all(dotted.split(".")):
+            raise ConfigError(f"{place}: write key.path=value, for example pipeline.batch.size=16")
+        self.put(dotted.strip(), _Reader(place, Path.cwd(), {}).parse(text), place)
+
+    def put(self, dotted: str, value: Any, place: str) -> None:
+        keys = tuple(dotted.split("."))
+        section = self.data
+        for depth, key in enumerate(keys[:-1], start=1):
+            if not isinstance(section.get(key), dict):
+                section[key] = {}
+                self._places[keys[:depth]] = place
+            section = section[key]
+        section[keys[-1]] = value
+        self._places = {known: at for known, at in self._places.items() if known[: len(keys)] != keys}
+        self._places[keys] = place
+
+
+def _copy_mappings(value: Any) -> Any:
+    return {key: _copy_mappings(item) for key, item in value.items()} if isinstance(value, Mapping) else value
+
+
+@dataclass
+class _Reader:
+    name: str
+    folder: Path
+    places: dict[KeyPath, str]
+    values_read: int = 0
+
+    def parse(self, text: str) -> Any:
+        try:
+            node = yaml.compose(text, Loader=yaml.SafeLoader)
+        except yaml.MarkedYAMLError as error:
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            cause = ", ".join(filter(None, (error.context, error.problem)))
+            raise ConfigError(
+                f"{self.name}:{line}: not valid YAML ({cause}). "
+                "Indent with spaces, and put quotes around a value that starts with one of * % & { ["
+            ) from None
+        except (yaml.YAMLError, RecursionError) as error:
+            raise ConfigError(f"{self.name}: not valid YAML ({str(error).splitlines()[0]})") from None
+        return None if node is None else self._value(node, ())
+
+    def _place(self, node: yaml.Node) -> str:
+        return f"{self.name}:{node.start_mark.line + 1}"
+
+    def _value(self, node: yaml.Node, keys: KeyPath, depth: int = 0) -> Any:
+        self.values_read += 1
+        if self.values_read > _MAX_VALUES or depth > _MAX_DEPTH:
+            raise ConfigError(f"{self._place(node)}: too many or too deeply nested values; check the YAML aliases")
+        if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
+            raise ConfigError(f"{self._place(node)}: the YAML tag {node.tag} is not supported; write a plain value")
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, keys, depth + 1)
+        if isinstance(node, yaml.SequenceNode):
+            for number, item in enumerate(node.value):
+                self.places[(*keys, number)] = self._place(item)
+            return [self._value(item, (*keys, number), depth + 1) for number, item in enumerate(node.value)]
+        if node.tag.endswith(":null"):
+            return None
+        scalar = Scalar(node.value)
+        scalar.folder = self.folder
+        return scalar
+
+    def _mapping(self, node: yaml.MappingNode, keys: KeyPath, depth: int) -> dict[str, Any]:
+        inherited: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key_node, value_node in node.value:
+            place, key = self._place(key_node), key_node.value
+            if not isinstance(key, str):
+                raise ConfigError(f"{place}: a key must be plain text; put quotes around a value that holds braces")
+            if key_node.tag.endswith(":merge"):
+                for parent in value_node.value if isinstance(value_node, yaml.SequenceNode) else [value_node]:
+                    if not isinstance(parent, yaml.MappingNode):
+                        raise ConfigError(f"{place}: `<<` takes a mapping")
+                    inherited = self._value(parent, keys, depth) | inherited
+            elif key in own:
+                raise ConfigError(f"{place}: `{key}` is already set at {self.places[(*keys, key)]}; keep one of them")
+            else:
+                self.places[(*keys, key)] = place
+                own[key] = self._value(value_node, (*keys, key), depth)
+        return inherited | own

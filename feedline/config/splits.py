@@ -1,0 +1,57 @@
+"""The `splits` section, whose keys are the user's own split names."""
+
+import math
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import ConfigDict, Field, PlainValidator, model_validator
+
+from feedline.config.values import Section, parse_share
+
+TRAIN = "train"
+
+
+def _parse_rule(value: Any) -> float | list[str]:
+    if isinstance(value, list | tuple) and value and all(isinstance(item, str | int) for item in value):
+        return [str(item) for item in value]
+    if value in ("speaker", "id"):
+        raise ValueError(f"did you mean `by: {value}`?")
+    if isinstance(value, str) and not re.fullmatch(r"[-\d.,\s]*%?", value):
+        return [str(value)]
+    if not isinstance(value, str | float | int):
+        raise ValueError("write a share (5%), a pattern of ids ('*_test') or a list of ids and patterns")
+    share = parse_share(value)
+    if share == 0:
+        raise ValueError("a split's share must be above 0%; remove the split instead")
+    return share
+
+
+class Splits(Section):
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, Annotated[Any, PlainValidator(_parse_rule)]] = Field(init=False)
+
+    by: Literal["id", "speaker"] = "id"
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """Train is left out: it takes what remains."""
+        rules = sorted(self.__pydantic_extra__.items())
+        return {name: rule for name, rule in rules if isinstance(rule, float) and name != TRAIN}
+
+    @property
+    def patterns(self) -> dict[str, list[str]]:
+        return {name: rule for name, rule in self.__pydantic_extra__.items() if isinstance(rule, list)}
+
+    @model_validator(mode="after")
+    def _check_rules(self) -> Self:
+        for name in self.__pydantic_extra__:
+            # The name becomes part of a file name.
+            if not re.fullmatch(r"\w[\w-]{0,63}", name):
+                raise ValueError(f"{name!r} cannot name a split; use letters, digits, - and _")
+        rest = 1 - sum(self.shares.values())
+        if rest < 1e-9:
+            raise ValueError("the shares leave nothing to train on; keep their sum below 100%")
+        train = self.__pydantic_extra__.get(TRAIN, rest)
+        if isinstance(train, float) and not math.isclose(train, rest):
+            raise ValueError(f"train takes what the other shares leave, here {rest * 100:g}%; remove its share")
+        return self

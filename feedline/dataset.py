@@ -1,0 +1,63 @@
+"""Random access to single examples."""
+
+import operator
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, SupportsIndex
+
+from feedline.kinds import kind_of
+from feedline.store.reader import Store
+
+
+class Dataset:
+    """A preprocessed dataset. Rows are sorted by id and span all splits; a batch's `index` holds these rows."""
+
+    def __init__(self, store: Store) -> None:
+        """Use `Dataset.open`."""
+        self._store = store
+        self._kind = kind_of(store)
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "Dataset":
+        return cls(Store(Path(path).expanduser()))
+
+    @property
+    def splits(self) -> dict[str, int]:
+        """The number of examples in each split."""
+        return dict(self._store.manifest.splits)
+
+    def __len__(self) -> int:
+        return len(self._store.index)
+
+    def __getitem__(self, key: SupportsIndex | str) -> dict[str, Any]:
+        """The example in a row, or the one with an id."""
+        row = self._row(key)
+        index = self._store.index
+        split = self._store.manifest.shards[index.value("shard", row)].split
+        return {"id": index.value("id", row), "split": split, **self._kind.read_example(self._store, row)}
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (self[row] for row in range(len(self)))
+
+    def __contains__(self, example_id: object) -> bool:
+        return isinstance(example_id, str) and self._store.index.find(example_id) is not None
+
+    def __reduce__(self) -> tuple[Any, tuple[Path]]:
+        # File descriptors mean nothing in another process, so a copy opens the folder again.
+        return Dataset.open, (self._store.folder,)
+
+    def __repr__(self) -> str:
+        return f"<feedline.Dataset {self._store.folder}: {self._store.manifest.kind}, {self.splits}>"
+
+    def _row(self, key: SupportsIndex | str) -> int:
+        if isinstance(key, str):
+            found = self._store.index.find(key)
+            if found is None:
+                example = self._store.index.value("id", 0)
+                raise KeyError(f"{self._store.folder} has no example {key!r}; its ids look like {example!r}")
+            return found
+        row = operator.index(key)
+        if not -len(self) <= row < len(self):
+            raise IndexError(f"{self._store.folder} has {len(self)} examples, so there is no row {row}")
+        return row % len(self)

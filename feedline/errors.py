@@ -1,0 +1,79 @@
+"""Errors that a user can act on. Each message names the file, the cause and the way out."""
+
+import contextlib
+import importlib.util
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from feedline.wording import printable
+
+
+class FeedlineError(Exception):
+    """Base of every expected failure. `exit_status` is what a command exits with."""
+
+    exit_status = 1
+
+
+class DataError(FeedlineError):
+    """A fault in source files or in a stored dataset."""
+
+
+class ConfigError(FeedlineError, ValueError):
+    """A wrong config or a wrong call."""
+
+    exit_status = 2
+
+
+class SetupError(FeedlineError):
+    """A fault in the environment: the disk, permissions or a missing extra."""
+
+    exit_status = 3
+
+
+class FeedlineWarning(UserWarning):
+    """Something that works, but perhaps not as intended."""
+
+
+class BadFile(DataError):
+    """One input file cannot be used. Preprocessing lists it and goes on."""
+
+    def __init__(self, path: object, reason: str) -> None:
+        super().__init__(str(path), reason)
+        self.path = str(path)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.reason}"
+
+
+def require_extra(extra: str, module: str, purpose: str) -> None:
+    """Raise a SetupError with the install command unless `module` is installed."""
+    if importlib.util.find_spec(module) is None:
+        raise SetupError(
+            f"{purpose} needs {module}, which is not installed. Install it with: pip install 'feedline[{extra}]'"
+        )
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    """For a script's `main`: show feedline's errors and warnings as plain messages, and exit with their status."""
+    show_others = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *details: Any, **named: Any) -> None:
+        if issubclass(category, FeedlineWarning):
+            print(f"warning: {printable(str(message))}", file=sys.stderr)
+        else:
+            show_others(message, category, *details, **named)
+
+    warnings.showwarning = show
+    try:
+        yield
+    except FeedlineError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    finally:
+        warnings.showwarning = show_others

@@ -1,0 +1,30 @@
+"""The kinds of data. Each is a module that has the functions of `Kind`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+from feedline.config.schema import PipelineSettings
+from feedline.errors import DataError
+from feedline.store.reader import Store
+
+if TYPE_CHECKING:
+    from feedline.feed import Feed
+    from feedline.plan.plan import Rank
+
+_MODULES = {"speech": "feedline.speech.kind"}
+
+
+class Kind(Protocol):
+    def read_example(self, store: Store, row: int) -> dict[str, Any]: ...
+
+    def describe(self, store: Store) -> dict[str, Any]:
+        """Facts for `feedline inspect`."""
+
+    def open_feed(self, store: Store, settings: PipelineSettings, split: str, rank: "Rank") -> "Feed": ...
+
+
+def kind_of(store: Store) -> Kind:
+    name = store.manifest.kind
+    if name not in _MODULES:
+        raise DataError(f"{store.folder} holds {name!r} data, which this feedline cannot read. Upgrade feedline.")
+    return cast(Kind, importlib.import_module(_MODULES[name]))

@@ -1,0 +1,1 @@
+"""Queue meters and the verdict drawn from them."""

@@ -1,0 +1,147 @@
+"""Always-on meters. Each reading includes the interval still in progress, so a stall shows while it lasts."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from feedline.metrics.stats import QueueStats, Stats
+
+Clock = Callable[[], float]
+
+# A pause between two loops counts as the consumer's time up to this long. A longer one is something else, such as
+# evaluation or an idle notebook, and would water down every share.
+LONGEST_PAUSE = 1.0
+
+
+class StageTimer:
+    """Where one producing thread spends its time. Only that thread calls `enter` and `finish`."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._seconds: dict[str, float] = {}
+        self._current: tuple[str | None, float] = (None, 0.0)
+        self.batches = 0
+
+    def enter(self, stage: str | None) -> None:
+        previous, since = self._current
+        now = self._clock()
+        self._current = (stage, now)
+        if previous is not None:
+            self._seconds[previous] = self._seconds.get(previous, 0.0) + now - since
+
+    def finish(self) -> None:
+        self.enter(None)
+        self.batches += 1
+
+    def read(self) -> dict[str, float]:
+        seconds = self._seconds.copy()
+        stage, since = self._current
+        if stage is not None:
+            seconds[stage] = seconds.get(stage, 0.0) + self._clock() - since
+        return seconds
+
+
+class _Level:
+    """How long a whole number has spent at each of its values."""
+
+    def __init__(self, highest: int) -> None:
+        self.highest = highest
+        self._value = 0
+        self.restart(0.0)
+
+    def restart(self, now: float) -> None:
+        self._seconds = [0.0] * (self.highest + 1)
+        self._since = now
+
+    def set(self, value: int, now: float) -> None:
+        self._seconds[self._value] += now - self._since
+        self._value, self._since = value, now
+
+    def read(self, now: float) -> list[float]:
+        self.set(self._value, now)
+        return self._seconds
+
+
+class Meters:
+    """The meters of one pipeline. They run from the delivery of the first batch, while a loop is open."""
+
+    def __init__(self, capacities: dict[str, int], clock: Clock = time.perf_counter) -> None:
+        self._clock = clock
+        # Re-entrant, because the garbage collector may close an abandoned loop at any point.
+        self._lock = threading.RLock()
+        self._queues = {name: _Level(capacity) for name, capacity in capacities.items()}
+        self._waiting = _Level(1)
+        self._timers: list[StageTimer] = []
+        self._steps = 0
+        self._origin = clock()
+        self._paused_at = 0.0
+        self._paused: Stats | None = None
+        self.pause()
+
+    def after_fork(self) -> None:
+        """The lock and the timers belonged to threads that the child does not have."""
+        self._lock, self._timers = threading.RLock(), []
+
+    def stage_timer(self) -> StageTimer:
+        self._timers.append(timer := StageTimer(self._clock))
+        return timer
+
+    def set_depth(self, queue: str, depth: int) -> None:
+        with self._lock:
+            self._queues[queue].set(depth, self._now())
+
+    def set_waiting(self, waiting: bool) -> None:
+        with self._lock:
+            self._waiting.set(waiting, self._now())
+
+    def requested(self) -> None:
+        if self._paused is None:
+            return
+        with self._lock:
+            now = self._now()
+            self._origin, self._paused = self._clock() - now, None
+            if not self._steps:
+                self._restart(now)
+
+    def delivered(self) -> None:
+        self._steps += 1
+        if self._steps == 1:
+            # Nothing can prefetch the first batch, so the wait for it says nothing about the run.
+            with self._lock:
+                self._restart(self._now())
+
+    def pause(self) -> None:
+        """A loop has ended. Readings stay as they are until the next request."""
+        with self._lock:
+            if self._paused is None:
+                self._paused_at = self._now()
+                self._paused = self.read()
+
+    def read(self) -> Stats:
+        with self._lock:
+            if self._paused is not None:
+                return self._paused
+            now = self._now()
+            working, waiting = self._waiting.read(now)
+            stages: dict[str, float] = {}
+            for timer in self._timers:
+                for stage, seconds in timer.read().items():
+                    stages[stage] = stages.get(stage, 0.0) + seconds
+            queues = {name: _summarise(level.read(now)) for name, level in self._queues.items()}
+            batches = sum(timer.batches for timer in self._timers)
+            return Stats(self._steps, working + waiting, waiting, batches, stages, queues)
+
+    def _now(self) -> float:
+        now = self._clock() - self._origin
+        return now if self._paused is None else min(now, self._paused_at + LONGEST_PAUSE)
+
+    def _restart(self, now: float) -> None:
+        for level in (self._waiting, *self._queues.values()):
+            level.restart(now)
+
+
+def _summarise(seconds_at_depth: list[float]) -> QueueStats:
+    total = sum(seconds_at_depth) or 1.0
+    shares = [seconds / total for seconds in seconds_at_depth]
+    mean = sum(depth * share for depth, share in enumerate(shares))
+    return QueueStats(len(shares) - 1, mean, shares[0], shares[-1])

@@ -1,0 +1,1 @@
+"""Decides which examples make up each batch. It reads no shard."""

@@ -1,0 +1,68 @@
+"""Randomness as pure functions of (seed, epoch, position). Changing any of them needs a new PLAN_VERSION."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.compiled import kernel
+
+# Each use of randomness hashes its own number into the key, so that none echoes another.
+STEP_ORDER, BUCKET_ORDER, AUGMENT = 1, 2, 3
+
+_ROUNDS = 8
+# Feistel networks on a handful of bits shuffle unevenly.
+_MIN_HALF_BITS = 4
+
+
+@kernel()
+def mix(key: np.uint64, number: int | np.integer) -> np.uint64:
+    """Hash a number into a key, with the finaliser of SplitMix64."""
+    state = key + (np.uint64(number) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return state ^ (state >> np.uint64(31))
+
+
+@kernel()
+def epoch_key(seed: int, epoch: int, purpose: int) -> np.uint64:
+    return mix(mix(mix(np.uint64(0), seed), epoch), purpose)
+
+
+@kernel()
+def below(key: np.uint64, limit: int) -> int:
+    """A number in [0, limit)."""
+    return int(np.int64(key % np.uint64(limit)))
+
+
+@kernel()
+def permuted(position: int, count: int, key: np.uint64) -> int:
+    """Where `position` goes in a shuffle of `count` things, found without making the shuffle.
+
+    A Feistel network permutes the next power of four, and is applied again until the result is in range.
+    """
+    half = _MIN_HALF_BITS
+    while 1 << (2 * half) < count:
+        half += 1
+    while True:
+        left, right = position >> half, position & ((1 << half) - 1)
+        for turn in range(_ROUNDS):
+            left, right = right, left ^ below(mix(mix(key, turn), right), 1 << half)
+        position = (left << half) | right
+        if position < count:
+            return position
+
+
+@kernel()
+def shuffled_step(step: int, steps: int, seed: int, epoch: int) -> int:
+    return permuted(step, steps, epoch_key(seed, epoch, STEP_ORDER))
+
+
+@kernel()
+def deal(
+    members: NDArray[np.int64], positions: tuple[int, int, int], rows: int, shuffle: bool, key: tuple[int, int, int]
+) -> NDArray[np.int64]:
+    """`members` at `range(*positions)`, filled up to `rows` with -1. `key` is (seed, epoch, bucket)."""
+    bucket_key = mix(epoch_key(key[0], key[1], BUCKET_ORDER), key[2])
+    dealt = np.full(rows, -1, np.int64)
+    for slot, position in enumerate(range(positions[0], positions[1], positions[2])):
+        dealt[slot] = members[permuted(position, len(members), bucket_key) if shuffle else position]
+    return dealt

@@ -1,0 +1,1 @@
+"""The pipeline, its prefetch threads and its buffers."""

@@ -1,0 +1,95 @@
+"""The object that a training script loops over."""
+
+import operator
+import warnings
+from collections.abc import Iterator, Mapping
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from feedline.errors import ConfigError, FeedlineWarning, require_extra
+from feedline.feed import Batch
+from feedline.metrics.stats import Stats
+from feedline.plan.state import decode_state, encode_state
+from feedline.runtime.stream import Stream
+
+if TYPE_CHECKING:
+    from feedline.backends.tensorflow import Selection
+
+
+class Pipeline:
+    """The batches of one split for one rank. Get one from `DatasetBuilder.pipeline`."""
+
+    def __init__(self, stream: Stream, identity: Mapping[str, Any]) -> None:
+        self._stream, self._identity = stream, identity
+
+    def __len__(self) -> int:
+        """Steps in a whole epoch: the same in every epoch and on every rank."""
+        return self._stream.steps
+
+    def __iter__(self) -> Iterator[Batch]:
+        """The train split goes on from its position to the end of the epoch. Other splits start again."""
+        stream = self._stream
+        loop = stream.next_loop()
+        try:
+            if not stream.resumable:
+                yield from map(stream.take, loop)
+                return
+            while (step := stream.position) // stream.steps == loop.start // stream.steps:
+                batch = stream.take(step)
+                stream.position, stream.read_ahead = step + 1, False
+                yield batch
+        finally:
+            stream.meters.pause()
+
+    def as_tf(self, *, x: "Selection | None" = None, y: "Selection | None" = None) -> Any:
+        """One epoch as a `tf.data.Dataset` of the same dicts; iterate it again for the next.
+
+        With `x` and `y` it gives `(x, y, weight)` for Keras, and with `x` alone `(x,)`. Each is a key of the batch, a
+        list of keys, or a dict from the model's input names to keys.
+        """
+        require_extra("tensorflow", "tensorflow", "as_tf()")
+        from feedline.backends.tensorflow import to_dataset
+
+        return to_dataset(self._stream, x, y)
+
+    def state_dict(self, step: int | None = None) -> dict[str, Any]:
+        """The position, as a few JSON values. It counts consumed batches, never prefetched ones.
+
+        tf.data reads ahead unseen, so after `as_tf` pass `step`: the steps trained since the very start, through all
+        epochs and restarts, as in `int(model.optimizer.iterations)` without gradient accumulation.
+        """
+        stream = self._stream
+        if step is None and stream.read_ahead:
+            warnings.warn(
+                "as_tf() moves the position only at the end of an epoch, so this state is from the start of its loop. "
+                "Call state_dict(step=n) with the number of steps trained.",
+                FeedlineWarning,
+                stacklevel=2,
+            )
+        position = stream.position if step is None else operator.index(step)
+        if position < 0:
+            raise ConfigError(f"step is {position}; pass the number of steps trained so far")
+        return encode_state(position if stream.resumable else 0, stream.steps, self._identity)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go to a saved position without reading any data. The world size may differ from the one it was saved on."""
+        self._stream.position = decode_state(state, self._stream.steps, self._identity)
+        self._stream.read_ahead = False
+
+    def stats(self) -> Stats:
+        """Queue depth, wait and time per stage. Print it, or call `.to_dict()`. Safe from any thread."""
+        return self._stream.meters.read()
+
+    def close(self) -> None:
+        """Stop the threads and free the buffers now; else that happens when the pipeline is dropped."""
+        self._stream.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        """Close, and turn an error that a framework wrapped back into the original."""
+        self.close()
+        original = self._stream.failure
+        if error is not None and original is not None and error is not original and str(original) in str(error):
+            raise original from None

@@ -1,0 +1,137 @@
+"""Threads that make the next few batches, and the metered queue that hands them over in order."""
+
+import atexit
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+
+from feedline.errors import ConfigError
+from feedline.feed import Batch, EnterStage
+from feedline.metrics.meters import Meters
+
+HOST_QUEUE = "host"
+_STOP_SECONDS = 5.0
+
+_running: "weakref.WeakSet[Prefetcher]" = weakref.WeakSet()
+
+
+class Prefetcher:
+    """`make(step)` is pure, so any thread may make any step, and a jump to another step needs no handshake."""
+
+    def __init__(self, make: Callable[[int, EnterStage], Batch], capacity: int, threads: int, meters: Meters) -> None:
+        self._make, self._capacity, self._thread_count, self._meters = make, capacity, threads, meters
+        self._stopped = False
+        self._reset()
+        _running.add(self)
+
+    def _reset(self) -> None:
+        lock = threading.RLock()  # The garbage collector may call `stop` on a thread that holds it.
+        self._batch_ready, self._room = threading.Condition(lock), threading.Condition(lock)
+        self._one_consumer = threading.Lock()
+        self._threads: list[threading.Thread] = []
+        self._ready: dict[int, Batch | BaseException] = {}
+        self._unclaimed = 0
+        self.head = 0
+
+    def take(self, step: int) -> Batch:
+        with self._one_consumer, self._batch_ready:
+            self._meters.requested()
+            if step != self.head:
+                self._jump(step)
+            if step not in self._ready:
+                self._wait_for(step)
+            result = self._ready.pop(step)
+            if isinstance(result, BaseException):
+                self._jump(step)  # A caller that mends the cause can ask again.
+                raise result
+            self.head += 1
+            self._meters.delivered()
+            self._report_depth()
+            self._room.notify()
+            return result
+
+    def stop(self) -> None:
+        with self._room:
+            self._stopped = True
+            self._ready.clear()
+            self._room.notify_all()
+            self._batch_ready.notify_all()
+
+    def join(self, deadline: float | None = None) -> None:
+        deadline = deadline or time.monotonic() + _STOP_SECONDS
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+
+    def _wait_for(self, step: int) -> None:
+        self._meters.set_waiting(True)
+        try:
+            while len(self._threads) < self._thread_count and not self._stopped:
+                thread = threading.Thread(target=self._work, name="feedline-prefetch", daemon=True)
+                thread.start()
+                self._threads.append(thread)
+            self._room.notify_all()
+            while step not in self._ready:
+                if self._stopped:
+                    raise ConfigError("the pipeline is closed; make another with builder.pipeline()")
+                self._batch_ready.wait()
+        finally:
+            self._meters.set_waiting(False)
+
+    def _jump(self, step: int) -> None:
+        self._ready.clear()
+        self.head = self._unclaimed = step
+        self._report_depth()
+
+    def _report_depth(self) -> None:
+        # A batch behind a missing one is no use to the consumer yet.
+        depth = 0
+        while self.head + depth in self._ready:
+            depth += 1
+        self._meters.set_depth(HOST_QUEUE, depth)
+
+    def _work(self) -> None:
+        timer = self._meters.stage_timer()
+        result: Batch | BaseException
+        while (step := self._claim()) is not None:
+            try:
+                result = self._make(step, timer.enter)
+            except BaseException as error:  # Raised again by `take`, as itself.
+                result = error
+            timer.finish()
+            with self._batch_ready:
+                if self.head <= step < self._unclaimed and not self._stopped:
+                    self._ready[step] = result
+                    self._report_depth()
+                    if step == self.head:
+                        self._batch_ready.notify()
+                del result  # Else this thread would hold the buffer while it sleeps.
+
+    def _claim(self) -> int | None:
+        with self._room:
+            while self._unclaimed >= self.head + self._capacity and not self._stopped:
+                self._room.wait()
+            self._unclaimed += 1
+            return None if self._stopped else self._unclaimed - 1
+
+
+@atexit.register
+def stop_all() -> None:
+    """A thread still inside native code when the interpreter shuts down can abort the process."""
+    prefetchers = list(_running)
+    for prefetcher in prefetchers:
+        prefetcher.stop()
+    deadline = time.monotonic() + _STOP_SECONDS
+    for prefetcher in prefetchers:
+        prefetcher.join(deadline)
+
+
+def _forget_threads() -> None:
+    """A forked child inherits the queue, but not the threads that fill it."""
+    for prefetcher in _running:
+        prefetcher._reset()
+        prefetcher._meters.after_fork()
+
+
+os.register_at_fork(after_in_child=_forget_threads)

@@ -1,0 +1,156 @@
+"""Plans and assembles speech batches."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.compiled.floats import for_kernel
+from feedline.config.schema import PipelineSettings
+from feedline.config.splits import TRAIN
+from feedline.errors import ConfigError, FeedlineWarning
+from feedline.feed import Allocate, ArraySpec, Batch, EnterStage
+from feedline.plan.buckets import BatchLimit
+from feedline.plan.plan import Draw, Order, Plan, Rank
+from feedline.speech import kernels
+from feedline.speech.mel import MelTransform
+from feedline.speech.stored import StoredSpeech
+from feedline.wording import counted
+
+_INT32 = np.dtype(np.int32)
+_NOTHING = np.empty(0, np.float32)
+_TOO_SHORT = "too short for CTC to align their text"
+
+
+class SpeechFeed:
+    def __init__(self, speech: StoredSpeech, settings: PipelineSettings, split: str, rank: Rank) -> None:
+        self._speech, self._store = speech, speech.store
+        self._waveform = settings.output == "audio"
+        if self._waveform and speech.stored_as == "logmel":
+            raise ConfigError(
+                f"{self._store.folder} stores log-mels, so `pipeline.output: audio` has no waveform to give. "
+                "Preprocess with `store: pcm` or `store: flac`."
+            )
+        features, index = speech.feature_settings, self._store.index
+        self.left_out: dict[str, int] = {}
+        self.plan = self._make_plan(settings, split, rank, features.sample_rate / features.hop)
+
+        self._key, self._length_key = ("audio", "audio_lengths") if self._waveform else ("features", "feature_lengths")
+        self._lengths = index.numbers("samples" if self._waveform else "frames")
+        self._tokens = index.ragged("tokens") if speech.transcribed else None
+        self.specs = self._make_specs(() if self._waveform else (features.mels,), np.dtype(settings.dtype))
+
+        self._places = index.places(speech.array)
+        self._transform = MelTransform(features)
+        self._augments = [step.spec_augment for step in settings.augment if step.spec_augment and split == TRAIN]
+        mean, std = speech.statistics()
+        normalize = settings.normalize == "corpus"
+        self._mean = mean if normalize else _NOTHING
+        self._scale = np.reciprocal(std) if normalize else _NOTHING
+        # A mask holds the corpus mean, which normalisation turns into zero.
+        self._mask_fill = for_kernel((np.zeros_like(mean) if normalize else mean).astype(settings.dtype))
+
+    def _make_plan(self, settings: PipelineSettings, split: str, rank: Rank, frames_per_second: float) -> Plan:
+        rows = self._store.rows_of(split)
+        order = Order()
+        if split == TRAIN:
+            order = Order(settings.seed, settings.shuffle, settings.shortest_first)
+            if self._speech.transcribed:
+                rows = self._alignable(rows, settings.ctc_stride)
+        frames = self._store.index.numbers("frames")[rows]
+        seconds = settings.batch.seconds
+        if seconds and (oversized := int((frames > round(seconds * frames_per_second)).sum())):
+            warnings.warn(
+                f"{self._store.folder}: {counted(oversized, 'example')} of {split} exceed `pipeline.batch.seconds` "
+                f"({seconds:g}), and each gets a batch to itself. "
+                f"The longest has {frames.max() / frames_per_second:.1f} s.",
+                FeedlineWarning,
+                stacklevel=6,
+            )
+        limit = BatchLimit(settings.batch.size, seconds, frames_per_second)
+        return Plan(rows, frames, limit, settings.batch.buckets, order, rank)
+
+    def _alignable(self, rows: NDArray[np.int64], stride: int) -> NDArray[np.int64]:
+        index = self._store.index
+        fits = index.numbers("ctc_frames")[rows] <= -(-index.numbers("frames")[rows] // stride)
+        if fits.all():
+            return rows
+        self.left_out[_TOO_SHORT] = count = int((~fits).sum())
+        message = (
+            f"{self._store.folder}: {count:,} of {len(rows):,} training examples are {_TOO_SHORT} at "
+            f"`pipeline.ctc_stride` {stride}, such as {index.value('id', int(rows[~fits][0]))!r}. "
+            "Lower the stride, or check the transcripts."
+        )
+        if not fits.any():
+            raise ConfigError(message)
+        warnings.warn(f"{message} They are left out.", FeedlineWarning, stacklevel=7)
+        return rows[fits]
+
+    def _make_specs(self, frame_shape: tuple[int, ...], dtype: np.dtype[Any]) -> list[dict[str, ArraySpec]]:
+        specs = [
+            {
+                self._key: ArraySpec((bucket.rows, length, *frame_shape), dtype),
+                self._length_key: ArraySpec((bucket.rows,), _INT32),
+            }
+            for bucket, length in zip(self.plan.buckets, self.plan.widest(self._lengths), strict=True)
+        ]
+        if self._tokens:
+            widths = self.plan.widest(np.diff(self._tokens.bounds))
+            for spec, bucket, width in zip(specs, self.plan.buckets, widths, strict=True):
+                spec["tokens"] = ArraySpec((bucket.rows, width), _INT32)
+                spec["token_lengths"] = ArraySpec((bucket.rows,), _INT32)
+        return specs
+
+    def compile(self, allocate: Allocate) -> None:
+        draw = self.plan.draw(self.plan.steps)  # The second epoch, since the first may be sorted, not shuffled.
+        self.assemble(draw._replace(rows=np.full_like(draw.rows, -1)), allocate, lambda stage: None)
+        if self._speech.stored_as != "logmel" and not self._waveform:
+            self._transform(np.zeros(1, np.float32))
+
+    def assemble(self, draw: Draw, allocate: Allocate, enter: EnterStage) -> Batch:
+        specs = self.specs[draw.bucket]
+        enter("read")
+        sound = allocate(specs[self._key])
+        lengths = kernels.gather_lengths(self._lengths, draw.rows)
+        batch: Batch = {self._key: sound, self._length_key: lengths}
+        if self._tokens:
+            width = specs["tokens"].shape[1]
+            batch["tokens"], batch["token_lengths"] = kernels.gather_tokens(self._tokens, draw.rows, width)
+
+        raw = for_kernel(sound)
+        if self._speech.stored_as == ("pcm" if self._waveform else "logmel"):
+            self._gather(draw.rows, raw.reshape(len(raw), -1))
+        else:
+            self._compute(draw.rows, raw.reshape(len(raw), -1), enter)
+
+        for number, step in enumerate(self._augments):
+            enter("augment")
+            masks = (step.frequency_masks, step.frequency_width, step.time_masks, step.time_width)
+            key = (self.plan.order.seed, draw.epoch, number)
+            kernels.spec_augment(raw, draw.rows, lengths, self._mask_fill, masks, step.time_share, key)
+        return batch
+
+    def _gather(self, rows: NDArray[np.int64], out: NDArray[Any]) -> None:
+        """The shards already hold what the batch needs: one compiled call."""
+        files = self._store.files
+        if out.dtype == np.uint16 and self._mean is _NOTHING:
+            failed = kernels.gather_as_stored(files, self._places, rows, out)
+        else:
+            like = np.empty(0, np.int16 if self._waveform else np.uint16)
+            failed = kernels.gather_converted(files, self._places, rows, like, self._mean, self._scale, out)
+        if failed != kernels.ALL_READ:
+            raise self._store.read_error(failed)
+
+    def _compute(self, rows: NDArray[np.int64], out: NDArray[Any], enter: EnterStage) -> None:
+        for row, target in zip(rows.tolist(), out, strict=True):
+            values = _NOTHING
+            if row >= 0:
+                enter("read")
+                stored = self._store.read(self._speech.array, row)
+                enter("decode")
+                values = self._speech.decode(stored, row)
+                if not self._waveform:
+                    enter("features")
+                    values = self._transform(values).reshape(-1)
+            kernels.place(values, self._mean, self._scale, target)

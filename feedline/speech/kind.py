@@ -1,0 +1,42 @@
+"""Speech as a `feedline.kinds.Kind`."""
+
+from typing import Any
+
+import numpy as np
+
+from feedline.config.schema import PipelineSettings
+from feedline.plan.plan import Rank
+from feedline.speech.feed import SpeechFeed
+from feedline.speech.stored import StoredSpeech
+from feedline.store.reader import Store
+
+
+def read_example(store: Store, row: int) -> dict[str, Any]:
+    speech = StoredSpeech(store)
+    example = {label: store.index.value(label, row) for label in ("speaker", "text") if label in store.index}
+    stored = store.read(speech.array, row)
+    if speech.stored_as == "logmel":
+        return example | {"features": stored.astype(np.float32)}
+    return example | {"audio": speech.decode(stored, row)}
+
+
+def describe(store: Store) -> dict[str, Any]:
+    speech = StoredSpeech(store)
+    settings = speech.feature_settings
+    seconds = store.index.numbers("samples") / settings.sample_rate
+    facts: dict[str, Any] = {
+        "stored_as": speech.stored_as,
+        "sample_rate": settings.sample_rate,
+        "mels": settings.mels,
+        "hours": float(seconds.sum() / 3600),
+        "shortest_seconds": float(seconds.min()),
+        "median_seconds": float(np.median(seconds)),
+        "longest_seconds": float(seconds.max()),
+    }
+    if speech.transcribed:
+        facts["characters"] = "".join(speech.vocabulary().to_dict()["characters"])
+    return facts
+
+
+def open_feed(store: Store, settings: PipelineSettings, split: str, rank: Rank) -> SpeechFeed:
+    return SpeechFeed(StoredSpeech(store), settings, split, rank)

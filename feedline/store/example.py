@@ -1,0 +1,56 @@
+"""What goes into a shard, and what a shard writer must do."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+Payload = NDArray[Any] | bytes
+BYTES = "bytes"
+
+
+@dataclass(frozen=True)
+class Example:
+    id: str
+    labels: dict[str, str | int]
+    """Small values, kept in the index as well as the shard."""
+    arrays: dict[str, Payload]
+
+    @property
+    def size(self) -> int:
+        text = sum(len(str(value).encode()) for value in (self.id, *self.labels.values()))
+        return text + sum(map(size_of, self.arrays.values()))
+
+
+def size_of(payload: Payload) -> int:
+    return len(payload) if isinstance(payload, bytes) else payload.nbytes
+
+
+def shape_of(payload: Payload) -> list[int]:
+    return [len(payload)] if isinstance(payload, bytes) else list(payload.shape)
+
+
+def dtype_of(payload: Payload) -> str:
+    return BYTES if isinstance(payload, bytes) else payload.dtype.name
+
+
+class TooLarge(Exception):
+    """The format cannot hold this example. Nothing of it was written."""
+
+
+class ShardWriter(Protocol):
+    """Writes one shard. All its examples have the same labels, arrays and dtypes."""
+
+    def __init__(self, path: Path) -> None: ...
+
+    @property
+    def size(self) -> int:
+        """Bytes so far."""
+
+    def add(self, example: Example) -> None: ...
+
+    def finish(self) -> tuple[dict[str, list[int]], dict[str, bytes]]:
+        """Close the file. Returns each array's byte offsets, and the content of side files by suffix."""
+
+    def close(self) -> None: ...

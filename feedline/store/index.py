@@ -1,0 +1,66 @@
+"""The index: a row an example, sorted by id, with its labels and the place of each of its arrays."""
+
+import bisect
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+
+class Places(NamedTuple):
+    """Where one array lies, for every row."""
+
+    shard: NDArray[np.int64]
+    offset: NDArray[np.int64]
+    size: NDArray[np.int64]
+
+
+class Ragged(NamedTuple):
+    """A column of lists: row `i` is `values[bounds[i]:bounds[i + 1]]`."""
+
+    bounds: NDArray[np.int64]
+    values: NDArray[Any]
+
+
+def write_table(table: Any, path: Path) -> None:
+    """As one uncompressed record batch, so that a reader can use its columns where they lie."""
+    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, table.schema) as writer:
+        writer.write_table(table.combine_chunks())
+
+
+def read_table(path: Path) -> Any:
+    """Mapped, so that all ranks on a machine share one copy."""
+    with pa.memory_map(str(path)) as mapping:
+        return pa.ipc.open_file(mapping).read_all()
+
+
+class Index:
+    def __init__(self, table: Any) -> None:
+        self._columns = {name: table[name].chunk(0) for name in table.column_names}
+        self._length: int = table.num_rows
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __contains__(self, column: str) -> bool:
+        return column in self._columns
+
+    def value(self, column: str, row: int) -> Any:
+        return self._columns[column][row].as_py()
+
+    def numbers(self, column: str) -> NDArray[np.int64]:
+        numbers: NDArray[np.int64] = self._columns[column].to_numpy()
+        return numbers
+
+    def ragged(self, column: str) -> Ragged:
+        lists = self._columns[column]
+        return Ragged(lists.offsets.to_numpy(), lists.values.to_numpy())
+
+    def places(self, array: str) -> Places:
+        return Places(self.numbers("shard"), self.numbers(f"{array}_offset"), self.numbers(f"{array}_bytes"))
+
+    def find(self, example_id: str) -> int | None:
+        row = bisect.bisect_left(range(len(self)), example_id, key=lambda row: self.value("id", row))
+        return row if row < len(self) and self.value("id", row) == example_id else None

@@ -1,0 +1,103 @@
+"""`manifest.json`: the one file that says which files make up a dataset."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from feedline.errors import ConfigError, DataError, SetupError
+from feedline.store.atomic import sha256_of
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+REJECTED = "rejected.jsonl"
+RESTORE_ADVICE = "Copy it again, or run `feedline preprocess` to rebuild it."
+
+
+class StoredFile(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    # A bare name: a manifest cannot point outside its folder.
+    name: Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+    bytes: int
+    sha256: str
+
+    def fault(self, folder: Path, *, checksum: bool = False) -> str | None:
+        """What is wrong with this file in `folder`, if anything."""
+        path = folder / self.name
+        try:
+            size = path.stat().st_size
+            if size != self.bytes:
+                change = "is truncated" if size < self.bytes else "has grown"
+                return f"{change}: it has {size:,} bytes where {self.bytes:,} were written"
+            if checksum and sha256_of(path) != self.sha256:
+                return "is damaged: its checksum does not match"
+        except FileNotFoundError:
+            return "is missing"
+        except OSError as error:
+            return f"cannot be read ({error.strerror})"
+        return None
+
+    def check(self, folder: Path, *, checksum: bool = False) -> None:
+        if fault := self.fault(folder, checksum=checksum):
+            raise DataError(f"{folder / self.name} {fault}. {RESTORE_ADVICE}")
+
+
+class Shard(StoredFile):
+    split: str
+    examples: int
+    sidecars: list[StoredFile] = Field(default_factory=list)
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format_version: int = FORMAT_VERSION
+    kind: str
+    format: str
+    fingerprint: str
+    """Digest of the examples' ids, splits and labels. The same in both shard formats."""
+    splits: dict[str, int]
+    arrays: dict[str, str]
+    """Each stored array's dtype, or `bytes`."""
+    settings: dict[str, Any]
+    fitted: dict[str, Any]
+    """What the kind of data learned from the train split, such as a vocabulary."""
+    split_cuts: dict[str, str]
+    """Where each split by share ends in hash order."""
+    source_digest: str
+    rejected: int
+    notes: dict[str, int]
+    index: StoredFile
+    shards: list[Shard]
+
+    def files(self) -> list[StoredFile]:
+        return [self.index, *(file for shard in self.shards for file in (shard, *shard.sidecars))]
+
+
+class NewerFormat(DataError):
+    """Stored by a later release. Nothing may rebuild over it."""
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    try:
+        content = json.loads(path.read_bytes())
+        version = content["format_version"]
+        if version > FORMAT_VERSION:
+            raise NewerFormat(
+                f"{path} has format version {version}, and this feedline reads up to {FORMAT_VERSION}. "
+                "Upgrade feedline."
+            )
+        return Manifest.model_validate(content)
+    except (FileNotFoundError, NotADirectoryError):
+        cause = f"it has no {MANIFEST}" if folder.exists() else "it does not exist"
+        raise ConfigError(
+            f"{folder} is not a dataset: {cause}. "
+            "Check the path, or build the dataset with `feedline preprocess` or builder.prepare()."
+        ) from None
+    except OSError as error:
+        raise SetupError(f"{path} cannot be read ({error.strerror}). Check its permissions.") from None
+    except (ValidationError, ValueError, KeyError, TypeError):
+        raise DataError(f"{path} is damaged, or is not a feedline manifest. {RESTORE_ADVICE}") from None

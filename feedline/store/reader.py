@@ -1,0 +1,94 @@
+"""An open dataset, as the kinds of data see it."""
+
+import os
+import weakref
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.errors import ConfigError, DataError
+from feedline.store.example import BYTES
+from feedline.store.index import Index, read_table
+from feedline.store.manifest import RESTORE_ADVICE, read_manifest
+from feedline.wording import nearest
+
+# Far below the usual limit of open files. Shards past this many are opened for each read.
+MAX_OPEN_SHARDS = 128
+
+
+class ShardFiles(NamedTuple):
+    """The shards in a form that a kernel can take."""
+
+    descriptors: NDArray[np.int32]
+    """-1 where the shard is not kept open."""
+    paths: NDArray[np.uint8]
+    """A row of zero-terminated bytes for each shard."""
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = Path(os.path.abspath(folder))
+        self.manifest = read_manifest(self.folder)
+        self.manifest.index.check(self.folder, checksum=True)
+        self.index = Index(read_table(self.folder / self.manifest.index.name))
+        for shard in self.manifest.shards:
+            shard.check(self.folder)
+        paths = np.array([os.fsencode(self.folder / shard.name) + b"\0" for shard in self.manifest.shards])
+        self.files = ShardFiles(np.full(len(paths), -1, np.int32), paths.view(np.uint8).reshape(len(paths), -1))
+        weakref.finalize(self, _close_all, self.files.descriptors).atexit = False
+        for number in range(min(len(paths), MAX_OPEN_SHARDS)):
+            self.files.descriptors[number] = self._open(number)
+
+    def rows_of(self, split: str) -> NDArray[np.int64]:
+        splits = self.manifest.splits
+        if split not in splits:
+            match = nearest(str(split), splits)
+            advice = (
+                f"Did you mean {match!r}?" if match else "Define it under `preprocess.splits` and preprocess again."
+            )
+            raise ConfigError(
+                f"{self.folder} has no examples in a split named {split!r}; it has: {', '.join(splits)}. {advice}"
+            )
+        in_split = np.array([shard.split == split for shard in self.manifest.shards])
+        return np.flatnonzero(in_split[self.index.numbers("shard")])
+
+    def read(self, array: str, row: int) -> NDArray[Any]:
+        """A fresh copy of one stored array. Encoded bytes come as uint8."""
+        dtype = self.manifest.arrays[array]
+        result = np.empty(self.index.value(f"{array}_shape", row), np.uint8 if dtype == BYTES else dtype)
+        shard, offset = self.index.value("shard", row), self.index.value(f"{array}_offset", row)
+        kept = int(self.files.descriptors[shard])
+        descriptor = kept if kept >= 0 else self._open(shard)
+        unread = result.reshape(-1).view(np.uint8).data
+        try:
+            while len(unread) and (count := os.preadv(descriptor, [unread], offset)):
+                unread, offset = unread[count:], offset + count
+        except OSError as error:
+            raise self.read_error(shard) from error
+        finally:
+            if kept < 0:
+                os.close(descriptor)
+        if len(unread):
+            raise self.read_error(shard)
+        return result
+
+    def shard_path(self, row: int) -> Path:
+        return self.folder / self.manifest.shards[int(self.index.value("shard", row))].name
+
+    def read_error(self, shard: int) -> DataError:
+        entry = self.manifest.shards[shard]
+        fault = entry.fault(self.folder) or "could not be read in full; check its permissions and the disk"
+        return DataError(f"{self.folder / entry.name} {fault}. {RESTORE_ADVICE}")
+
+    def _open(self, shard: int) -> int:
+        try:
+            return os.open(self.folder / self.manifest.shards[shard].name, os.O_RDONLY)
+        except OSError as error:
+            raise self.read_error(shard) from error
+
+
+def _close_all(descriptors: NDArray[np.int32]) -> None:
+    for descriptor in descriptors[descriptors >= 0].tolist():
+        os.close(descriptor)
