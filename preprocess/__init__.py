@@ -1,0 +1,1 @@
+"""The offline stage: source files to shards. It never imports a training framework."""

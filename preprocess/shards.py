@@ -1,0 +1,91 @@
+"""Packs converted examples into shards, and commits each with its receipt."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+import pyarrow as pa
+
+from feedline.preprocess.output import Output
+from feedline.preprocess.receipts import STAMP, Receipt, ShardFacts
+from feedline.preprocess.recipe import Converted, Source, Totals, add_totals
+from feedline.store.example import dtype_of, shape_of, size_of
+from feedline.store.formats import WRITERS
+from feedline.store.manifest import Shard
+
+# More than either format adds around one example, the file's footer included.
+_FRAMING_BYTES = 2048
+
+
+class ShardPacker:
+    """Cuts a new shard at the size limit and at each change of split, so the same input gives the same files."""
+
+    def __init__(self, output: Output, shard_format: str, shard_size: int, settings_digest: str) -> None:
+        self._output, self._format, self._limit, self._digest = output, shard_format, shard_size, settings_digest
+        self._open: _OpenShard | None = None
+        self.receipts: list[Receipt] = []
+
+    def add(self, source: Source, split: str, converted: Converted) -> None:
+        shard = self._open
+        if shard and (
+            shard.split != split or shard.writer.size + converted.example.size + _FRAMING_BYTES > self._limit
+        ):
+            self.flush()
+        if self._open is None:
+            self._open = _OpenShard(self._output, self._format, split)
+        self._open.add(source, converted)
+
+    def flush(self) -> None:
+        if self._open and self._open.columns:
+            self.receipts.append(self._open.commit(self._digest))
+        self.close()
+
+    def close(self) -> None:
+        """Drop the unfinished shard, if there is one."""
+        shard, self._open = self._open, None
+        if shard:
+            shard.writer.close()
+
+
+class _OpenShard:
+    def __init__(self, output: Output, shard_format: str, split: str) -> None:
+        self._output, self._format, self.split = output, shard_format, split
+        self._draft = output.draft("shard")
+        self.writer = WRITERS[shard_format](self._draft)
+        self.columns: defaultdict[str, list[Any]] = defaultdict(list)
+        self._arrays: dict[str, str] = {}
+        self._totals: Totals = {}
+        self._notes: Counter[str] = Counter()
+
+    def add(self, source: Source, converted: Converted) -> None:
+        example = converted.example
+        self.writer.add(example)
+        row: dict[str, Any] = {"id": example.id, STAMP: source.stamp, **example.labels}
+        for name, payload in example.arrays.items():
+            row |= {f"{name}_bytes": size_of(payload), f"{name}_shape": shape_of(payload)}
+            self._arrays[name] = dtype_of(payload)
+        for name, value in row.items():
+            self.columns[name].append(value)
+        add_totals(self._totals, converted.totals)
+        self._notes.update(converted.notes)
+
+    def commit(self, settings_digest: str) -> Receipt:
+        offsets, sidecars = self.writer.finish()
+        stored = self._output.commit_by_content(self._draft, self.split, self._format)
+        shard = Shard(
+            **stored.model_dump(),
+            split=self.split,
+            examples=len(self.columns["id"]),
+            sidecars=[self._output.write(stored.name + suffix, content) for suffix, content in sidecars.items()],
+        )
+        totals = {name: values.tolist() for name, values in self._totals.items()}
+        facts = ShardFacts(
+            shard=shard, settings_digest=settings_digest, arrays=self._arrays, totals=totals, notes=self._notes
+        )
+        columns = {**self.columns, **{f"{name}_offset": values for name, values in offsets.items()}}
+        rows = pa.table({name: pa.array(values, _type_of(values[0])) for name, values in columns.items()})
+        return Receipt(facts, rows).save(self._output)
+
+
+def _type_of(value: Any) -> Any:
+    # 64-bit offsets throughout: the text of a large corpus passes 2 GiB.
+    return {str: pa.large_string(), int: pa.int64(), list: pa.large_list(pa.int64())}[type(value)]

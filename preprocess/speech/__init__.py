@@ -1,0 +1,1 @@
+"""Speech corpora: finding their files, converting them, and fitting vocabulary and statistics."""

@@ -1,0 +1,53 @@
+"""Detects a corpus's layout and lists its examples. A new layout is a module in `LAYOUTS`."""
+
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol
+
+from feedline.config.schema import SourceSettings
+from feedline.errors import ConfigError, DataError
+from feedline.preprocess.recipe import Discovery
+from feedline.preprocess.speech import folder, librispeech
+from feedline.preprocess.speech.files import OTHER_AUDIO_SUFFIXES, tidy
+from feedline.preprocess.speech.id_pattern import compile_id_pattern, label_from_ids
+from feedline.preprocess.walk import list_files
+
+
+class Layout(Protocol):
+    def recognises(self, files: list[Path]) -> bool: ...
+
+    def discover(self, root: Path, files: list[Path], found: Discovery) -> None: ...
+
+
+# Tried in this order, so the most general comes last.
+LAYOUTS: dict[str, Layout] = {"librispeech": librispeech, "folder": folder}
+
+
+def discover(source: SourceSettings) -> Discovery:
+    if source.layout is not None and source.layout.lower() not in LAYOUTS:
+        raise ConfigError(f"`preprocess.source.layout` is {source.layout!r}; use one of: {', '.join(LAYOUTS)}")
+    pattern = None if source.id_pattern is None else compile_id_pattern(source.id_pattern)
+    found = Discovery()
+    files = list_files(source.path, found)
+    names = [source.layout.lower()] if source.layout else list(LAYOUTS)
+    layout = next((LAYOUTS[name] for name in names if LAYOUTS[name].recognises(files)), None)
+    if layout is None:
+        suffixes = Counter(path.suffix.lower() or "without extension" for path in files).most_common(5)
+        raise DataError(
+            f"{source.path} holds no corpus of the layouts looked for ({', '.join(names)}). It has "
+            f"{', '.join(f'{count} {suffix}' for suffix, count in suffixes) or 'no files'}. "
+            "Give a folder of .flac or .wav files, or LibriSpeech with its .trans.txt files."
+        )
+
+    layout.discover(source.path, files, found)
+    for path in files:
+        if path.suffix.lower() in OTHER_AUDIO_SUFFIXES:
+            found.reject(path, f"{path.suffix} is not a supported format; convert it to FLAC or WAV")
+    if pattern:
+        label_from_ids(found, pattern)
+    for number, entry in enumerate(found.sources):
+        if text := tidy(source.text_map.get(entry.labels.get("text", ""), "")):
+            found.sources[number] = replace(entry, labels=entry.labels | {"text": text})
+    found.settle()
+    return found

@@ -1,0 +1,37 @@
+"""Labels that a corpus keeps in its file names, as in `7_jackson_3.wav`."""
+
+import re
+from dataclasses import replace
+
+from feedline.errors import ConfigError
+from feedline.preprocess.recipe import Discovery
+from feedline.preprocess.speech.files import tidy
+
+_FIELDS = ("speaker", "text")
+
+
+def compile_id_pattern(pattern: str) -> re.Pattern[str]:
+    """`{speaker}` and `{text}` take part of one name, `*` skips anything, and the rest stands for itself."""
+    parts = re.split(r"(\{[^{}]*\}|\*+)", pattern)
+    fields = [part[1:-1] for part in parts[1::2] if part.startswith("{")]
+    if not fields or len(set(fields)) < len(fields) or not set(fields) <= set(_FIELDS):
+        raise ConfigError(
+            f"`preprocess.source.id_pattern` is {pattern!r}: it must hold {{speaker}}, {{text}} or both, once each, "
+            "with * for any other part, as in '{text}_{speaker}_*'"
+        )
+    parts[0::2] = map(re.escape, parts[0::2])
+    parts[1::2] = (f"(?P<{part[1:-1]}>[^/]+?)" if part.startswith("{") else ".*" for part in parts[1::2])
+    return re.compile("".join(parts), re.DOTALL)
+
+
+def label_from_ids(found: Discovery, pattern: re.Pattern[str]) -> None:
+    sources, found.sources = found.sources, []
+    for source in sources:
+        match = pattern.fullmatch(source.id)
+        labels = {name: tidy(value) for name, value in match.groupdict().items()} if match else {}
+        if labels and all(labels.values()):
+            found.sources.append(replace(source, labels=source.labels | labels))
+        else:
+            found.reject(
+                source.path, f"its id {source.id!r} does not fit `id_pattern`; rename it or change the pattern"
+            )

@@ -1,0 +1,66 @@
+"""What a job did."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from feedline.preprocess.recipe import LOSS, Rejection
+from feedline.store.manifest import REJECTED, Manifest
+from feedline.wording import byte_size, counted, duration
+
+_REJECTIONS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Summary:
+    folder: Path
+    manifest: Manifest
+    rejected: list[Rejection]
+    converted: int
+    seconds: float
+    superseded_bytes: int
+
+    def to_dict(self) -> dict[str, Any]:
+        examples = sum(self.manifest.splits.values())
+        return {
+            "dataset": str(self.folder),
+            "examples": examples,
+            "splits": self.manifest.splits,
+            "converted": self.converted,
+            "reused": examples - self.converted,
+            "rejected": len(self.rejected),
+            "shards": len(self.manifest.shards),
+            "bytes": sum(shard.bytes for shard in self.manifest.shards),
+            "superseded_bytes": self.superseded_bytes,
+            "notes": self.manifest.notes,
+            "seconds": self.seconds,
+        }
+
+    def warnings(self) -> list[str]:
+        losses = [
+            f"{self.folder}: {note} ({count:,})" for note, count in self.manifest.notes.items() if note.startswith(LOSS)
+        ]
+        return [list_rejected(self.folder, self.rejected), *losses] if self.rejected else losses
+
+    def __str__(self) -> str:
+        facts = self.to_dict()
+        lines = [
+            f"{self.folder}: {counted(facts['examples'], 'example')} in {counted(facts['shards'], 'shard')}, "
+            f"{byte_size(facts['bytes'])} of {self.manifest.format}",
+            "  " + ", ".join(f"{split} {count:,}" for split, count in self.manifest.splits.items()),
+            f"  {self.converted:,} converted and {facts['reused']:,} already done, in {duration(self.seconds)}",
+            *(f"  {note}: {count:,}" for note, count in self.manifest.notes.items()),
+        ]
+        if self.superseded_bytes:
+            lines.append(f"  {byte_size(self.superseded_bytes)} of superseded files; --prune deletes them")
+        if self.rejected:
+            lines.append(list_rejected(self.folder, self.rejected))
+        return "\n".join(lines)
+
+
+def list_rejected(folder: Path, rejected: list[Rejection]) -> str:
+    lines = [f"{len(rejected):,} rejected, listed in {folder / REJECTED}:"]
+    lines += [f"  {path}: {reason}" for path, reason in rejected[:_REJECTIONS_SHOWN]]
+    if len(rejected) > _REJECTIONS_SHOWN:
+        lines.append(f"  and {len(rejected) - _REJECTIONS_SHOWN:,} more")
+    return "\n".join(lines)
