@@ -1,0 +1,58 @@
+"""`feedline inspect`"""
+
+from typing import Any
+
+from feedline.cli.common import AsJson, DatasetOrConfig, Overrides, config_of, names_config, report
+from feedline.wording import byte_size, counted, table
+
+
+def inspect(target: DatasetOrConfig, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Describe a dataset and, given a config, its batches and padding."""
+    from feedline.kinds import kind_of
+    from feedline.plan.plan import Rank
+    from feedline.store.reader import Store
+
+    config = config_of(target, overrides)
+    store = Store(config.dataset)
+    manifest, kind = store.manifest, kind_of(store)
+    facts: dict[str, Any] = {
+        "dataset": str(store.folder),
+        "kind": manifest.kind,
+        "format": manifest.format,
+        "format_version": manifest.format_version,
+        "examples": len(store.index),
+        "splits": manifest.splits,
+        "shards": len(manifest.shards),
+        "bytes": sum(shard.bytes for shard in manifest.shards),
+        "rejected": manifest.rejected,
+        "notes": manifest.notes,
+        manifest.kind: kind.describe(store),
+    }
+    if names_config(target) or overrides:
+        feeds = {split: kind.open_feed(store, config.pipeline, split, Rank()) for split in manifest.splits}
+        facts["plans"] = {split: feed.plan.describe() | {"left_out": feed.left_out} for split, feed in feeds.items()}
+    report(facts, _as_text(facts), as_json)
+
+
+def _as_text(facts: dict[str, Any]) -> str:
+    details = {
+        "splits": ", ".join(f"{split} {count:,}" for split, count in facts["splits"].items()),
+        "shards": f"{facts['shards']:,} {facts['format']}, {byte_size(facts['bytes'])}",
+        "rejected": f"{facts['rejected']:,}",
+        **{name.replace("_", " "): _show(value) for name, value in facts[facts["kind"]].items()},
+    }
+    lines = [f"{facts['dataset']}: {counted(facts['examples'], 'example')} of {facts['kind']}"]
+    lines += [f"  {name:<18}{value}" for name, value in details.items()]
+    lines += [f"  {note}: {count:,}" for note, count in facts["notes"].items()]
+    for split, plan in facts.get("plans", {}).items():
+        lines += ["", f"{split}: {counted(plan['steps'], 'step')} an epoch, {plan['padding']:.1%} padding"]
+        lines += [f"left out, {cause}: {count:,}" for cause, count in plan["left_out"].items()]
+        rows = [(number, *bucket.values()) for number, bucket in enumerate(plan["buckets"])]
+        lines.append(table(("bucket", *plan["buckets"][0]), rows))
+    return "\n".join(lines)
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.2f}"
+    return repr(value) if isinstance(value, str) and not value.isalnum() else str(value)

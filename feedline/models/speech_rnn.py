@@ -1,0 +1,105 @@
+"""A CTC speech recogniser: a strided convolution, stacked recurrent layers, and a softmax over the vocabulary."""
+
+from typing import Any, Literal
+
+import keras
+from keras import layers, ops
+
+from feedline.errors import ConfigError
+from feedline.speech.vocabulary import Vocabulary
+
+_CELLS = {"gru": layers.GRU, "lstm": layers.LSTM}
+
+
+@keras.saving.register_keras_serializable("feedline")
+class SpeechRNN(keras.Model):  # type: ignore[misc]
+    """Takes a speech batch as it is, and brings its own loss: `compile(optimizer)`, then `fit(pipeline.as_tf())`.
+
+    Returns `logits` [rows, frames, vocabulary] and their true `lengths`. `stride` must equal the config's
+    `pipeline.ctc_stride`. A row's result does not depend on how far it is padded.
+    """
+
+    def __init__(
+        self,
+        vocabulary_size: int,
+        *,
+        cell: Literal["gru", "lstm"] = "gru",
+        units: int = 256,
+        depth: int = 3,
+        bidirectional: bool = True,
+        stride: int = 1,
+        dropout: float = 0.0,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        if cell not in _CELLS:
+            raise ConfigError(f"SpeechRNN: cell is {cell!r}; use one of: {', '.join(_CELLS)}")
+        if min(vocabulary_size, units, depth, stride) < 1 or not 0 <= dropout < 1:
+            raise ConfigError("SpeechRNN: sizes and stride must be at least 1, and dropout from 0 to below 1")
+        self.vocabulary_size, self.cell, self.units, self.depth = vocabulary_size, cell, units, depth
+        self.bidirectional, self.stride, self.dropout = bidirectional, stride, dropout
+
+        def recurrent(count: int) -> list[Any]:
+            # Any other activation, recurrent dropout or unrolling would rule out cuDNN.
+            return [_CELLS[cell](units, return_sequences=True) for _ in range(count)]
+
+        # Fixed padding, because "same" shifts the window by an amount that depends on the padded length.
+        reach = max(stride, 2)
+        self.pad = layers.ZeroPadding1D(reach)
+        self.convolution = layers.Conv1D(units, 2 * reach + 1, strides=stride, activation="relu")
+        self.forward_layers = recurrent(depth)
+        self.backward_layers = recurrent(depth if bidirectional else 0)
+        self.drop = layers.Dropout(dropout)
+        self.classifier = layers.Dense(vocabulary_size, dtype="float32")
+
+    def build(self, shapes: dict[str, Any]) -> None:
+        self.convolution.build((None, None, shapes["features"][-1]))
+        width = self.units * (2 if self.bidirectional else 1)
+        for stack in (self.forward_layers, self.backward_layers):
+            for level, layer in enumerate(stack):
+                layer.build((None, None, width if level else self.units))
+        self.classifier.build((None, None, width))
+
+    def call(self, batch: dict[str, Any], training: bool = False) -> dict[str, Any]:
+        hidden = self.convolution(self.pad(ops.cast(batch["features"], self.compute_dtype)))
+        lengths = (ops.cast(batch["feature_lengths"], "int32") + self.stride - 1) // self.stride
+        # A mask turns cuDNN off on JAX and torch. None is needed while padding comes last, so the backward direction
+        # reads each row reversed within its own length.
+        mirror = _mirrored_positions(lengths, ops.shape(hidden)[1])
+        for level, forward in enumerate(self.forward_layers):
+            outputs = [forward(hidden, training=training)]
+            if self.bidirectional:
+                backward = self.backward_layers[level](_reorder(hidden, mirror), training=training)
+                outputs.append(_reorder(backward, mirror))
+            hidden = self.drop(ops.concatenate(outputs, axis=-1), training=training)
+        return {"logits": self.classifier(hidden), "lengths": lengths}
+
+    def compute_loss(
+        self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None, training: bool = True
+    ) -> Any:
+        """CTC loss over true lengths, summed over this rank's real rows and divided by the global batch's."""
+        tokens, token_lengths = x["tokens"], x["token_lengths"]
+        within = ops.expand_dims(ops.arange(ops.shape(tokens)[1]), 0) < ops.expand_dims(token_lengths, 1)
+        repeats = ops.sum(ops.cast(ops.logical_and(tokens[:, 1:] == tokens[:, :-1], within[:, 1:]), "int32"), axis=1)
+        # Evaluation splits are not filtered, and a row that CTC cannot align has no finite loss.
+        alignable = token_lengths + repeats <= y_pred["lengths"]
+        losses = ops.ctc_loss(
+            tokens, y_pred["logits"], ops.where(alignable, token_lengths, 0), y_pred["lengths"], Vocabulary.blank_id
+        )
+        weights = ops.where(alignable, ops.cast(x["weight"], "float32"), 0.0)
+        return ops.sum(losses * weights) / ops.cast(x["global_weight"], "float32")
+
+    def get_config(self) -> dict[str, Any]:
+        own = ("vocabulary_size", "cell", "units", "depth", "bidirectional", "stride", "dropout")
+        return {"name": self.name, "dtype": self.dtype_policy.name, **{name: getattr(self, name) for name in own}}
+
+
+def _mirrored_positions(lengths: Any, width: Any) -> Any:
+    """Flat positions in [rows * width] that reverse each row within its length and leave its padding in place."""
+    positions, lengths = ops.expand_dims(ops.arange(width), 0), ops.expand_dims(lengths, 1)
+    row_starts = ops.expand_dims(ops.arange(ops.shape(lengths)[0]), 1) * width
+    return row_starts + ops.where(positions < lengths, lengths - 1 - positions, positions)
+
+
+def _reorder(sequences: Any, positions: Any) -> Any:
+    return ops.take(ops.reshape(sequences, (-1, sequences.shape[-1])), positions, axis=0)
