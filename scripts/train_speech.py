@@ -1,0 +1,92 @@
+"""Train the CTC speech RNN on a feedline config, and report CER and WER on every split but train."""
+
+import argparse
+import json
+from pathlib import Path
+
+import feedline
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("config", type=Path)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY.PATH=VALUE", help="override a config key")
+    parser.add_argument("--epochs", type=positive, default=30, help="passes over the train split")
+    parser.add_argument("--cell", choices=("gru", "lstm"), default="gru", help="the recurrent layer")
+    parser.add_argument("--units", type=positive, default=256, help="width of each direction")
+    parser.add_argument("--depth", type=positive, default=3, help="recurrent layers")
+    parser.add_argument("--bidirectional", action=argparse.BooleanOptionalAction, default=True, help="read both ways")
+    parser.add_argument("--dropout", type=float, default=0.1, help="after each recurrent layer")
+    parser.add_argument("--learning-rate", type=float, default=1e-3, help="at the start; it falls along a cosine")
+    parser.add_argument("--accumulate", type=positive, default=1, help="batches in each update of the weights")
+    parser.add_argument("--seed", type=int, default=0, help="for the weights; the data has pipeline.seed")
+    parser.add_argument("--out", type=Path, help="a folder for the model, for scripts/transcribe.py")
+    return parser.parse_args()
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def make_folder(folder: Path) -> None:
+    """Before training, so that hours of it are not lost to a bad path."""
+    if (folder / "model.keras").exists():
+        raise feedline.ConfigError(f"{folder} already holds a model; give --out another folder")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise feedline.SetupError(f"cannot create {folder}: {error.strerror}. Give --out another folder.") from None
+
+
+def main(arguments: argparse.Namespace) -> None:
+    builder = feedline.DatasetBuilder(arguments.config, overrides=arguments.set)
+    settings = builder.config["pipeline"]
+    if settings["output"] != "features":
+        raise feedline.ConfigError(f"{arguments.config}: this model takes features; remove `pipeline.output`")
+    dataset = builder.prepare()
+    vocabulary = builder.vocabulary()
+    if arguments.out:
+        make_folder(arguments.out)
+
+    from feedline.models import SpeechRNN, score  # First, since it explains a missing extra.
+
+    import keras  # isort: skip
+
+    keras.utils.set_random_seed(arguments.seed)
+    model = SpeechRNN(
+        len(vocabulary),
+        cell=arguments.cell,
+        units=arguments.units,
+        depth=arguments.depth,
+        bidirectional=arguments.bidirectional,
+        dropout=arguments.dropout,
+        stride=settings["ctc_stride"],
+    )
+    # One process trains on everything, whatever launched it.
+    with builder.pipeline("train", world_size=1) as train:
+        updates = max(arguments.epochs * len(train) // arguments.accumulate, 1)
+        optimizer = keras.optimizers.Adam(
+            keras.optimizers.schedules.CosineDecay(arguments.learning_rate, updates, alpha=0.02),
+            global_clipnorm=5.0,
+            gradient_accumulation_steps=arguments.accumulate if arguments.accumulate > 1 else None,
+        )
+        model.compile(optimizer)
+        model.fit(train.as_tf(), epochs=arguments.epochs, shuffle=False, verbose=2)
+    print(f"\n{train.stats()}\n")
+
+    if arguments.out:
+        model.save(arguments.out / "model.keras")
+        frontend = {"features": builder.feature_extractor().to_dict(), "vocabulary": vocabulary.to_dict()}
+        (arguments.out / "frontend.json").write_text(json.dumps(frontend))
+    for split in dataset.splits:
+        if split != "train":
+            with builder.pipeline(split, world_size=1) as batches:
+                rates = score(model, batches, dataset, vocabulary)
+            print(f"{split}: CER {rates.cer:.2%}, WER {rates.wer:.2%} on {rates.examples:,} examples")
+
+
+if __name__ == "__main__":
+    with feedline.plain_errors():
+        main(parse_arguments())
