@@ -54,13 +54,13 @@ def to_dataset(stream: Stream, x: Selection | None, y: Selection | None) -> Any:
     layout = _layout(list(specs), x, y)
     keys = list(dict.fromkeys(tf.nest.flatten(layout)))
 
-    def fetch(step: Any, start: Any) -> list[Any]:
+    def fetch(step_and_start: Any) -> list[Any]:
         with _calls:
-            batch = _take(stream, int(step), int(start))
+            batch = _take(stream, *step_and_start.tolist())
             return [batch[key] for key in keys]
 
-    def to_element(step: Any, start: Any) -> Any:
-        tensors = tf.numpy_function(fetch, [step, start], [specs[key].dtype for key in keys])
+    def to_element(step_and_start: Any) -> Any:
+        tensors = tf.numpy_function(fetch, [step_and_start], [specs[key].dtype for key in keys])
         for key, tensor in zip(keys, tensors, strict=True):
             tensor.set_shape(specs[key].shape)
         return tf.nest.map_structure(dict(zip(keys, tensors, strict=True)).__getitem__, layout)
@@ -77,27 +77,21 @@ def to_dataset(stream: Stream, x: Selection | None, y: Selection | None) -> Any:
 
 
 def _steps(stream: Stream) -> Any:
-    """(step, first step of the loop), from wherever the stream stands when an iterator starts."""
+    """[step, first step of the loop], from wherever the stream stands when an iterator starts."""
 
     def begin() -> Any:
         with _calls:
-            return np.int64(stream.next_loop().start)
+            loop = stream.next_loop()
+            return np.stack([np.arange(loop.start, loop.stop), np.full(len(loop), loop.start)], axis=1)
 
-    def loop(_: Any) -> Any:
-        start = tf.reshape(tf.numpy_function(begin, [], tf.int64), [])
-        return tf.data.Dataset.zip(
-            tf.data.Dataset.range(start, start + count), tf.data.Dataset.from_tensors(start).repeat()
-        )
+    def whole_loop(_: Any) -> Any:
+        steps = tf.numpy_function(begin, [], tf.int64)
+        # This declared shape gives the dataset its cardinality, though a resumed epoch ends sooner. With an unknown
+        # cardinality, Keras would cut every later epoch to the length of that first one.
+        steps.set_shape([stream.steps, 2])
+        return steps
 
-    def within_epoch(step: Any, start: Any) -> Any:
-        with tf.control_dependencies([tf.debugging.assert_equal(step // count, start // count)]):
-            return tf.identity(step), start
-
-    # A resumed epoch is short. If the cardinality were unknown, Keras would take that length for all later epochs;
-    # ignore_errors is the one way to end early and still report a whole epoch.
-    count = stream.steps
-    whole_epoch = tf.data.Dataset.range(1).flat_map(loop).apply(tf.data.experimental.assert_cardinality(count))
-    return whole_epoch.map(within_epoch).ignore_errors()
+    return tf.data.Dataset.range(1).map(whole_loop).unbatch()
 
 
 def _take(stream: Stream, step: int, start: int) -> Mapping[str, Any]:

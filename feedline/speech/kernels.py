@@ -7,10 +7,11 @@ from numpy.typing import NDArray
 
 from feedline.compiled import kernel
 from feedline.compiled.floats import load, store
+from feedline.compiled.memory import array_at, stream_copy
 from feedline.plan.order import AUGMENT, below, epoch_key, mix
+from feedline.store.files import ShardFiles
 from feedline.store.index import Places, Ragged
-from feedline.store.native import read_into
-from feedline.store.reader import ShardFiles
+from feedline.store.native import mapped_address, no_leases, read_into, release
 
 Rows = NDArray[np.int64]
 Floats = NDArray[np.float32]
@@ -20,32 +21,46 @@ ALL_READ = -1
 
 @kernel(release_gil=True)
 def gather_as_stored(files: ShardFiles, places: Places, rows: Rows, out: NDArray[Any]) -> int:
-    """Read each row straight into `out`, and zero the rest. Returns ALL_READ, or the shard that failed."""
+    """Copy each row into `out`, and zero the rest. Returns ALL_READ, or a shard that failed."""
+    leases, failed = no_leases(files), ALL_READ
     for slot, row in enumerate(rows):
         count = places.size[row] // out.itemsize if row >= 0 else 0
-        if count and not read_into(out[slot, :count], files, places.shard[row], places.offset[row]):
-            return int(places.shard[row])
-        _zero(out[slot, count:])
-    return ALL_READ
+        target = out[slot, :count]
+        if len(target):
+            shard, offset = places.shard[row], places.offset[row]
+            address = mapped_address(files, leases, shard, offset, target.nbytes)
+            if address:
+                stream_copy(array_at(address, target), target)
+            elif not read_into(target, files, shard, offset):
+                failed = shard
+        _zero(out[slot, len(target) :])
+    release(leases)
+    return failed
 
 
 @kernel(release_gil=True)
 def gather_converted(
     files: ShardFiles, places: Places, rows: Rows, like: NDArray[Any], mean: Floats, scale: Floats, out: NDArray[Any]
 ) -> int:
-    """The same through `place`, for values stored in the dtype of `like`."""
+    """The same with conversion and normalisation, for values stored in the dtype of `like`."""
     # Small enough to stay in the cache between the read and the conversion, and a whole number of frames.
     piece = max(len(mean), 1) * max(32768 // max(len(mean), 1), 1)
-    stored = np.empty(piece, like.dtype)
+    scratch = np.empty(piece, like.dtype)
+    leases, failed = no_leases(files), ALL_READ
     for slot, row in enumerate(rows):
-        count = places.size[row] // like.itemsize if row >= 0 else 0
+        count = min(places.size[row] // like.itemsize, out.shape[1]) if row >= 0 else 0
         for start in range(0, count, piece):
-            values = stored[: count - start]
-            if not read_into(values, files, places.shard[row], places.offset[row] + start * like.itemsize):
-                return int(places.shard[row])
+            values = scratch[: count - start]
+            shard, offset = places.shard[row], places.offset[row] + start * like.itemsize
+            address = mapped_address(files, leases, shard, offset, values.nbytes)
+            if address:
+                values = array_at(address, values)
+            elif not read_into(values, files, shard, offset):
+                failed = shard
             _convert(values, mean, scale, out[slot, start : start + len(values)])
         _zero(out[slot, count:])
-    return ALL_READ
+    release(leases)
+    return failed
 
 
 @kernel(release_gil=True)

@@ -1,10 +1,13 @@
 """Reads shard bytes from inside a kernel, without the GIL.
 
-Shards are read with `pread`, not mapped. A mapped file that is truncated, or whose network mount drops, kills the
-process with SIGBUS; a failed read can be reported. docs/architecture.md has the cost.
+Copying from a mapping is about twice as fast as `pread`, but if the file is truncated meanwhile, SIGBUS kills the
+process. So a mapping is touched only under a Linux read lease, which makes any writer wait until the batch is
+gathered. Where no lease is granted, `pread` does the work, and its failures can be reported.
 """
 
+import fcntl
 import os
+import signal
 from typing import Any
 
 import numpy as np
@@ -12,14 +15,69 @@ from numba import types
 from numpy.typing import NDArray
 
 from feedline.compiled import kernel
-from feedline.store.reader import ShardFiles
+from feedline.store.files import ShardFiles
+
+Leases = NDArray[np.int32]
 
 _open = types.ExternalFunction("open", types.int32(types.uintp, types.int32))
 _close = types.ExternalFunction("close", types.int32(types.int32))
+_fcntl = types.ExternalFunction("fcntl", types.int32(types.int32, types.int32, types.intp))
+_lseek = types.ExternalFunction("lseek", types.int64(types.int32, types.int64, types.int32))
 _pread = types.ExternalFunction("pread", types.intp(types.int32, types.uintp, types.uintp, types.int64))
+
 _READ_FLAGS = os.O_RDONLY | os.O_CLOEXEC
+# Other systems have no leases, and nothing is mapped there.
+_SET_LEASE, _SET_SIGNAL = getattr(fcntl, "F_SETLEASE", -1), getattr(fcntl, "F_SETSIG", -1)
+# A waiting writer is announced by a signal. The usual one, SIGIO, is fatal; this one is ignored by default.
+_HARMLESS_SIGNAL = int(signal.SIGURG)
+_REFUSED, _NOT_ASKED = -1, -2
 # A signal can interrupt a read from a network mount, and errno is out of reach here.
 _ATTEMPTS = 3
+
+
+@kernel()
+def no_leases(files: ShardFiles) -> Leases:
+    """For one batch. Pass it to `release` before returning."""
+    return np.full(len(files.addresses), _NOT_ASKED, np.int32)
+
+
+@kernel()
+def mapped_address(files: ShardFiles, leases: Leases, shard: int, offset: int, size: int) -> int:
+    """Where these bytes of a shard can safely be read until `release`, or 0 if `read_into` must fetch them."""
+    if shard >= len(leases) or offset < 0 or offset + size > files.sizes[shard]:
+        return 0
+    if leases[shard] == _NOT_ASKED:
+        leases[shard] = _lease(files, shard)
+    return int(files.addresses[shard]) + offset if leases[shard] >= 0 else 0
+
+
+@kernel()
+def release(leases: Leases) -> None:
+    for descriptor in leases:
+        if descriptor >= 0:
+            _end_lease(descriptor)
+
+
+@kernel()
+def _lease(files: ShardFiles, shard: int) -> int:
+    # A descriptor of its own, because a lease belongs to the open file and other threads hold theirs.
+    descriptor: int = _open(files.paths[shard].ctypes.data, _READ_FLAGS)
+    if descriptor < 0:
+        return _REFUSED
+    if (
+        _fcntl(descriptor, _SET_SIGNAL, _HARMLESS_SIGNAL) == 0
+        and _fcntl(descriptor, _SET_LEASE, fcntl.F_RDLCK) == 0
+        and _lseek(files.descriptors[shard], 0, os.SEEK_END) == files.sizes[shard]
+    ):
+        return descriptor
+    _end_lease(descriptor)
+    return _REFUSED
+
+
+@kernel()
+def _end_lease(descriptor: int) -> None:
+    _fcntl(descriptor, _SET_LEASE, fcntl.F_UNLCK)  # Closing is not enough if the process has just forked.
+    _close(descriptor)
 
 
 @kernel()

@@ -1,30 +1,18 @@
 """An open dataset, as the kinds of data see it."""
 
 import os
-import weakref
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import ConfigError, DataError
 from feedline.store.example import BYTES
+from feedline.store.files import OpenShards
 from feedline.store.index import Index, read_table
 from feedline.store.manifest import RESTORE_ADVICE, read_manifest
 from feedline.wording import nearest
-
-# Far below the usual limit of open files. Shards past this many are opened for each read.
-MAX_OPEN_SHARDS = 128
-
-
-class ShardFiles(NamedTuple):
-    """The shards in a form that a kernel can take."""
-
-    descriptors: NDArray[np.int32]
-    """-1 where the shard is not kept open."""
-    paths: NDArray[np.uint8]
-    """A row of zero-terminated bytes for each shard."""
 
 
 class Store:
@@ -35,11 +23,8 @@ class Store:
         self.index = Index(read_table(self.folder / self.manifest.index.name))
         for shard in self.manifest.shards:
             shard.check(self.folder)
-        paths = np.array([os.fsencode(self.folder / shard.name) + b"\0" for shard in self.manifest.shards])
-        self.files = ShardFiles(np.full(len(paths), -1, np.int32), paths.view(np.uint8).reshape(len(paths), -1))
-        weakref.finalize(self, _close_all, self.files.descriptors).atexit = False
-        for number in range(min(len(paths), MAX_OPEN_SHARDS)):
-            self.files.descriptors[number] = self._open(number)
+        self._shards = OpenShards(self.folder, self.manifest.shards)
+        self.files = self._shards.files
 
     def rows_of(self, split: str) -> NDArray[np.int64]:
         splits = self.manifest.splits
@@ -87,8 +72,3 @@ class Store:
             return os.open(self.folder / self.manifest.shards[shard].name, os.O_RDONLY)
         except OSError as error:
             raise self.read_error(shard) from error
-
-
-def _close_all(descriptors: NDArray[np.int32]) -> None:
-    for descriptor in descriptors[descriptors >= 0].tolist():
-        os.close(descriptor)

@@ -1,0 +1,68 @@
+"""Holds a dataset's shards open, and maps them where that is safe and pays."""
+
+import contextlib
+import mmap
+import os
+import sys
+import weakref
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.store.manifest import Shard
+
+# Far below the usual limit of open files. Shards past this many are opened for each read.
+MAX_OPEN_SHARDS = 64
+# On any other, another machine could change a mapped file, and no local lease would stop it.
+_LOCAL_FILE_SYSTEMS = ("btrfs", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs")
+
+
+class ShardFiles(NamedTuple):
+    """The shards in a form that a kernel can take. Valid while their `OpenShards` lives."""
+
+    paths: NDArray[np.uint8]
+    """A row of zero-terminated bytes for each shard."""
+    sizes: NDArray[np.int64]
+    descriptors: NDArray[np.int32]
+    """-1 where the shard is not kept open."""
+    addresses: NDArray[np.int64]
+    """Of the shards that are mapped, which are the first ones."""
+
+
+class OpenShards:
+    def __init__(self, folder: Path, shards: list[Shard]) -> None:
+        paths = [os.fsencode(folder / shard.name) for shard in shards]
+        sizes = np.array([shard.bytes for shard in shards], np.int64)
+        descriptors = np.full(len(shards), -1, np.int32)
+        weakref.finalize(self, _close_all, descriptors).atexit = False
+        self._mappings: list[NDArray[np.uint8]] = []
+        # Whatever fails here is tried again at the first read, which reports it.
+        with contextlib.suppress(OSError, ValueError):
+            for number, path in enumerate(paths[:MAX_OPEN_SHARDS]):
+                descriptors[number] = os.open(path, os.O_RDONLY)
+            kept = descriptors[:MAX_OPEN_SHARDS].tolist()
+            if _worth_mapping(kept, int(sizes.sum())):
+                for descriptor, shard in zip(kept, shards, strict=False):
+                    mapping = mmap.mmap(descriptor, shard.bytes, access=mmap.ACCESS_READ)
+                    self._mappings.append(np.frombuffer(mapping, np.uint8))
+        terminated = np.array([path + b"\0" for path in paths]).view(np.uint8).reshape(len(paths), -1)
+        addresses = np.array([mapping.ctypes.data for mapping in self._mappings], np.int64)
+        self.files = ShardFiles(terminated, sizes, descriptors, addresses)
+
+
+def _worth_mapping(descriptors: list[int], dataset_bytes: int) -> bool:
+    # A page fault reads far more than one example, which is waste unless the whole dataset stays in the page cache.
+    if sys.platform != "linux" or dataset_bytes > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2:
+        return False
+    local = set()
+    for mount in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
+        if mount.partition(" - ")[2].partition(" ")[0] in _LOCAL_FILE_SYSTEMS:
+            local.add(os.makedev(*map(int, mount.split()[2].split(":"))))
+    return all(os.fstat(descriptor).st_dev in local for descriptor in descriptors)
+
+
+def _close_all(descriptors: NDArray[np.int32]) -> None:
+    for descriptor in descriptors[descriptors >= 0].tolist():
+        os.close(descriptor)
