@@ -6,6 +6,7 @@ import statistics
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,8 @@ import feedline
 from feedline.metrics.meters import Meters
 from feedline.wording import table
 
-Epoch = Callable[[], object]
+Epoch = Callable[[], float]
+"""Runs one epoch and returns its seconds."""
 
 _FRAMES_PER_SECOND = 100
 _PREFETCH = 4
@@ -42,9 +44,12 @@ def loop_over(batches: Iterable[Any], frames: int) -> Epoch:
     if delivered != frames:
         raise RuntimeError(f"a side delivered {delivered} frames instead of {frames}")
 
-    def epoch() -> None:
+    def epoch() -> float:
+        # The clock stops at the last batch: tf.data's autotuner can take most of a second to shut down.
+        started = finished = time.perf_counter()
         for _ in batches:
-            pass
+            finished = time.perf_counter()
+        return finished - started
 
     return epoch
 
@@ -54,21 +59,21 @@ def memcpy_of(batch_bytes: list[int]) -> Epoch:
     source = np.ones(sum(batch_bytes), np.uint8)
     targets = [np.ones(max(batch_bytes), np.uint8) for _ in range(_PREFETCH)]
 
-    def epoch() -> None:
-        start = 0
+    def epoch() -> float:
+        started, start = time.perf_counter(), 0
         for step, size in enumerate(batch_bytes):
             targets[step % _PREFETCH][:size] = source[start : start + size]
             start += size
+        return time.perf_counter() - started
 
     return epoch
 
 
 def seconds_per_epoch(epoch: Epoch, at_least: float) -> float:
-    started, epochs = time.perf_counter(), 0
-    while not epochs or time.perf_counter() - started < at_least:
-        epoch()
-        epochs += 1
-    return (time.perf_counter() - started) / epochs
+    times = [epoch()]
+    while sum(times) < at_least:
+        times.append(epoch())
+    return statistics.mean(times)
 
 
 def best_tfdata(paths: list[str], shapes: list[tuple[int, int, int]], frames: int) -> dict[str, Epoch]:
@@ -99,7 +104,7 @@ def meter_seconds_per_batch() -> float:
             meters.set_depth("host", state)
         meters.delivered()
 
-    return seconds_per_epoch(batch, 0.2)
+    return timeit.timeit(batch, number=50_000) / 50_000
 
 
 def main(arguments: argparse.Namespace, folder: Path) -> None:

@@ -1,0 +1,132 @@
+import json
+import os
+import pty
+import re
+import subprocess
+import sys
+
+import pytest
+
+import feedline
+from tests.support import cli, flip_byte, needs, pipeline_for, python, shards_of, write_audio
+
+
+def config_for(dataset, folder):
+    (folder / "job.yaml").write_text(f"dataset: {dataset}\npipeline:\n  batch: {{size: 4, buckets: 3}}\n")
+    return folder / "job.yaml"
+
+
+def test_preprocess_without_a_config_names_a_damaged_file_and_writes_the_rest(corpus, tmp_path):
+    flip_byte(corpus / "3/7/3-7-0002.flac", 2000)
+    command = ("preprocess", "--source", "corpus", "--out", "out")
+    refusal = cli(*command, status=1, cwd=tmp_path).stderr
+    assert "3-7-0002.flac" in refusal
+    accept = re.search(r"--set (\S+)", refusal)[1]
+    summary = cli(*command, "--set", accept, cwd=tmp_path).stdout
+    assert "34 examples" in summary
+    assert "3-7-0002.flac" in summary
+    facts = json.loads(cli(*command, "--set", accept, "--json", cwd=tmp_path).stdout)
+    assert (facts["examples"], facts["reused"], facts["rejected"]) == (34, 34, 1)
+
+
+def test_a_terminal_gets_a_progress_bar_on_stderr(corpus, tmp_path):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "feedline", "preprocess", "--source", corpus, "--out", tmp_path / "out", "--json"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=theirs, env=os.environ | {"TERM": "xterm"}
+    ) as process:
+        os.close(theirs)
+        shown = b""
+        while b"35/35 files" not in shown:
+            shown += os.read(ours, 4096)
+        assert json.loads(process.stdout.read())["converted"] == 35
+    os.close(ours)
+    assert b"left" in shown
+
+
+def test_file_names_stay_text(tmp_path):
+    write_audio(tmp_path / "in/good.wav")
+    (tmp_path / "in/[red]\x1b[2J.wav").write_text("x")
+    result = cli("preprocess", "--source", tmp_path / "in", "--out", tmp_path / "out", status=1)
+    assert r"[red]\x1b[2J.wav" in result.stderr
+    assert "\x1b" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (("preprocess",), 2, "--source CORPUS --out DATASET"),
+        (("preprocess", "typo.yaml"), 2, "typo.yaml:2: unknown key `pipline`. Did you mean `pipeline`?"),
+        (("preprocess", "--source", "absent", "--out", "out"), 2, "does not exist"),
+        (("preprocess", "--source", "corpus", "--out", "typo.yaml/out"), 3, "cannot write"),
+        (("inspect", "corpus"), 2, "not a dataset"),
+        (("verify", "absent.yaml"), 2, "cannot be read"),
+        (("bench", "corpus"), 2, "no source"),
+    ],
+)
+def test_exit_status_and_message(corpus, tmp_path, arguments, status, message):
+    (tmp_path / "typo.yaml").write_text("dataset: out\npipline: {}\n")
+    assert message in cli(*arguments, status=status, cwd=tmp_path).stderr
+
+
+def test_inspect_reports_the_dataset_and_the_padding_that_batches_really_have(stored, truth, tmp_path):
+    batches = list(pipeline_for(stored()))
+    real = sum((batch["feature_lengths"] * batch["weight"]).sum() for batch in batches)
+    padding = 1 - real / sum(batch["features"][..., 0].size for batch in batches)
+    facts = json.loads(cli("inspect", config_for(stored(), tmp_path), "--json").stdout)
+    assert facts["splits"] == {"train": 28, "validation": 7}
+    assert facts["speech"]["hours"] == pytest.approx(sum(len(samples) for samples, _ in truth.values()) / 16000 / 3600)
+    assert (facts["plans"]["train"]["steps"], facts["plans"]["train"]["padding"]) == (
+        len(batches),
+        pytest.approx(padding, rel=1e-5),
+    )
+    assert f"{padding:.1%} padding" in cli("inspect", tmp_path / "job.yaml").stdout
+    assert "35 examples of speech" in cli("inspect", stored()).stdout
+
+
+def test_verify_names_every_damaged_file(own_copy):
+    dataset = own_copy("logmel", "tfrecord")
+    assert "intact" in cli("verify", dataset).stdout
+    flipped, cut, other = shards_of(dataset)[:3]
+    flip_byte(flipped, 777)
+    os.truncate(cut, 5)
+    os.unlink(f"{other}.idx")
+    damaged = json.loads(cli("verify", dataset, "--json", status=1).stdout)["damaged"]
+    faults = {entry["path"]: entry["fault"].split(":")[0] for entry in damaged}
+    assert faults == {str(flipped): "is damaged", str(cut): "is truncated", f"{other}.idx": "is missing"}
+
+
+@pytest.mark.parametrize("backend", ["numpy", "tf"])
+def test_bench_with_a_slow_step_is_compute_bound(stored, tmp_path, backend):
+    if backend == "tf":
+        needs("tensorflow")
+    options = ("--backend", backend, "--step-ms", 200, "--seconds", 0, "--json")
+    facts = json.loads(cli("bench", config_for(stored(), tmp_path), *options).stdout)
+    assert facts["verdict"] == "compute-bound"
+    assert 0 < facts["batches_per_second"] <= 5
+
+
+def test_bench_with_no_step_names_the_slow_stage(stored):
+    assert re.search("input-bound.*`(decode|features)`", cli("bench", stored("flac"), "--seconds", 0.5).stdout)
+
+
+def test_help_imports_nothing_heavy():
+    script = (
+        "import sys, feedline.cli; print([m for m in ('numpy', 'numba', 'pyarrow', 'pydantic') if m in sys.modules])"
+    )
+    assert python("-c", script).stdout == "[]\n"
+    assert cli("--version").stdout == f"feedline {feedline.__version__}\n"
+
+
+def test_a_missing_extra_is_named_with_its_install_command():
+    result = python("-c", "import sys; sys.modules['tensorflow'] = None; from feedline.cli import main; main()", "demo")
+    assert result.returncode == 3
+    assert "pip install 'feedline[tensorflow]'" in result.stderr
+
+
+def test_the_demo_learns_and_shows_the_queue_report(tmp_path):
+    needs("tensorflow")
+    output = cli("demo", cwd=tmp_path).stdout
+    assert float(re.search(r"CER ([\d.]+)%", output)[1]) < 20
+    assert re.search(r"^host +4 ", output, re.MULTILINE)
+    assert not os.listdir(tmp_path)

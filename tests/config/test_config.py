@@ -1,0 +1,165 @@
+import codecs
+import re
+
+import pytest
+
+from feedline import ConfigError
+from feedline.config.load import all_keys, load_config
+from feedline.config.schema import Config
+from feedline.config.speech import SpecAugment
+from tests.support import ROOT
+
+FULL = """\
+dataset: shards/librispeech
+preprocess:
+  source: {path: LibriSpeech/dev-clean}
+  format: arrow
+  shard_size: 256MB
+  max_rejected: 1%
+  speech: {sample_rate: 16000, store: logmel, mels: 80}
+  splits: {validation: 5%, by: speaker}
+pipeline:
+  seed: 0
+  shuffle: true
+  batch: {seconds: 400, buckets: 16}
+  dtype: float32
+  augment: []
+  prefetch: 4
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def write_and_load(text, *overrides):
+        (tmp_path / "job.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_config(tmp_path / "job.yaml", overrides)
+
+    return write_and_load
+
+
+def test_values_get_their_units_and_paths_start_at_the_file(load, tmp_path):
+    config = load(FULL)
+    assert config.dataset == tmp_path / "shards/librispeech"
+    assert config.preprocess.source.path == tmp_path / "LibriSpeech/dev-clean"
+    assert (config.preprocess.shard_size, config.preprocess.max_rejected) == (256_000_000, 0.01)
+    assert config.preprocess.splits.shares == {"validation": 0.05}
+    assert (config.pipeline.batch.seconds, config.pipeline.batch.size) == (400, None)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "line", "advice"),
+    [
+        ("dataset:", "datset:", 1, "`dataset`"),
+        ("shuffle", "shufle", 11, "`shuffle`"),
+        ("prefetch", "Prefetch", 15, "`prefetch`"),
+        ("mels", "n_mels", 7, "`mels`"),
+        ("buckets", "bukets", 12, "`buckets`"),
+        ("{path", "{pth", 3, "`path`"),
+        ("by:", "bye:", 8, "`by: speaker`"),
+        ("augment: []", "augment:\n    - specaugment", 15, "`spec_augment`"),
+        ("format: arrow", "mels: 40", 4, "`preprocess.speech.mels`"),
+    ],
+)
+def test_a_misspelt_key_gets_file_line_and_nearest_name(load, tmp_path, right, wrong, line, advice):
+    with pytest.raises(ConfigError) as raised:
+        load(FULL.replace(right, wrong))
+    assert f"{tmp_path / 'job.yaml'}:{line}:" in str(raised.value)
+    assert advice in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("arrow", "parquet", r":4: .*'arrow' or 'tfrecord'"),
+        ("256MB", "256", r":5: .*with its unit"),
+        ("256MB", "big", r":5: .*such as 256MB"),
+        ("1%", "1", r":6: .*percentage"),
+        ("5%", "100%", r":8: .*nothing to train on"),
+        ("5%", "5%, train: 80%", r":8: .*here 95%"),
+        ("validation", "../up", r":8: .*cannot name a split"),
+        ("seconds: 400", "seconds: 400, size: 3", r":12: .*not both"),
+        ("seconds: 400", "seconds: nan", r":12: .*finite"),
+        ("{seconds: 400, buckets: 16}", "32", r":12: .*\{size: 32\}"),
+        ("prefetch: 4", "prefetch: 0", r":15: .*greater than or equal to 1"),
+        ("prefetch: 4", "threads: 8", r"raise prefetch to at least 8"),
+        ("prefetch: 4", "seed: 1", r":15: `seed` is already set at .*:10"),
+        ("dtype: float32", "dtype: float16\n  output: audio", r"remove dtype"),
+        ("mels: 80", "max_hz: 9000", r":7: .*at most 8000"),
+        ("mels: 80", "vocabulary: {characters: ABA}", r":7: .*'A' appears twice"),
+        ("  seed", "\tseed", r":10: not valid YAML"),
+        ("5%", "*_test", r":8: not valid YAML.*quotes"),
+        ("seed: 0", "seed: !!python/name:os.getcwd", r":10: the YAML tag"),
+        ("seed: 0", "seed: &a [*a]", r"deeply nested"),
+        ("shards/librispeech", "s3://bucket/set", r":1: .*URLs are not supported"),
+        ("dataset: shards/librispeech", "", r"`dataset` is required"),
+        (FULL, "", r"a config is a YAML mapping"),
+    ],
+)
+def test_a_wrong_value_is_explained_in_place(load, right, wrong, message):
+    with pytest.raises(ConfigError, match=message):
+        load(FULL.replace(right, wrong))
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        FULL.replace("\n", "\r\n").encode(),
+        codecs.BOM_UTF8 + FULL.encode(),
+        FULL.encode("utf-16"),
+        FULL.encode("utf-16-le"),
+        FULL.replace("/", "\\").encode(),
+        FULL.replace("256MB", "256 mb").replace("1%", "1 %").encode(),
+    ],
+)
+def test_other_ways_of_saving_give_the_same_config(load, saved):
+    assert load(saved) == load(FULL)
+
+
+def test_text_is_not_turned_into_numbers_or_booleans(load):
+    config = load("dataset: 2024\npreprocess:\n  source: {path: x, text_map: {01: no}}\n  splits: {test: [007, 1e3]}")
+    assert config.dataset.name == "2024"
+    assert config.preprocess.source.text_map == {"01": "no"}
+    assert config.preprocess.splits.patterns == {"test": ["007", "1e3"]}
+
+
+def test_merge_keys_and_empty_sections(load):
+    config = load("dataset: d\npreprocess:\npipeline:\n  <<: {seed: 3, prefetch: 9}\n  seed: 4")
+    assert (config.pipeline.seed, config.pipeline.prefetch, config.preprocess.format) == (4, 9, "arrow")
+
+
+def test_overrides_are_yaml_and_their_paths_start_at_the_working_directory(load, tmp_path, monkeypatch):
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    config = load(FULL, "dataset=here", "pipeline.batch={size: 8}", "preprocess.speech.vocabulary.unknown=drop")
+    assert config.dataset == tmp_path / "elsewhere/here"
+    assert (config.pipeline.batch.size, config.pipeline.batch.seconds) == (8, None)
+    assert config.preprocess.speech.vocabulary.unknown == "drop"
+    with pytest.raises(ConfigError, match=r"^--set pipeline.sed=1: .*`seed`"):
+        load(FULL, "pipeline.sed=1")
+    with pytest.raises(ConfigError, match=r"key\.path=value"):
+        load(FULL, "pipeline.seed")
+
+
+def test_a_dict_is_validated_alike_and_left_untouched():
+    given = {"dataset": "d", "pipeline": {"seed": 1}}
+    assert load_config(given, ["pipeline.seed=2"]).pipeline.seed == 2
+    assert given == {"dataset": "d", "pipeline": {"seed": 1}}
+    with pytest.raises(ConfigError, match="write a number"):
+        load_config({"dataset": "d", "pipeline": {"prefetch": True}})
+
+
+def test_a_dumped_config_loads_as_itself(load):
+    config = load(FULL, "pipeline.augment=[spec_augment]", "preprocess.max_rejected=100%", "preprocess.splits.t=[a]")
+    assert load_config(config.model_dump(mode="json")) == config
+
+
+def test_an_unreadable_file_is_a_config_error(load, tmp_path):
+    with pytest.raises(ConfigError, match=r"absent\.yaml: cannot be read"):
+        load_config(tmp_path / "absent.yaml")
+    with pytest.raises(ConfigError, match="line 2 is not valid UTF-8"):
+        load("dataset: d\n# caf\xe9".encode("latin-1"))
+
+
+def test_the_reference_names_every_key():
+    documented = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", (ROOT / "docs/config.md").read_text()))))
+    assert {keys[-1] for schema in (Config, SpecAugment) for keys in all_keys(schema)} <= documented
