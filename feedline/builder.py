@@ -1,6 +1,5 @@
 """The entry point of a training script."""
 
-import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +8,7 @@ import loky
 from feedline.config.load import ConfigSource, load_config
 from feedline.config.splits import TRAIN
 from feedline.dataset import Dataset
-from feedline.errors import FeedlineWarning
+from feedline.errors import warn
 from feedline.kinds import kind_of
 from feedline.runtime.launcher import resolve_rank
 from feedline.runtime.pipeline import Pipeline
@@ -50,13 +49,11 @@ class DatasetBuilder:
             job = Job(self._config, workers=workers)
             summary = job.run() if update else job.run_if_missing()
             for message in summary.warnings() if summary else ():
-                warnings.warn(message, FeedlineWarning, stacklevel=2)
+                warn(message)
         elif cause := staleness(self._config):
-            warnings.warn(
+            warn(
                 f"{folder} is stale: {cause}. It is used as it is; "
-                "refresh it with `feedline preprocess` or prepare(update=True).",
-                FeedlineWarning,
-                stacklevel=2,
+                "refresh it with `feedline preprocess` or prepare(update=True)."
             )
         self._opened = None
         return Dataset(self._store())

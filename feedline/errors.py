@@ -48,6 +48,14 @@ class BadFile(DataError):
         return f"{self.path}: {self.reason}"
 
 
+def warn(message: str) -> None:
+    """Issue a FeedlineWarning that points at the user's line, however deep in feedline it arose."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("feedline."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, FeedlineWarning, stacklevel=level)
+
+
 def require_extra(extra: str, module: str, purpose: str) -> None:
     """Raise a SetupError with the install command unless `module` is installed."""
     if importlib.util.find_spec(module) is None:

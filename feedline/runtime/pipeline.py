@@ -1,12 +1,11 @@
 """The object that a training script loops over."""
 
 import operator
-import warnings
 from collections.abc import Iterator, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from feedline.errors import ConfigError, FeedlineWarning, require_extra
+from feedline.errors import ConfigError, require_extra, warn
 from feedline.feed import Batch
 from feedline.metrics.stats import Stats
 from feedline.plan.state import decode_state, encode_state
@@ -60,11 +59,9 @@ class Pipeline:
         """
         stream = self._stream
         if step is None and stream.read_ahead:
-            warnings.warn(
+            warn(
                 "as_tf() moves the position only at the end of an epoch, so this state is from the start of its loop. "
-                "Call state_dict(step=n) with the number of steps trained.",
-                FeedlineWarning,
-                stacklevel=2,
+                "Call state_dict(step=n) with the number of steps trained."
             )
         position = stream.position if step is None else operator.index(step)
         if position < 0:

@@ -32,7 +32,8 @@ class Prefetcher:
         self._one_consumer = threading.Lock()
         self._threads: list[threading.Thread] = []
         self._ready: dict[int, Batch | BaseException] = {}
-        self._unclaimed = 0
+        self._claims: dict[int, object] = {}
+        self._unclaimed = self._claim_limit = 0
         self.head = 0
 
     def take(self, step: int) -> Batch:
@@ -44,9 +45,10 @@ class Prefetcher:
                 self._wait_for(step)
             result = self._ready.pop(step)
             if isinstance(result, BaseException):
-                self._jump(step)  # A caller that mends the cause can ask again.
+                self._jump(step)  # The threads rest until the caller, having mended the cause, asks again.
                 raise result
             self.head += 1
+            self._claim_limit += 1
             self._meters.delivered()
             self._report_depth()
             self._room.notify()
@@ -71,7 +73,9 @@ class Prefetcher:
                 thread = threading.Thread(target=self._work, name="feedline-prefetch", daemon=True)
                 thread.start()
                 self._threads.append(thread)
-            self._room.notify_all()
+            if self._claim_limit == step:
+                self._claim_limit += self._capacity
+                self._room.notify_all()
             while step not in self._ready:
                 if self._stopped:
                     raise ConfigError("the pipeline is closed; make another with builder.pipeline()")
@@ -81,7 +85,8 @@ class Prefetcher:
 
     def _jump(self, step: int) -> None:
         self._ready.clear()
-        self.head = self._unclaimed = step
+        self._claims.clear()
+        self.head = self._unclaimed = self._claim_limit = step
         self._report_depth()
 
     def _report_depth(self) -> None:
@@ -94,26 +99,30 @@ class Prefetcher:
     def _work(self) -> None:
         timer = self._meters.stage_timer()
         result: Batch | BaseException
-        while (step := self._claim()) is not None:
+        while (step := self._claim(timer)) is not None:
             try:
                 result = self._make(step, timer.enter)
             except BaseException as error:  # Raised again by `take`, as itself.
                 result = error
             timer.finish()
             with self._batch_ready:
-                if self.head <= step < self._unclaimed and not self._stopped:
+                if self._claims.get(step) is timer and not self._stopped:  # Else a jump has cancelled it.
+                    del self._claims[step]
                     self._ready[step] = result
                     self._report_depth()
                     if step == self.head:
                         self._batch_ready.notify()
                 del result  # Else this thread would hold the buffer while it sleeps.
 
-    def _claim(self) -> int | None:
+    def _claim(self, owner: object) -> int | None:
         with self._room:
-            while self._unclaimed >= self.head + self._capacity and not self._stopped:
+            while self._unclaimed >= self._claim_limit and not self._stopped:
                 self._room.wait()
-            self._unclaimed += 1
-            return None if self._stopped else self._unclaimed - 1
+            if self._stopped:
+                return None
+            step, self._unclaimed = self._unclaimed, self._unclaimed + 1
+            self._claims[step] = owner
+            return step
 
 
 @atexit.register

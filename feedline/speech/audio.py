@@ -20,7 +20,9 @@ from feedline.speech.headers import flac_md5, missing_wav_bytes, skip_id3
 Samples = NDArray[np.float32]
 
 _CONTAINERS = ("FLAC", "WAV", "WAVEX", "RF64")
-_FLAC_BITS = {"PCM_S8": 8, "PCM_16": 16, "PCM_24": 24, "PCM_32": 32}
+_FLAC_BITS = {"PCM_S8": 8, "PCM_16": 16, "PCM_24": 24}
+# Resampling from a nonsense rate could multiply a file's size by thousands.
+_LOWEST_RATE = 1000
 _UNKNOWN_LENGTH = 2**63 - 1
 # A header may claim any length, so memory is only taken this many frames at a time.
 _BLOCK_FRAMES = 1 << 20
@@ -56,6 +58,8 @@ def read_recording(path: Path) -> Recording:
         with _ForwardOnly(source) as sound:
             if sound.format not in _CONTAINERS:
                 raise BadFile(path, f"holds {sound.format}, whatever its name says; convert it to FLAC or WAV")
+            if sound.samplerate < _LOWEST_RATE:
+                raise BadFile(path, f"claims a sample rate of {sound.samplerate} Hz, too low for sound; {_REPLACE}")
             frames = _read_to_end(sound)
     except OSError as error:
         raise BadFile(path, f"cannot be read ({error.strerror}); check the path and its permissions") from None
@@ -66,7 +70,7 @@ def read_recording(path: Path) -> Recording:
         raise BadFile(path, f"holds no samples; {_REPLACE}")
     if sound.frames not in (len(frames), _UNKNOWN_LENGTH):
         raise BadFile(path, f"truncated or damaged: {len(frames):,} of {sound.frames:,} samples decode; {_REPLACE}")
-    if md5 and md5 != _md5_of(frames, _FLAC_BITS[sound.subtype]):
+    if md5 and sound.subtype in _FLAC_BITS and md5 != _md5_of(frames, _FLAC_BITS[sound.subtype]):
         raise BadFile(path, f"damaged: the samples do not match the MD5 in the FLAC header; {_REPLACE}")
     if frames.dtype != np.int16 and not np.isfinite(frames).all():
         raise BadFile(path, f"holds NaN or infinite samples; {_REPLACE}")
@@ -117,7 +121,7 @@ def _read_to_end(sound: Any) -> NDArray[Any]:
     return blocks[1] if len(blocks) == 2 else np.concatenate(blocks)
 
 
-def _md5_of(frames: NDArray[Any], bits: int) -> bytes | None:
+def _md5_of(frames: NDArray[Any], bits: int) -> bytes:
     """FLAC's checksum: interleaved little-endian integers in as few bytes as hold them."""
     if frames.dtype != np.int16:
         integers = (frames * 2.0 ** (bits - 1)).astype("<i4")

@@ -1,6 +1,5 @@
 """Plans and assembles speech batches."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from numpy.typing import NDArray
 from feedline.compiled.floats import for_kernel
 from feedline.config.schema import PipelineSettings
 from feedline.config.splits import TRAIN
-from feedline.errors import ConfigError, FeedlineWarning
+from feedline.errors import ConfigError, warn
 from feedline.feed import Allocate, ArraySpec, Batch, EnterStage
 from feedline.plan.buckets import BatchLimit
 from feedline.plan.plan import Draw, Order, Plan, Rank
@@ -61,12 +60,10 @@ class SpeechFeed:
         frames = self._store.index.numbers("frames")[rows]
         seconds = settings.batch.seconds
         if seconds and (oversized := int((frames > round(seconds * frames_per_second)).sum())):
-            warnings.warn(
+            warn(
                 f"{self._store.folder}: {counted(oversized, 'example')} of {split} exceed `pipeline.batch.seconds` "
                 f"({seconds:g}), and each gets a batch to itself. "
-                f"The longest has {frames.max() / frames_per_second:.1f} s.",
-                FeedlineWarning,
-                stacklevel=6,
+                f"The longest has {frames.max() / frames_per_second:.1f} s."
             )
         limit = BatchLimit(settings.batch.size, seconds, frames_per_second)
         return Plan(rows, frames, limit, settings.batch.buckets, order, rank)
@@ -84,7 +81,7 @@ class SpeechFeed:
         )
         if not fits.any():
             raise ConfigError(message)
-        warnings.warn(f"{message} They are left out.", FeedlineWarning, stacklevel=7)
+        warn(f"{message} They are left out.")
         return rows[fits]
 
     def _make_specs(self, frame_shape: tuple[int, ...], dtype: np.dtype[Any]) -> list[dict[str, ArraySpec]]:

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -159,6 +160,8 @@ def test_the_process_exits_after_leaving_a_loop_or_fit_early(stored, tmp_path, e
         try:
             assert process.stdout.readline() == b"now\n"
             if ending == "interrupt":
+                # Mid-step: TensorFlow 2.22 corrupts its heap if Ctrl-C lands just as any tf.data step begins.
+                time.sleep(0.02)
                 process.send_signal(signal.SIGINT)
             assert process.wait(timeout=30) == status, (tmp_path / "stderr").read_text()
         finally:

@@ -78,6 +78,7 @@ def test_padding_changes_nothing_and_the_layers_qualify_for_cudnn(cell, bidirect
             )
 
 
+@pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 def test_reversing_within_lengths_equals_keras_bidirectional_with_a_mask():
     batch, model = make_batch([5, 9], [[3], [3]]), SpeechRNN(5, units=4, depth=1)
     logits, mask = np.asarray(model(batch)["logits"]), np.arange(9) < batch["feature_lengths"][:, None]

@@ -167,7 +167,7 @@ def test_a_forked_child_gets_threads_of_its_own(stored):
 
 
 def test_an_absent_split_lists_those_there_are(stored):
-    with pytest.raises(feedline.ConfigError, match="train, validation. Did you mean 'validation'"):
+    with pytest.raises(feedline.ConfigError, match=r"train, validation\. Did you mean 'validation'"):
         pipeline_for(stored(), "valid")
 
 

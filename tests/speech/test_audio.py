@@ -91,6 +91,7 @@ def test_damaged_flac_is_rejected_or_unharmed_never_changed(tmp_path, share, cut
         (lambda path: write_audio(path, np.zeros(0)), "no samples"),
         (lambda path: write_audio(path, np.array([0, np.nan]), subtype="FLOAT"), "NaN"),
         (lambda path: write_audio(path, format="OGG"), "holds OGG"),
+        (lambda path: write_audio(path, rate=1), "rate of 1 Hz"),
         (lambda path: None, "cannot be read"),
     ],
 )

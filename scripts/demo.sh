@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Install what is needed, then run `feedline demo` with any arguments.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+"$root/scripts/setup.sh" tensorflow
+exec "$root/.venv/bin/feedline" demo "$@"

@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Install what is needed, then run pytest with any arguments.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scripts/setup.sh tensorflow,dev
+exec .venv/bin/pytest "$@"
