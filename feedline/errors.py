@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import io
 import sys
 import warnings
 from collections.abc import Iterator
@@ -67,6 +68,8 @@ def require_extra(extra: str, module: str, purpose: str) -> None:
 @contextlib.contextmanager
 def plain_errors() -> Iterator[None]:
     """For a script's `main`: show feedline's errors and warnings as plain messages, and exit with their status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The terminal may not have every character of a transcript.
     show_others = warnings.showwarning
 
     def show(message: Warning | str, category: type[Warning], *details: Any, **named: Any) -> None:

@@ -95,6 +95,11 @@ class _Reader:
             node = yaml.compose(text, Loader=yaml.SafeLoader)
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
+            if "\xa0" in text:
+                line = text.count("\n", 0, text.index("\xa0")) + 1
+                raise ConfigError(
+                    f"{self.name}:{line}: YAML cannot use a no-break space; retype it as a space"
+                ) from None
             cause = ", ".join(filter(None, (error.context, error.problem)))
             raise ConfigError(
                 f"{self.name}:{line}: not valid YAML ({cause}). "

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
@@ -26,7 +26,13 @@ class Section(BaseModel):
                 if key not in cls.model_fields:
                     raise PydanticCustomError("unknown_key", "", {"key": str(key), "valid": list(cls.model_fields)})
         # A key with nothing after it means the default.
-        return {key: value for key, value in given.items() if value is not None}
+        return {key: cls._fold_case(key, value) for key, value in given.items() if value is not None}
+
+    @classmethod
+    def _fold_case(cls, key: str, value: Any) -> Any:
+        """People write `FLAC` and `TFRecord`."""
+        is_choice = key in cls.model_fields and get_origin(cls.model_fields[key].annotation) is Literal
+        return value.lower() if is_choice and isinstance(value, str) else value
 
 
 def parse_share(value: Any) -> float:

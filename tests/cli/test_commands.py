@@ -52,6 +52,12 @@ def test_file_names_stay_text(tmp_path):
     assert "\x1b" not in result.stderr
 
 
+def test_a_terminal_without_unicode_gets_escapes(tmp_path):
+    write_audio(tmp_path / "in/a.wav")
+    options = ("--source", tmp_path / "in", "--out", tmp_path / "café")
+    assert r"caf\xe9: 1 example" in cli("preprocess", *options, env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
