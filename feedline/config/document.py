@@ -63,7 +63,7 @@ class Document:
         dotted, equals, text = assignment.partition("=")
         place = f"--set {assignment}"
         if not equals or not all(dotted.split(".")):
-            raise ConfigError(f"{place}: write key.path=value, for example pipeline.batch.size=16")
+            raise ConfigError(f"{place}: write key.path=value, for example pipeline.seed=1")
         self.put(dotted.strip(), _Reader(place, Path.cwd(), {}).parse(text), place)
 
     def put(self, dotted: str, value: Any, place: str) -> None:

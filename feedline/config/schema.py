@@ -51,7 +51,7 @@ class BatchSettings(Section):
             raise ValueError("write {size: 32} or {seconds: 400}")
         limits = [key for key in ("size", "seconds") if given.get(key) is not None]
         if len(limits) == 2:
-            raise ValueError("give size or seconds, not both; to switch from the command line, set batch={size: 32}")
+            raise ValueError("give size or seconds, not both; to switch, use --set 'pipeline.batch={size: 32}'")
         return given if limits else given | {"size": _DEFAULT_BATCH_SIZE}
 
 
