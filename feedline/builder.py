@@ -62,7 +62,9 @@ class DatasetBuilder:
         """The batches of one split. `rank` and `world_size` default to those of torchrun or srun, else to 0 and 1."""
         store, settings = self._store(), self._config.pipeline
         feed = kind_of(store).open_feed(store, settings, split, resolve_rank(rank, world_size))
-        threads = settings.threads or min(settings.prefetch, loky.cpu_count())
+        # Copying on every core gains little, and makes the consumer queue for one.
+        cores = max(loky.cpu_count() - 1, 1) if feed.only_copies else loky.cpu_count()
+        threads = settings.threads or min(settings.prefetch, cores)
         stream = Stream(feed, resumable=split == TRAIN, prefetch=settings.prefetch, threads=threads)
         return Pipeline(stream, {"dataset": store.manifest.fingerprint, "split": split, **feed.plan.identity()})
 

@@ -31,6 +31,8 @@ class Feed(Protocol):
     """The arrays that `assemble` returns, for each bucket."""
     left_out: dict[str, int]
     """Examples of the split that the plan does not serve, by cause."""
+    only_copies: bool
+    """Stored bytes go into batches as they are, so memory, not the processor, sets the rate."""
 
     def compile(self, allocate: Allocate) -> None:
         """Load or compile every kernel that the plan and `assemble` will use, without reading a shard."""

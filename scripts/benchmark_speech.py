@@ -136,7 +136,7 @@ def main(arguments: argparse.Namespace, folder: Path) -> None:
         "memcpy": memcpy_of([2 * math.prod(shape) for shape in shapes]),
         "NumPy iterator": loop_over(pipeline(), frames),
         "NumPy iterator, no meters": loop_over(unmetered, frames),
-        "NumPy iterator, one thread": loop_over(pipeline("pipeline.threads=1"), frames),
+        "NumPy iterator, two threads": loop_over(pipeline("pipeline.threads=2"), frames),
         "NumPy iterator, float32, normalised, SpecAugment": loop_over(pipeline(*training), frames),
         "as_tf": loop_over(pipeline().as_tf(), frames),
         **peers,

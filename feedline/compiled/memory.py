@@ -56,11 +56,13 @@ def stream_copy(source: NDArray[Any], target: NDArray[Any]) -> None:
     source_bytes, target_bytes = source.view(np.uint8), target.view(np.uint8)
     start, origin = int(np.int64(target.ctypes.data)), int(np.int64(source.ctypes.data))
     head = min(-start % _LINE, target.nbytes)
-    tail = head + (target.nbytes - head) // _LINE * _LINE
+    half = (target.nbytes - head) // (2 * _LINE) * _LINE
     for position in range(head):
         target_bytes[position] = source_bytes[position]
-    for position in range(head, tail, _LINE):
+    # Both halves at once: the processor's read-ahead stalls at every page end, and one half covers for the other.
+    for position in range(head, head + half, _LINE):
         _stream_line(start + position, origin + position)
-    for position in range(tail, target.nbytes):
+        _stream_line(start + position + half, origin + position + half)
+    for position in range(head + 2 * half, target.nbytes):
         target_bytes[position] = source_bytes[position]
     _fence()  # Streamed stores are not ordered with the ones that publish the batch.

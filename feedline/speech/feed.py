@@ -47,6 +47,8 @@ class SpeechFeed:
         normalize = settings.normalize == "corpus"
         self._mean = mean if normalize else _NOTHING
         self._scale = np.reciprocal(std) if normalize else _NOTHING
+        self._as_stored = speech.stored_as == "logmel" and settings.dtype == "float16" and not normalize
+        self.only_copies = self._as_stored and not self._augments
         # A mask holds the corpus mean, which normalisation turns into zero.
         self._mask_fill = for_kernel((np.zeros_like(mean) if normalize else mean).astype(settings.dtype))
 
@@ -131,7 +133,7 @@ class SpeechFeed:
     def _gather(self, rows: NDArray[np.int64], out: NDArray[Any]) -> None:
         """The shards already hold what the batch needs: one compiled call."""
         files = self._store.files
-        if out.dtype == np.uint16 and self._mean is _NOTHING:
+        if self._as_stored:
             failed = kernels.gather_as_stored(files, self._places, rows, out)
         else:
             like = np.empty(0, np.int16 if self._waveform else np.uint16)
