@@ -1,0 +1,52 @@
+import re
+import shutil
+
+import pytest
+
+from tests.support import ROOT, build, needs, python, write_audio
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+def run_page(page, folder, afterwards):
+    result = python("-c", "\n".join([*blocks(page, "python"), afterwards]), cwd=folder)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.fixture
+def project(corpus, tmp_path):
+    shutil.copytree(corpus, tmp_path / "LibriSpeech/dev-clean")
+    (tmp_path / "config.yaml").write_text(blocks("README.md", "yaml")[0])
+    return tmp_path
+
+
+def test_the_readme_runs(project):
+    assert run_page("README.md", project, "print(features.shape[-1])").endswith("80\n")
+
+
+def test_the_training_page_runs(project):
+    needs("tensorflow")
+    write_audio(project / "recording.flac")
+    assert run_page("docs/training.md", project, "print(features.shape)").endswith("(26, 80)\n")
+
+
+def test_the_format_page_runs(corpus, tmp_path):
+    needs("tensorflow")
+    build(corpus, tmp_path / "shards")
+    build(corpus, tmp_path / "records", format="tfrecord")
+    assert run_page("docs/format.md", tmp_path, "print(len(table), features.shape[1])").endswith("35 80\n")
+
+
+@pytest.mark.parametrize("page", sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")]), ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    broken = []
+    for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if path.exists() else None
+        anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings or ()]
+        if headings is None or (anchor and anchor not in anchors):
+            broken.append(f"{target}#{anchor}")
+    assert not broken
