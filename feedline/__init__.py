@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 from feedline.errors import ConfigError, DataError, FeedlineError, FeedlineWarning, SetupError, plain_errors
 
 if TYPE_CHECKING:
+    from feedline.agent.environment import LandmarkEnvironment
+    from feedline.agent.replay import Replay
     from feedline.builder import DatasetBuilder
     from feedline.dataset import Dataset
     from feedline.runtime.pipeline import Pipeline
@@ -19,7 +21,9 @@ __all__ = [
     "DatasetBuilder",
     "FeedlineError",
     "FeedlineWarning",
+    "LandmarkEnvironment",
     "Pipeline",
+    "Replay",
     "SetupError",
     "plain_errors",
 ]
@@ -30,7 +34,13 @@ if not os.path.isdir(os.path.join(os.path.dirname(__file__), "preprocess")):
     __path__.append(_checkout)
 
 # Imported on first use, so that `feedline --help` does not wait for numba and pyarrow.
-_HOMES = {"Dataset": "dataset", "DatasetBuilder": "builder", "Pipeline": "runtime.pipeline"}
+_HOMES = {
+    "Dataset": "dataset",
+    "DatasetBuilder": "builder",
+    "LandmarkEnvironment": "agent.environment",
+    "Pipeline": "runtime.pipeline",
+    "Replay": "agent.replay",
+}
 
 
 def __getattr__(name: str) -> Any:

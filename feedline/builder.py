@@ -10,13 +10,15 @@ from feedline.config.splits import TRAIN
 from feedline.dataset import Dataset
 from feedline.errors import warn
 from feedline.kinds import kind_of
+from feedline.runtime.epochs import EpochStream
 from feedline.runtime.launcher import resolve_rank
 from feedline.runtime.pipeline import Pipeline
-from feedline.runtime.stream import Stream
 from feedline.store.manifest import MANIFEST
 from feedline.store.reader import Store
 
 if TYPE_CHECKING:
+    from feedline.agent.environment import LandmarkEnvironment
+    from feedline.agent.replay import Replay
     from feedline.speech import LogMel, Vocabulary
 
 
@@ -62,11 +64,27 @@ class DatasetBuilder:
         """The batches of one split. `rank` and `world_size` default to those of torchrun or srun, else to 0 and 1."""
         store, settings = self._store(), self._config.pipeline
         feed = kind_of(store).open_feed(store, settings, split, resolve_rank(rank, world_size))
-        # Copying on every core gains little, and makes the consumer queue for one.
-        cores = max(loky.cpu_count() - 1, 1) if feed.only_copies else loky.cpu_count()
-        threads = settings.threads or min(settings.prefetch, cores)
-        stream = Stream(feed, resumable=split == TRAIN, prefetch=settings.prefetch, threads=threads)
+        threads = self._threads(only_copies=feed.only_copies)
+        stream = EpochStream(feed, resumable=split == TRAIN, prefetch=settings.prefetch, threads=threads)
         return Pipeline(stream, {"dataset": store.manifest.fingerprint, "split": split, **feed.plan.identity()})
+
+    def environment(
+        self, split: str = TRAIN, *, rank: int | None = None, world_size: int | None = None
+    ) -> "LandmarkEnvironment":
+        """Agents that seek a landmark in the volumes of one split, as the config's `environment` describes."""
+        from feedline.agent.environment import LandmarkEnvironment
+        from feedline.volume.stored import StoredVolumes
+
+        settings, seed = self._config.environment, self._config.pipeline.seed
+        return LandmarkEnvironment(StoredVolumes(self._store()), settings, split, seed, resolve_rank(rank, world_size))
+
+    def replay(self, *, rank: int | None = None, world_size: int | None = None) -> "Replay":
+        """An empty replay for that environment's steps, as the config's `replay` describes."""
+        from feedline.agent.replay import Replay
+        from feedline.volume.stored import StoredVolumes
+
+        threads = self._threads(only_copies=False)
+        return Replay(StoredVolumes(self._store()), self._config, resolve_rank(rank, world_size), threads)
 
     def vocabulary(self) -> "Vocabulary":
         """The vocabulary behind a speech batch's `tokens`."""
@@ -79,6 +97,11 @@ class DatasetBuilder:
         from feedline.speech.stored import StoredSpeech
 
         return StoredSpeech(self._store()).feature_extractor(normalize=self._config.pipeline.normalize == "corpus")
+
+    def _threads(self, *, only_copies: bool) -> int:
+        # Copying on every core gains little, and makes the consumer queue for one.
+        cores = max(loky.cpu_count() - 1, 1) if only_copies else loky.cpu_count()
+        return self._config.pipeline.threads or min(self._config.pipeline.prefetch, cores)
 
     def _store(self) -> Store:
         # Opened once, so that all of a run's pipelines see one version of the dataset.

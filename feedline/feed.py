@@ -16,6 +16,16 @@ class ArraySpec(NamedTuple):
     dtype: np.dtype[Any]
 
 
+def common_specs(rows: int) -> dict[str, ArraySpec]:
+    """The keys that every batch has."""
+    weight = np.dtype(np.float32)
+    return {
+        "index": ArraySpec((rows,), np.dtype(np.int64)),
+        "weight": ArraySpec((rows,), weight),
+        "global_weight": ArraySpec((), weight),
+    }
+
+
 Allocate = Callable[[ArraySpec], NDArray[Any]]
 """Gives an uninitialised array from the buffer pool. For large arrays only: each one takes a whole buffer."""
 
@@ -29,13 +39,17 @@ class Feed(Protocol):
     plan: Plan
     specs: list[dict[str, ArraySpec]]
     """The arrays that `assemble` returns, for each bucket."""
-    left_out: dict[str, int]
-    """Examples of the split that the plan does not serve, by cause."""
     only_copies: bool
     """Stored bytes go into batches as they are, so memory, not the processor, sets the rate."""
+
+    def describe(self) -> dict[str, Any]:
+        """Facts for `feedline inspect`: at least `steps` and `padding`."""
 
     def compile(self, allocate: Allocate) -> None:
         """Load or compile every kernel that the plan and `assemble` will use, without reading a shard."""
 
     def assemble(self, draw: Draw, allocate: Allocate, enter: EnterStage) -> Batch:
-        """A pure function of `draw`, called from several threads at once."""
+        """A pure function of `draw`, called from several threads at once.
+
+        A feed whose plan deals parts of examples, not rows of the dataset, also returns `index`.
+        """

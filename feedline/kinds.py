@@ -8,10 +8,11 @@ from feedline.errors import DataError
 from feedline.store.reader import Store
 
 if TYPE_CHECKING:
-    from feedline.feed import Feed
+    from feedline.feed import Batch, Feed
     from feedline.plan.plan import Rank
+    from feedline.preview import Strip
 
-_MODULES = {"speech": "feedline.speech.kind"}
+_MODULES = {"speech": "feedline.speech.kind", "volume": "feedline.volume.kind"}
 
 
 class Kind(Protocol):
@@ -21,6 +22,9 @@ class Kind(Protocol):
         """Facts for `feedline inspect`."""
 
     def open_feed(self, store: Store, settings: PipelineSettings, split: str, rank: "Rank") -> "Feed": ...
+
+    def illustrate(self, store: Store, batch: "Batch", slot: int) -> "Strip":
+        """One row of a batch, for `feedline inspect --preview`."""
 
 
 def kind_of(store: Store) -> Kind:

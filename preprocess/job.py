@@ -27,7 +27,7 @@ class Job:
             raise ConfigError(f"workers is {workers}; give at least 1, or leave it out for one a core")
         self._settings, self._workers, self._refit, self._prune = config.preprocess, workers, refit, prune
         self._recipe = recipe_for(config)
-        self._recorded = recorded_settings(config)
+        self._recorded = recorded_settings(config, self._recipe.kind)
         self._output = Output(config.dataset)
         self._shard_digest = digest(
             [FORMAT_VERSION, self._settings.format, self._settings.shard_size, self._recipe.shard_settings]

@@ -10,7 +10,7 @@ import pyarrow as pa
 from feedline.config.splits import TRAIN
 from feedline.preprocess.output import Output
 from feedline.preprocess.receipts import STAMP, Receipt
-from feedline.preprocess.recipe import Recipe, Totals, add_totals
+from feedline.preprocess.recipe import CHECK, Recipe, Totals, add_totals
 from feedline.store.index import write_table
 from feedline.store.manifest import Manifest
 
@@ -30,8 +30,10 @@ def write_index(
     training = {TRAIN} if TRAIN in split_of_row else set(split_of_row)
     totals: Totals = {}
     notes: Counter[str] = Counter()
+    first_with = {note: name for receipt in reversed(receipts) for note, name in receipt.facts.first_with.items()}
     for receipt in receipts:
-        notes.update(receipt.facts.notes)
+        for note, count in receipt.facts.notes.items():
+            notes[f"{note}, such as {first_with[note]!r}" if note.startswith(CHECK) else note] += count
         if receipt.facts.shard.split in training:
             add_totals(totals, receipt.totals)
     is_train = np.array([shard.split in training for shard in shards])[table["shard"].to_numpy()]
@@ -57,8 +59,8 @@ def write_index(
 
 def _fingerprint(table: Any, arrays: dict[str, str], splits: Any) -> str:
     """Leaves out where and how arrays are stored, so that a state outlives a change of format or shard size."""
-    placement = ["shard", *(f"{name}_{part}" for name in arrays for part in ("offset", "bytes", "shape"))]
-    labels = table.drop_columns(placement).append_column("split", pa.array(splits))
+    placement = {"shard", *(f"{name}_{part}" for name in arrays for part in ("offset", "bytes", "shape", "values"))}
+    labels = table.drop_columns(list(placement & set(table.column_names))).append_column("split", pa.array(splits))
     running = hashlib.sha256()
     for batch in labels.to_batches(max_chunksize=1024):
         for row in zip(*batch.to_pydict().values(), strict=True):

@@ -27,6 +27,8 @@ class ShardFacts(BaseModel):
     arrays: dict[str, str]
     totals: dict[str, list[float]]
     notes: dict[str, int]
+    first_with: dict[str, str]
+    """For each note, the id of an example that has it."""
 
 
 @dataclass(frozen=True)

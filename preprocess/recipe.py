@@ -16,6 +16,8 @@ Totals = dict[str, NDArray[np.float64]]
 
 # A note that starts with this tells of something lost, and `prepare()` warns of it.
 LOSS = "lost: "
+# The same for something doubtful. The warning names an example to look at.
+CHECK = "check: "
 
 
 class Rejection(NamedTuple):
@@ -84,6 +86,8 @@ class Converted(NamedTuple):
     """Summed over the train split, for `Recipe.fit`."""
     notes: list[str]
     """What was done to the file, such as "resampled". Counted in the summary."""
+    indexed: tuple[str, ...] = ()
+    """Small arrays that the index repeats as `NAME_values`, so that planning reads no shard."""
 
 
 class Fit(NamedTuple):

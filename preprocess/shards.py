@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from feedline.preprocess.output import Output
@@ -12,7 +13,7 @@ from feedline.store.example import dtype_of, shape_of, size_of
 from feedline.store.formats import WRITERS
 from feedline.store.manifest import Shard
 
-# More than either format adds around one example, the file's footer included.
+# More than either format adds around an example for each of its arrays, the file's footer included.
 _FRAMING_BYTES = 2048
 
 
@@ -26,9 +27,8 @@ class ShardPacker:
 
     def add(self, source: Source, split: str, converted: Converted) -> None:
         shard = self._open
-        if shard and (
-            shard.split != split or shard.writer.size + converted.example.size + _FRAMING_BYTES > self._limit
-        ):
+        size = converted.example.size + _FRAMING_BYTES * len(converted.example.arrays)
+        if shard and (shard.split != split or shard.writer.size + size > self._limit):
             self.flush()
         if self._open is None:
             self._open = _OpenShard(self._output, self._format, split)
@@ -55,6 +55,7 @@ class _OpenShard:
         self._arrays: dict[str, str] = {}
         self._totals: Totals = {}
         self._notes: Counter[str] = Counter()
+        self._first_with: dict[str, str] = {}
 
     def add(self, source: Source, converted: Converted) -> None:
         example = converted.example
@@ -63,10 +64,12 @@ class _OpenShard:
         for name, payload in example.arrays.items():
             row |= {f"{name}_bytes": size_of(payload), f"{name}_shape": shape_of(payload)}
             self._arrays[name] = dtype_of(payload)
+        row |= {f"{name}_values": np.asarray(example.arrays[name], float).ravel() for name in converted.indexed}
         for name, value in row.items():
             self.columns[name].append(value)
         add_totals(self._totals, converted.totals)
         self._notes.update(converted.notes)
+        self._first_with = dict.fromkeys(converted.notes, example.id) | self._first_with
 
     def commit(self, settings_digest: str) -> Receipt:
         offsets, sidecars = self.writer.finish()
@@ -79,7 +82,12 @@ class _OpenShard:
         )
         totals = {name: values.tolist() for name, values in self._totals.items()}
         facts = ShardFacts(
-            shard=shard, settings_digest=settings_digest, arrays=self._arrays, totals=totals, notes=self._notes
+            shard=shard,
+            settings_digest=settings_digest,
+            arrays=self._arrays,
+            totals=totals,
+            notes=self._notes,
+            first_with=self._first_with,
         )
         columns = {**self.columns, **{f"{name}_offset": values for name, values in offsets.items()}}
         rows = pa.table({name: pa.array(values, _type_of(values[0])) for name, values in columns.items()})
@@ -88,4 +96,5 @@ class _OpenShard:
 
 def _type_of(value: Any) -> Any:
     # 64-bit offsets throughout: the text of a large corpus passes 2 GiB.
-    return {str: pa.large_string(), int: pa.int64(), list: pa.large_list(pa.int64())}[type(value)]
+    lists = {list: pa.large_list(pa.int64()), np.ndarray: pa.large_list(pa.float64())}
+    return {str: pa.large_string(), int: pa.int64(), **lists}[type(value)]

@@ -14,14 +14,14 @@ def staleness(config: Config) -> str | None:
     manifest = read_manifest(config.dataset)
     if config.preprocess.source is None:
         return None
-    if changes := list(_changes(manifest.settings, recorded_settings(config), "preprocess")):
+    if changes := list(_changes(manifest.settings, recorded_settings(config, manifest.kind), "preprocess")):
         return "; ".join(changes)
     try:
         found = recipe_for(config).discover()
     except FeedlineError:  # Training machines often hold the shards without the corpus.
         return None
     if found.sources and found.digest() != manifest.source_digest:
-        return f"files under {config.preprocess.source.path} were added, changed or removed"
+        return f"files under {config.preprocess.source.root} were added, changed or removed"
     return None
 
 

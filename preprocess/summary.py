@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from feedline.preprocess.recipe import LOSS, Rejection
+from feedline.preprocess.recipe import CHECK, LOSS, Rejection
 from feedline.store.manifest import REJECTED, Manifest
 from feedline.wording import byte_size, counted, duration
 
@@ -38,7 +38,9 @@ class Summary:
 
     def warnings(self) -> list[str]:
         losses = [
-            f"{self.folder}: {note} ({count:,})" for note, count in self.manifest.notes.items() if note.startswith(LOSS)
+            f"{self.folder}: {note} ({count:,})"
+            for note, count in self.manifest.notes.items()
+            if note.startswith((LOSS, CHECK))
         ]
         return [list_rejected(self.folder, self.rejected), *losses] if self.rejected else losses
 

@@ -1,6 +1,7 @@
 """Lists the files below a source folder."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,6 +18,11 @@ def list_files(root: Path, found: Discovery) -> list[Path]:
         cause = "is a file; give the folder that holds the corpus, unpacked" if root.exists() else "does not exist"
         raise ConfigError(f"the source {root} {cause}. Check `preprocess.source.path`, or --source.")
     return list(_walk(root, found, frozenset()))
+
+
+def describe_files(files: list[Path]) -> str:
+    suffixes = Counter(path.suffix.lower() or "without extension" for path in files).most_common(5)
+    return ", ".join(f"{count} {suffix}" for suffix, count in suffixes) or "no files"
 
 
 def _walk(folder: Path, found: Discovery, above: frozenset[Path]) -> Iterator[Path]:

@@ -2,5 +2,5 @@
 # Install what is needed, then run pytest with any arguments.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-scripts/setup.sh tensorflow,dev
+scripts/setup.sh tensorflow,medical,dev
 exec .venv/bin/pytest "$@"

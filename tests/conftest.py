@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import build, write_librispeech
+from tests.volumes import write_scans
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -62,3 +63,25 @@ def stored(_corpus_and_truth, tmp_path_factory):
 def own_copy(stored, tmp_path):
     """The same, to damage."""
     return lambda *arguments: shutil.copytree(stored(*arguments), tmp_path / "copy")
+
+
+@pytest.fixture(scope="session")
+def scans(tmp_path_factory):
+    """Six volumes with labels and landmarks as a shared dataset of several shards; s4 and s5 are for validation."""
+    root = tmp_path_factory.mktemp("scans")
+
+    def get(dtype="uint8", channels=1, shard_format="arrow"):
+        out = root / f"{dtype}-{channels}-{shard_format}"
+        if not out.exists():
+            source = write_scans(out.with_suffix(".source"), channels=channels)
+            options = {"format": shard_format, "shard_size": "40kB", "splits": {"validation": "s[45]"}}
+            build(source, out, volume={"dtype": dtype}, **options)
+        return out
+
+    return get
+
+
+@pytest.fixture(params=["mapped", "read"])
+def either_way_of_reading(request, monkeypatch):
+    if request.param == "read":
+        monkeypatch.setattr("feedline.store.files._worth_mapping", lambda *_: False)

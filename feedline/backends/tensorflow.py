@@ -96,19 +96,10 @@ def _steps(stream: Stream) -> Any:
 
 def _take(stream: Stream, step: int, start: int) -> Mapping[str, Any]:
     try:
-        batch = stream.take(step)
+        return stream.hand_over(step, start)
     except Exception as error:
         stream.failure = error
         raise
-    last = (step + 1) % stream.steps == 0
-    # The position moves only at the end, and only if nobody has moved it since this loop began.
-    if stream.resumable and stream.position == start:
-        stream.read_ahead = not last
-        if last:
-            stream.position = step + 1
-    if last:
-        stream.meters.pause()
-    return batch
 
 
 def _tensor_specs(stream: Stream) -> dict[str, Any]:

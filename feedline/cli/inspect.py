@@ -1,12 +1,23 @@
 """`feedline inspect`"""
 
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
 
 from feedline.cli.common import AsJson, DatasetOrConfig, Overrides, config_of, names_config, report
 from feedline.wording import byte_size, counted, table
 
+_PREVIEW_ROWS = 4
 
-def inspect(target: DatasetOrConfig, overrides: Overrides = None, as_json: AsJson = False) -> None:
+
+def inspect(
+    target: DatasetOrConfig,
+    preview: Annotated[Path | None, typer.Option(metavar="OUT.png", help="Draw what the model will get.")] = None,
+    split: Annotated[str | None, typer.Option(help="The split to draw. Default: train.")] = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
     """Describe a dataset and, given a config, its batches and padding."""
     from feedline.kinds import kind_of
     from feedline.plan.plan import Rank
@@ -29,8 +40,22 @@ def inspect(target: DatasetOrConfig, overrides: Overrides = None, as_json: AsJso
         manifest.kind: kind.describe(store),
     }
     if names_config(target) or overrides:
-        feeds = {split: kind.open_feed(store, config.pipeline, split, Rank()) for split in manifest.splits}
-        facts["plans"] = {split: feed.plan.describe() | {"left_out": feed.left_out} for split, feed in feeds.items()}
+        feeds = {name: kind.open_feed(store, config.pipeline, name, Rank()) for name in manifest.splits}
+        facts["plans"] = {name: feed.describe() for name, feed in feeds.items()}
+    if preview:
+        from feedline.builder import DatasetBuilder
+        from feedline.preview import save_preview
+
+        small = config.model_dump(mode="json")
+        small["pipeline"] |= {
+            "batch": {"size": _PREVIEW_ROWS, "buckets": config.pipeline.batch.buckets},
+            "prefetch": 1,
+            "threads": 1,
+        }
+        with DatasetBuilder(small).pipeline(split or next(iter(manifest.splits)), world_size=1) as pipeline:
+            batch = next(iter(pipeline))
+        save_preview([kind.illustrate(store, batch, slot) for slot in range(int(batch["global_weight"]))], preview)
+        facts["preview"] = str(preview)
     report(facts, _as_text(facts), as_json)
 
 
@@ -46,9 +71,14 @@ def _as_text(facts: dict[str, Any]) -> str:
     lines += [f"  {note}: {count:,}" for note, count in facts["notes"].items()]
     for split, plan in facts.get("plans", {}).items():
         lines += ["", f"{split}: {counted(plan['steps'], 'step')} an epoch, {plan['padding']:.1%} padding"]
-        lines += [f"left out, {cause}: {count:,}" for cause, count in plan["left_out"].items()]
-        rows = [(number, *bucket.values()) for number, bucket in enumerate(plan["buckets"])]
-        lines.append(table(("bucket", *plan["buckets"][0]), rows))
+        lines += [f"left out, {cause}: {count:,}" for cause, count in plan.get("left_out", {}).items()]
+        if "buckets" in plan:
+            rows = [(number, *bucket.values()) for number, bucket in enumerate(plan["buckets"])]
+            lines.append(table(("bucket", *plan["buckets"][0]), rows))
+        else:
+            lines += [f"  {name:<18}{value}" for name, value in plan.items() if name not in ("steps", "padding")]
+    if "preview" in facts:
+        lines += ["", f"The preview is {facts['preview']}."]
     return "\n".join(lines)
 
 

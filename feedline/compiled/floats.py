@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from feedline.compiled import kernel
 
 PCM_SCALE = 32768
+HALF_MAX = np.float32(65504)
 
 
 def for_kernel(array: NDArray[Any]) -> NDArray[Any]:
@@ -43,7 +44,7 @@ def widen_in_software(bits: int) -> np.float32:
 
 
 @kernel()
-def narrow_in_software(value: float) -> np.uint16:
+def narrow_in_software(value: float | np.float32) -> np.uint16:
     size = min(abs(float(value)), 65536.0)
     exponent = math.frexp(max(size, 2.0**-14))[1]
     # A fraction that rounds up to 2048 carries into the exponent, as it should.
@@ -66,6 +67,39 @@ def load(array: NDArray[Any], position: int) -> np.float32:
 def store(array: NDArray[Any], position: int, value: np.float32) -> None:
     """Set `array[position]`, which is float32 or float16 bits."""
     raise TypeError("store runs only inside a kernel")
+
+
+def number_in(raw: Any, half: bool) -> np.float32:
+    """A stored value as float32, unscaled. `half` says that uint16 stands for float16."""
+    raise TypeError("number_in runs only inside a kernel")
+
+
+def put_number(array: NDArray[Any], position: Any, value: np.float32, half: bool) -> None:
+    """Set `array[position]` to the nearest value of its type. `half` says that uint16 stands for float16."""
+    raise TypeError("put_number runs only inside a kernel")
+
+
+def _compile_number_in(raw: Any, half: Any) -> Any:
+    def either(raw: Any, half: Any) -> Any:
+        return _widen(raw) if half else np.float32(raw)
+
+    def plain(raw: Any, half: Any) -> Any:
+        return np.float32(raw)
+
+    return either if raw == types.uint16 else plain
+
+
+def _compile_put_number(array: Any, position: Any, value: Any, half: Any) -> Any:
+    def either(array: Any, position: Any, value: Any, half: Any) -> Any:
+        array[position] = _narrow(min(max(value, -HALF_MAX), HALF_MAX)) if half else np.uint16(np.rint(value))
+
+    def rounded(array: Any, position: Any, value: Any, half: Any) -> Any:
+        array[position] = np.rint(value)
+
+    def plain(array: Any, position: Any, value: Any, half: Any) -> Any:
+        array[position] = value
+
+    return {types.uint16: either, types.float32: plain}.get(array.dtype, rounded)
 
 
 def _compile_load(array: Any, position: Any) -> Any:
@@ -93,3 +127,5 @@ def _compile_store(array: Any, position: Any, value: Any) -> Any:
 
 overload(load)(_compile_load)
 overload(store)(_compile_store)
+overload(number_in)(_compile_number_in)
+overload(put_number)(_compile_put_number)

@@ -6,12 +6,16 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from feedline.compiled import kernel
 
 _LINE = 64
+# Bytes that one call of `pick_bytes` writes.
+PICKED = 16
+_BYTE, _INT32 = ir.IntType(8), ir.IntType(32)
 
 
 def _pointer_instruction(typing_context: Any, address: Any) -> Any:
@@ -38,23 +42,72 @@ def _fence_instruction(typing_context: Any) -> Any:
     return types.none(), generate
 
 
+def _copy_instruction(typing_context: Any, target: Any, source: Any, count: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        to, origin = (builder.inttoptr(address, _BYTE.as_pointer()) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, to, origin, arguments[2], 1)
+
+    return types.none(types.int64, types.int64, types.int64), generate
+
+
+def _prefetch_instruction(typing_context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        shape = ir.FunctionType(ir.VoidType(), [_BYTE.as_pointer(), _INT32, _INT32, _INT32])
+        function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
+        for_reading, keep_near, is_data = _INT32(0), _INT32(3), _INT32(1)
+        builder.call(function, [builder.inttoptr(arguments[0], _BYTE.as_pointer()), for_reading, keep_near, is_data])
+
+    return types.none(types.int64), generate
+
+
+def _pick_instruction(typing_context: Any, target: Any, source: Any, step: Any) -> Any:
+    if not isinstance(step, types.IntegerLiteral):
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        span = PICKED * step.literal_value
+        values = builder.load(builder.inttoptr(arguments[1], ir.VectorType(_BYTE, span).as_pointer()), align=1)
+        lanes = ir.Constant(ir.VectorType(_INT32, PICKED), list(range(0, span, step.literal_value)))
+        picked = builder.shuffle_vector(values, values, lanes)
+        builder.store(picked, builder.inttoptr(arguments[0], picked.type.as_pointer()), align=1)
+
+    return types.none(types.int64, types.int64, step), generate
+
+
+copy_bytes = intrinsic(_copy_instruction)
+"""(target address, source address, count)"""
+pick_bytes = intrinsic(_pick_instruction)
+"""(target address, source address, a constant step): copies every step-th of PICKED * step bytes, by shuffles."""
+_prefetch = intrinsic(_prefetch_instruction)
 _pointer = intrinsic(_pointer_instruction)
 _stream_line = intrinsic(_stream_line_instruction)
 _fence = intrinsic(_fence_instruction)
 
 
 @kernel()
-def array_at(address: int, like: NDArray[Any]) -> NDArray[Any]:
-    """The memory at `address` as an array with the length and dtype of `like`."""
-    array: NDArray[Any] = numba.carray(_pointer(address), len(like), like.dtype)
+def array_at(address: int, length: int, like: NDArray[Any]) -> NDArray[Any]:
+    """The memory at `address` as an array with the dtype of `like`."""
+    array: NDArray[Any] = numba.carray(_pointer(address), length, like.dtype)
     return array
+
+
+@kernel()
+def address_of(array: NDArray[Any]) -> int:
+    return int(np.int64(array.ctypes.data))
+
+
+@kernel()
+def prefetch(address: int, count: int) -> None:
+    """Start fetching these bytes into the cache. Any address is safe."""
+    for line in range(address & -_LINE, address + count, _LINE):
+        _prefetch(line)
 
 
 @kernel()
 def stream_copy(source: NDArray[Any], target: NDArray[Any]) -> None:
     """Copy between contiguous arrays of one size, past the cache. An ordinary store first reads what it overwrites."""
     source_bytes, target_bytes = source.view(np.uint8), target.view(np.uint8)
-    start, origin = int(np.int64(target.ctypes.data)), int(np.int64(source.ctypes.data))
+    start, origin = address_of(target), address_of(source)
     head = min(-start % _LINE, target.nbytes)
     half = (target.nbytes - head) // (2 * _LINE) * _LINE
     for position in range(head):

@@ -1,29 +1,59 @@
 """The config's sections. docs/config.md describes every key."""
 
-from typing import Annotated, Any, Literal, Self
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_serializer, model_validator
 
+from feedline.config.agent import DQNSettings, EnvironmentSettings, ReplaySettings
 from feedline.config.speech import SpecAugment, SpeechSettings
 from feedline.config.splits import Splits
 from feedline.config.values import ByteSize, Count, LocalPath, Positive, Section, Share
+from feedline.config.volume import (
+    Affine,
+    Flip,
+    GaussianNoise,
+    IntensityScale,
+    IntensityShift,
+    PatchSettings,
+    QuarterTurn,
+    VolumeSettings,
+)
 
 _DEFAULT_BATCH_SIZE = 32
 
 
 class SourceSettings(Section):
-    path: LocalPath
+    path: LocalPath | None = None
+    images: LocalPath | None = None
+    labels: LocalPath | None = None
+    landmarks: LocalPath | None = None
+    landmark_space: Literal["voxel", "ras", "lps"] | None = None
     layout: str | None = None
     id_pattern: str | None = None
     text_map: dict[str, str] = Field(default_factory=dict)
 
+    @property
+    def root(self) -> Path:
+        return cast(Path, self.path or self.images)
+
+    @model_validator(mode="after")
+    def _check_root(self) -> Self:
+        if self.path and self.images:
+            raise ValueError("`path` (or --source) and `images` both say where the examples are; keep one")
+        if not self.path and not self.images:
+            raise ValueError("`path` is required; add it, or for volumes `images`")
+        return self
+
 
 class PreprocessSettings(Section):
     source: SourceSettings | None = None
+    kind: Literal["speech", "volume"] | None = None
     format: Literal["arrow", "tfrecord"] = "arrow"
     shard_size: ByteSize = 256_000_000
     max_rejected: Share = 0.01
     speech: SpeechSettings = SpeechSettings()
+    volume: VolumeSettings = VolumeSettings()
     splits: Splits | None = None
 
     @field_validator("source", mode="before")
@@ -59,6 +89,24 @@ class AugmentStep(Section):
     """One entry of `augment`: a name, or a name with settings."""
 
     spec_augment: SpecAugment | None = None
+    flip: Flip | None = None
+    quarter_turn: QuarterTurn | None = None
+    affine: Affine | None = None
+    intensity_scale: IntensityScale | None = None
+    intensity_shift: IntensityShift | None = None
+    gaussian_noise: GaussianNoise | None = None
+
+    @property
+    def name(self) -> str:
+        return next(name for name, settings in self if settings)
+
+    @property
+    def settings(self) -> Any:
+        return getattr(self, self.name)
+
+    @model_serializer
+    def _as_written(self) -> dict[str, Any]:
+        return {self.name: self.settings}
 
     @model_validator(mode="before")
     @classmethod
@@ -75,8 +123,9 @@ class PipelineSettings(Section):
     shuffle: bool = True
     shortest_first: bool = False
     batch: BatchSettings = BatchSettings(size=_DEFAULT_BATCH_SIZE)
+    patch: PatchSettings | None = None
     output: Literal["features", "audio"] = "features"
-    dtype: Literal["float32", "float16"] = "float32"
+    dtype: Literal["float32", "float16", "uint8", "int16", "uint16"] = "float32"
     normalize: Literal["none", "corpus"] = "none"
     augment: list[AugmentStep] = Field(default_factory=list)
     ctc_stride: Positive = 1
@@ -107,3 +156,6 @@ class Config(Section):
     dataset: LocalPath
     preprocess: PreprocessSettings = PreprocessSettings()
     pipeline: PipelineSettings = PipelineSettings()
+    environment: EnvironmentSettings = EnvironmentSettings()
+    replay: ReplaySettings = ReplaySettings()
+    dqn: DQNSettings = DQNSettings()

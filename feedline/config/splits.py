@@ -14,7 +14,7 @@ TRAIN = "train"
 def _parse_rule(value: Any) -> float | list[str]:
     if isinstance(value, list | tuple) and value and all(isinstance(item, str | int) for item in value):
         return [str(item) for item in value]
-    if value in ("speaker", "id"):
+    if value in ("id", "speaker", "subject"):
         raise ValueError(f"did you mean `by: {value}`?")
     if isinstance(value, str) and not re.fullmatch(r"[-\d.,\s]*%?", value):
         return [str(value)]
@@ -30,7 +30,7 @@ class Splits(Section):
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, Annotated[Any, PlainValidator(_parse_rule)]] = Field(init=False)
 
-    by: Literal["id", "speaker"] = "id"
+    by: Literal["id", "speaker", "subject"] = "id"
 
     @property
     def shares(self) -> dict[str, float]:

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
@@ -28,10 +28,16 @@ class Section(BaseModel):
         # A key with nothing after it means the default.
         return {key: cls._fold_case(key, value) for key, value in given.items() if value is not None}
 
+    def changed(self, *keys: str) -> list[str]:
+        """Those of the keys that differ from their defaults."""
+        fields = type(self).model_fields
+        return [key for key in keys if getattr(self, key) != fields[key].get_default(call_default_factory=True)]
+
     @classmethod
     def _fold_case(cls, key: str, value: Any) -> Any:
         """People write `FLAC` and `TFRecord`."""
-        is_choice = key in cls.model_fields and get_origin(cls.model_fields[key].annotation) is Literal
+        kind = cls.model_fields[key].annotation if key in cls.model_fields else None
+        is_choice = any(get_origin(option) is Literal for option in (kind, *get_args(kind)))
         return value.lower() if is_choice and isinstance(value, str) else value
 
 
@@ -45,6 +51,23 @@ def parse_share(value: Any) -> float:
     raise ValueError("write a share as a percentage up to 100% (5%) or as a fraction (0.05)")
 
 
+def _parse_probability(value: Any) -> float:
+    return 1.0 if str(value).strip() == "1" else parse_share(value)
+
+
+def _for_each_axis(value: Any) -> Any:
+    values = [value] * 3 if isinstance(value, str | int | float) else value
+    if isinstance(values, list | tuple) and len(values) != 3:
+        raise ValueError("write one number, or one for each of the three axes")
+    return values
+
+
+def _switch_section(value: Any) -> Any:
+    """`true` stands for a section with its defaults, and `false` for none."""
+    meanings: dict[str, Any] = {"true": {}, "yes": {}, "false": None, "no": None}
+    return meanings.get(str(value).lower(), value)
+
+
 def _parse_bytes(value: Any) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", str(value).strip().lower())
     if not match:
@@ -55,7 +78,7 @@ def _parse_bytes(value: Any) -> int:
 
 def _parse_path(value: Any) -> Path:
     if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
-        raise ValueError("write the path of a folder")
+        raise ValueError("write a path")
     text = os.fspath(value)
     if "://" in text:
         raise ValueError("URLs are not supported; copy the folder to a local or mounted disk and give its path")
@@ -72,6 +95,9 @@ def _refuse_bool(value: Any) -> Any:
     return value
 
 
+PerAxis = BeforeValidator(_for_each_axis)
+Switch = BeforeValidator(_switch_section)
+Probability = Annotated[float, BeforeValidator(_parse_probability)]
 Share = Annotated[float, BeforeValidator(parse_share)]
 ByteSize = Annotated[int, BeforeValidator(_parse_bytes)]
 LocalPath = Annotated[Path, BeforeValidator(_parse_path)]

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from feedline.compiled import kernel
 
 # Each use of randomness hashes its own number into the key, so that none echoes another.
-STEP_ORDER, BUCKET_ORDER, AUGMENT = 1, 2, 3
+STEP_ORDER, BUCKET_ORDER, AUGMENT, PATCH, EPISODE_ORDER, EPISODE, REPLAY = range(1, 8)
 
 _ROUNDS = 8
 # Feistel networks on a handful of bits shuffle unevenly.
@@ -31,6 +31,17 @@ def epoch_key(seed: int, epoch: int, purpose: int) -> np.uint64:
 def below(key: np.uint64, limit: int) -> int:
     """A number in [0, limit)."""
     return int(np.int64(key % np.uint64(limit)))
+
+
+@kernel()
+def uniforms(key: tuple[int, int, int, int], items: NDArray[np.int64], count: int) -> NDArray[np.float64]:
+    """`count` numbers in [0, 1) for each item. `key` is (seed, epoch, purpose, a number within that purpose)."""
+    shared = mix(epoch_key(key[0], key[1], key[2]), key[3])
+    numbers = np.empty((len(items), count))
+    for slot, item in enumerate(items):
+        for column in range(count):
+            numbers[slot, column] = (mix(mix(shared, item), column) >> np.uint64(11)) * 2.0**-53
+    return numbers
 
 
 @kernel()

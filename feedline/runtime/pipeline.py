@@ -2,23 +2,21 @@
 
 import operator
 from collections.abc import Iterator, Mapping
-from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any
 
-from feedline.errors import ConfigError, require_extra, warn
+from feedline.errors import ConfigError, warn
 from feedline.feed import Batch
-from feedline.metrics.stats import Stats
 from feedline.plan.state import decode_state, encode_state
-from feedline.runtime.stream import Stream
-
-if TYPE_CHECKING:
-    from feedline.backends.tensorflow import Selection
+from feedline.runtime.epochs import EpochStream
+from feedline.runtime.source import BatchSource
 
 
-class Pipeline:
+class Pipeline(BatchSource):
     """The batches of one split for one rank. Get one from `DatasetBuilder.pipeline`."""
 
-    def __init__(self, stream: Stream, identity: Mapping[str, Any]) -> None:
+    _stream: EpochStream
+
+    def __init__(self, stream: EpochStream, identity: Mapping[str, Any]) -> None:
         self._stream, self._identity = stream, identity
 
     def __len__(self) -> int:
@@ -39,17 +37,6 @@ class Pipeline:
                 yield batch
         finally:
             stream.meters.pause()
-
-    def as_tf(self, *, x: "Selection | None" = None, y: "Selection | None" = None) -> Any:
-        """One epoch as a `tf.data.Dataset` of the same dicts; iterate it again for the next.
-
-        With `x` and `y` it gives `(x, y, weight)` for Keras, and with `x` alone `(x,)`. Each is a key of the batch, a
-        list of keys, or a dict from the model's input names to keys.
-        """
-        require_extra("tensorflow", "tensorflow", "as_tf()")
-        from feedline.backends.tensorflow import to_dataset
-
-        return to_dataset(self._stream, x, y)
 
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
         """The position, as a few JSON values. It counts consumed batches, never prefetched ones.
@@ -72,21 +59,3 @@ class Pipeline:
         """Go to a saved position without reading any data. The world size may differ from the one it was saved on."""
         self._stream.position = decode_state(state, self._stream.steps, self._identity)
         self._stream.read_ahead = False
-
-    def stats(self) -> Stats:
-        """Queue depth, wait and time per stage. Print it, or call `.to_dict()`. Safe from any thread."""
-        return self._stream.meters.read()
-
-    def close(self) -> None:
-        """Stop the threads and free the buffers now; else that happens when the pipeline is dropped."""
-        self._stream.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        """Close, and turn an error that a framework wrapped back into the original."""
-        self.close()
-        original = self._stream.failure
-        if error is not None and original is not None and error is not original and str(original) in str(error):
-            raise original from None

@@ -4,13 +4,16 @@ import contextlib
 import math
 import mmap
 import weakref
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.errors import SetupError
 from feedline.feed import ArraySpec
+from feedline.wording import byte_size
 
 _HUGE_PAGE = 2 << 20
 
@@ -21,30 +24,38 @@ class BufferPool:
     With none free the pool grows instead of blocking, since the user may keep any number of batches.
     """
 
-    def __init__(self, buffer_bytes: int, most_free: int) -> None:
-        huge = buffer_bytes >= _HUGE_PAGE
-        self._buffer_bytes = -(-buffer_bytes // _HUGE_PAGE) * _HUGE_PAGE if huge else buffer_bytes
-        self._free: deque[mmap.mmap] = deque(maxlen=most_free)
+    def __init__(self, sizes: Iterable[int], most_free: int) -> None:
+        """`sizes` has the most bytes that each array of a batch takes, and `most_free` counts batches."""
+        rounded = Counter(-(-size // _HUGE_PAGE) * _HUGE_PAGE if size >= _HUGE_PAGE else size for size in sizes)
+        self._free = {size: deque[mmap.mmap](maxlen=most_free * rounded[size]) for size in sorted(rounded)}
 
     def allocate(self, spec: ArraySpec) -> NDArray[Any]:
         """An uninitialised, writable, page-aligned array."""
+        count = math.prod(spec.shape)
+        size = next(size for size in self._free if size >= count * spec.dtype.itemsize)
+        free = self._free[size]
         try:
-            buffer = self._free.pop()
+            buffer = free.pop()
         except IndexError:
-            buffer = self._new_buffer()
+            buffer = _new_buffer(size)
         # Every view of this array has it as its base, because its own base is not an array.
-        lease = np.frombuffer(buffer, spec.dtype, math.prod(spec.shape))
-        weakref.finalize(lease, self._free.append, buffer).atexit = False
+        lease = np.frombuffer(buffer, spec.dtype, count)
+        weakref.finalize(lease, free.append, buffer).atexit = False
         return lease.reshape(spec.shape)
 
     def release(self) -> None:
         """Give free buffers back to the system, and those in use once they are dropped."""
-        self._free.clear()
-        self._free = deque(maxlen=0)
+        for free in self._free.values():
+            free.clear()
+        self._free = {size: deque(maxlen=0) for size in self._free}
 
-    def _new_buffer(self) -> mmap.mmap:
-        buffer = mmap.mmap(-1, self._buffer_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        if self._buffer_bytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-            with contextlib.suppress(OSError):  # Kernels built without huge pages refuse the advice.
-                buffer.madvise(mmap.MADV_HUGEPAGE)
-        return buffer
+
+def _new_buffer(size: int) -> mmap.mmap:
+    try:
+        buffer = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError):
+        raise SetupError(f"there is no memory for a batch of {byte_size(size)}. Make the batch smaller.") from None
+    if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # Kernels built without huge pages refuse the advice.
+            buffer.madvise(mmap.MADV_HUGEPAGE)
+    return buffer

@@ -1,43 +1,48 @@
-"""A pipeline's batches and position, as the backends see them."""
+"""Prefetched, metered batches, as the backends see them."""
 
+import math
 import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 
-from feedline.feed import Feed
+from feedline.feed import Allocate, ArraySpec, Batch, EnterStage
 from feedline.metrics.meters import Meters
-from feedline.runtime.batches import BatchMaker
+from feedline.runtime.pool import BufferPool
 from feedline.runtime.prefetch import HOST_QUEUE, Prefetcher
 
 # Beyond the queue: the batch in use, the one before it, and a few that a framework frees late.
 _BUFFERS_IN_USE = 4
 
+Make = Callable[[int, Allocate, EnterStage], Batch]
+"""The batch of a step. It must not refer to the stream, or the threads would keep that alive."""
 
-class Stream:
-    """Steps count on through all epochs. A stream that is not `resumable` starts every loop at its first batch."""
 
-    def __init__(self, feed: Feed, *, resumable: bool, prefetch: int, threads: int) -> None:
-        self.steps, self.resumable = feed.plan.steps, resumable
-        self.position = 0
-        self.read_ahead = False
-        """A backend has taken batches that `position` does not count."""
+class Stream(ABC):
+    steps: int | None = None
+    """In a whole loop, if that is fixed."""
+
+    def __init__(self, make: Make, specs: list[dict[str, ArraySpec]], *, prefetch: int, threads: int) -> None:
+        self.specs = specs
         self.failure: Exception | None = None
         """The last error that a backend could only pass on as text."""
-        self._maker = BatchMaker(feed, prefetch + _BUFFERS_IN_USE)
-        self.specs = self._maker.specs
-        # Compiling here, not on the threads, keeps it out of the meters and within reach of Ctrl-C.
-        feed.compile(self._maker.pool.allocate)
+        sizes = (max(math.prod(each[key].shape) * each[key].dtype.itemsize for each in specs) for key in specs[0])
+        self._pool = pool = BufferPool(sizes, prefetch + _BUFFERS_IN_USE)
         self.meters = Meters({HOST_QUEUE: prefetch})
-        self._prefetcher = Prefetcher(self._maker, prefetch, threads, self.meters)
-        self.take = self._prefetcher.take
+        self._prefetcher = Prefetcher(
+            lambda step, enter: make(step, pool.allocate, enter), prefetch, threads, self.meters
+        )
         weakref.finalize(self, self._prefetcher.stop)
 
+    @abstractmethod
     def next_loop(self) -> range:
-        """The steps from here to the end of the epoch."""
-        # Without a position, the next whole epoch is the one that the threads have already begun.
-        start = self.position if self.resumable else -(-self._prefetcher.head // self.steps) * self.steps
-        return range(start, (start // self.steps + 1) * self.steps)
+        """The steps of a loop that starts now."""
+
+    @abstractmethod
+    def hand_over(self, step: int, loop_start: int) -> Batch:
+        """A batch for a backend, which may be reading ahead of the trainer."""
 
     def close(self) -> None:
         self.meters.pause()
         self._prefetcher.stop()
         self._prefetcher.join()
-        self._maker.pool.release()
+        self._pool.release()

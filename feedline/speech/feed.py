@@ -15,6 +15,7 @@ from feedline.plan.plan import Draw, Order, Plan, Rank
 from feedline.speech import kernels
 from feedline.speech.mel import MelTransform
 from feedline.speech.stored import StoredSpeech
+from feedline.store.reader import Store
 from feedline.wording import counted
 
 _INT32 = np.dtype(np.int32)
@@ -25,6 +26,7 @@ _TOO_SHORT = "too short for CTC to align their text"
 class SpeechFeed:
     def __init__(self, speech: StoredSpeech, settings: PipelineSettings, split: str, rank: Rank) -> None:
         self._speech, self._store = speech, speech.store
+        _refuse_volume_keys(settings, self._store)
         self._waveform = settings.output == "audio"
         if self._waveform and speech.stored_as == "logmel":
             raise ConfigError(
@@ -32,7 +34,7 @@ class SpeechFeed:
                 "Preprocess with `store: pcm` or `store: flac`."
             )
         features, index = speech.feature_settings, self._store.index
-        self.left_out: dict[str, int] = {}
+        self._left_out: dict[str, int] = {}
         self.plan = self._make_plan(settings, split, rank, features.sample_rate / features.hop)
 
         self._key, self._length_key = ("audio", "audio_lengths") if self._waveform else ("features", "feature_lengths")
@@ -75,7 +77,7 @@ class SpeechFeed:
         fits = index.numbers("ctc_frames")[rows] <= -(-index.numbers("frames")[rows] // stride)
         if fits.all():
             return rows
-        self.left_out[_TOO_SHORT] = count = int((~fits).sum())
+        self._left_out[_TOO_SHORT] = count = int((~fits).sum())
         message = (
             f"{self._store.folder}: {count:,} of {len(rows):,} training examples are {_TOO_SHORT} at "
             f"`pipeline.ctc_stride` {stride}, such as {index.value('id', int(rows[~fits][0]))!r}. "
@@ -100,6 +102,9 @@ class SpeechFeed:
                 spec["tokens"] = ArraySpec((bucket.rows, width), _INT32)
                 spec["token_lengths"] = ArraySpec((bucket.rows,), _INT32)
         return specs
+
+    def describe(self) -> dict[str, Any]:
+        return self.plan.describe() | {"left_out": self._left_out}
 
     def compile(self, allocate: Allocate) -> None:
         draw = self.plan.draw(self.plan.steps)  # The second epoch, since the first may be sorted, not shuffled.
@@ -138,8 +143,7 @@ class SpeechFeed:
         else:
             like = np.empty(0, np.int16 if self._waveform else np.uint16)
             failed = kernels.gather_converted(files, self._places, rows, like, self._mean, self._scale, out)
-        if failed != kernels.ALL_READ:
-            raise self._store.read_error(failed)
+        self._store.check_read(failed)
 
     def _compute(self, rows: NDArray[np.int64], out: NDArray[Any], enter: EnterStage) -> None:
         for row, target in zip(rows.tolist(), out, strict=True):
@@ -153,3 +157,11 @@ class SpeechFeed:
                     enter("features")
                     values = self._transform(values).reshape(-1)
             kernels.place(values, self._mean, self._scale, target)
+
+
+def _refuse_volume_keys(settings: PipelineSettings, store: Store) -> None:
+    keys = [*settings.changed("patch"), *(step.name for step in settings.augment if not step.spec_augment)]
+    if "int" in settings.dtype:
+        keys.append(f"dtype: {settings.dtype}")
+    if keys:
+        raise ConfigError(f"{store.folder} holds speech, and `{keys[0]}` is for volumes. Remove it from `pipeline`.")

@@ -11,12 +11,10 @@ from feedline.compiled.memory import array_at, stream_copy
 from feedline.plan.order import AUGMENT, below, epoch_key, mix
 from feedline.store.files import ShardFiles
 from feedline.store.index import Places, Ragged
-from feedline.store.native import mapped_address, no_leases, read_into, release
+from feedline.store.native import ALL_READ, mapped_address, no_leases, read_into, release
 
 Rows = NDArray[np.int64]
 Floats = NDArray[np.float32]
-
-ALL_READ = -1
 
 
 @kernel(release_gil=True)
@@ -30,7 +28,7 @@ def gather_as_stored(files: ShardFiles, places: Places, rows: Rows, out: NDArray
             shard, offset = places.shard[row], places.offset[row]
             address = mapped_address(files, leases, shard, offset, target.nbytes)
             if address:
-                stream_copy(array_at(address, target), target)
+                stream_copy(array_at(address, len(target), target), target)
             elif not read_into(target, files, shard, offset):
                 failed = shard
         _zero(out[slot, len(target) :])
@@ -54,7 +52,7 @@ def gather_converted(
             shard, offset = places.shard[row], places.offset[row] + start * like.itemsize
             address = mapped_address(files, leases, shard, offset, values.nbytes)
             if address:
-                values = array_at(address, values)
+                values = array_at(address, len(values), values)
             elif not read_into(values, files, shard, offset):
                 failed = shard
             _convert(values, mean, scale, out[slot, start : start + len(values)])

@@ -1,14 +1,18 @@
 """Speech as a `feedline.kinds.Kind`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from feedline.config.schema import PipelineSettings
+from feedline.feed import Batch
 from feedline.plan.plan import Rank
 from feedline.speech.feed import SpeechFeed
 from feedline.speech.stored import StoredSpeech
 from feedline.store.reader import Store
+
+if TYPE_CHECKING:
+    from feedline.preview import Strip
 
 
 def read_example(store: Store, row: int) -> dict[str, Any]:
@@ -40,3 +44,9 @@ def describe(store: Store) -> dict[str, Any]:
 
 def open_feed(store: Store, settings: PipelineSettings, split: str, rank: Rank) -> SpeechFeed:
     return SpeechFeed(StoredSpeech(store), settings, split, rank)
+
+
+def illustrate(store: Store, batch: Batch, slot: int) -> "Strip":
+    from feedline.speech.spectrogram import draw_spectrogram
+
+    return draw_spectrogram(StoredSpeech(store), batch, slot)

@@ -18,6 +18,7 @@ ARRAY_NAMES = {"logmel": "features", "pcm": "pcm", "flac": "flac"}
 
 class StoredSpeech:
     def __init__(self, store: Store) -> None:
+        store.require_kind("speech")
         self.store = store
         self.stored_as: str = store.manifest.settings["speech"]["store"]
         self.array = ARRAY_NAMES[self.stored_as]

@@ -18,6 +18,8 @@ from feedline.compiled import kernel
 from feedline.store.files import ShardFiles
 
 Leases = NDArray[np.int32]
+# A kernel that reads returns this, or the number of a shard that failed.
+ALL_READ = -1
 
 _open = types.ExternalFunction("open", types.int32(types.uintp, types.int32))
 _close = types.ExternalFunction("close", types.int32(types.int32))

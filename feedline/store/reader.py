@@ -26,6 +26,12 @@ class Store:
         self._shards = OpenShards(self.folder, self.manifest.shards)
         self.files = self._shards.files
 
+    def require_kind(self, kind: str) -> None:
+        if self.manifest.kind != kind:
+            raise ConfigError(
+                f"{self.folder} holds {self.manifest.kind} data, and this call needs {kind} data. Check `dataset`."
+            )
+
     def rows_of(self, split: str) -> NDArray[np.int64]:
         splits = self.manifest.splits
         if split not in splits:
@@ -61,6 +67,11 @@ class Store:
 
     def shard_path(self, row: int) -> Path:
         return self.folder / self.manifest.shards[int(self.index.value("shard", row))].name
+
+    def check_read(self, outcome: int) -> None:
+        """Raise unless a kernel returned ALL_READ."""
+        if outcome >= 0:
+            raise self.read_error(outcome)
 
     def read_error(self, shard: int) -> DataError:
         entry = self.manifest.shards[shard]

@@ -1,17 +1,16 @@
 """Detects a corpus's layout and lists its examples. A new layout is a module in `LAYOUTS`."""
 
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
 from feedline.config.schema import SourceSettings
-from feedline.errors import ConfigError, DataError
+from feedline.errors import DataError
+from feedline.preprocess.id_pattern import compile_id_pattern, label_from_ids
 from feedline.preprocess.recipe import Discovery
 from feedline.preprocess.speech import folder, librispeech
 from feedline.preprocess.speech.files import OTHER_AUDIO_SUFFIXES, tidy
-from feedline.preprocess.speech.id_pattern import compile_id_pattern, label_from_ids
-from feedline.preprocess.walk import list_files
+from feedline.preprocess.walk import describe_files, list_files
 
 
 class Layout(Protocol):
@@ -25,22 +24,19 @@ LAYOUTS: dict[str, Layout] = {"librispeech": librispeech, "folder": folder}
 
 
 def discover(source: SourceSettings) -> Discovery:
-    if source.layout is not None and source.layout.lower() not in LAYOUTS:
-        raise ConfigError(f"`preprocess.source.layout` is {source.layout!r}; use one of: {', '.join(LAYOUTS)}")
-    pattern = None if source.id_pattern is None else compile_id_pattern(source.id_pattern)
+    pattern = None if source.id_pattern is None else compile_id_pattern(source.id_pattern, ("text", "speaker"))
     found = Discovery()
-    files = list_files(source.path, found)
+    files = list_files(source.root, found)
     names = [source.layout.lower()] if source.layout else list(LAYOUTS)
     layout = next((LAYOUTS[name] for name in names if LAYOUTS[name].recognises(files)), None)
     if layout is None:
-        suffixes = Counter(path.suffix.lower() or "without extension" for path in files).most_common(5)
         raise DataError(
-            f"{source.path} holds no corpus of the layouts looked for ({', '.join(names)}). It has "
-            f"{', '.join(f'{count} {suffix}' for suffix, count in suffixes) or 'no files'}. "
+            f"{source.root} holds no corpus of the layouts looked for ({', '.join(names)}). "
+            f"It has {describe_files(files)}. "
             "Give a folder of .flac or .wav files, or LibriSpeech with its .trans.txt files."
         )
 
-    layout.discover(source.path, files, found)
+    layout.discover(source.root, files, found)
     for path in files:
         if path.suffix.lower() in OTHER_AUDIO_SUFFIXES:
             found.reject(path, f"{path.suffix} is not a supported format; convert it to FLAC or WAV")

@@ -5,8 +5,7 @@ import pytest
 
 from feedline import ConfigError
 from feedline.config.load import all_keys, load_config
-from feedline.config.schema import Config
-from feedline.config.speech import SpecAugment
+from feedline.config.schema import AugmentStep, Config
 from tests.support import ROOT
 
 FULL = """\
@@ -163,5 +162,5 @@ def test_an_unreadable_file_is_a_config_error(load, tmp_path):
 
 
 def test_the_reference_names_every_key():
-    documented = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", (ROOT / "docs/config.md").read_text()))))
-    assert {keys[-1] for schema in (Config, SpecAugment) for keys in all_keys(schema)} <= documented
+    documented = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", (ROOT / "docs/config.md").read_text()))))
+    assert {keys[-1] for schema in (Config, AugmentStep) for keys in all_keys(schema)} <= documented

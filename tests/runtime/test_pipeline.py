@@ -124,7 +124,7 @@ def test_a_kept_batch_is_never_overwritten(stored, keep):
 
 
 def test_the_pool_reuses_aligned_buffers_once_their_last_view_is_gone():
-    pool, spec = BufferPool(4096, most_free=2), ArraySpec((4, 8), np.dtype(np.float32))
+    pool, spec = BufferPool([4096], most_free=2), ArraySpec((4, 8), np.dtype(np.float32))
     first = pool.allocate(spec)
     first[:], address, view = 7, first.ctypes.data, first[2]
     del first

@@ -5,19 +5,17 @@ from dataclasses import replace
 
 from feedline.errors import ConfigError
 from feedline.preprocess.recipe import Discovery
-from feedline.preprocess.speech.files import tidy
-
-_FIELDS = ("speaker", "text")
 
 
-def compile_id_pattern(pattern: str) -> re.Pattern[str]:
-    """`{speaker}` and `{text}` take part of one name, `*` skips anything, and the rest stands for itself."""
+def compile_id_pattern(pattern: str, known: tuple[str, ...]) -> re.Pattern[str]:
+    """Each `{field}` takes part of one name, `*` skips anything, and the rest stands for itself."""
     parts = re.split(r"(\{[^{}]*\}|\*+)", pattern)
     fields = [part[1:-1] for part in parts[1::2] if part.startswith("{")]
-    if not fields or len(set(fields)) < len(fields) or not set(fields) <= set(_FIELDS):
+    if not fields or len(set(fields)) < len(fields) or not set(fields) <= set(known):
+        braced = [f"{{{field}}}" for field in known]
         raise ConfigError(
-            f"`preprocess.source.id_pattern` is {pattern!r}: it must hold {{speaker}}, {{text}} or both, once each, "
-            "with * for any other part, as in '{text}_{speaker}_*'"
+            f"`preprocess.source.id_pattern` is {pattern!r}: it must hold {' or '.join(braced)}, each at most once, "
+            f"with * for any other part, as in '{'_'.join(braced)}_*'"
         )
     parts[0::2] = map(re.escape, parts[0::2])
     parts[1::2] = (f"(?P<{part[1:-1]}>[^/]+?)" if part.startswith("{") else ".*" for part in parts[1::2])
@@ -28,7 +26,7 @@ def label_from_ids(found: Discovery, pattern: re.Pattern[str]) -> None:
     sources, found.sources = found.sources, []
     for source in sources:
         match = pattern.fullmatch(source.id)
-        labels = {name: tidy(value) for name, value in match.groupdict().items()} if match else {}
+        labels = {name: " ".join(value.split()) for name, value in match.groupdict().items()} if match else {}
         if labels and all(labels.values()):
             found.sources.append(replace(source, labels=source.labels | labels))
         else:

@@ -1,0 +1,1 @@
+"""The feed of a landmark DQN: an environment and a replay. `DatasetBuilder` makes both."""

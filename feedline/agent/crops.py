@@ -1,0 +1,123 @@
+"""Cuts the frames that an agent sees. A frame is a pure function of (volume, position, stride)."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.compiled import kernel
+from feedline.compiled.memory import PICKED, address_of, pick_bytes, prefetch, stream_copy
+from feedline.config.agent import EnvironmentSettings
+from feedline.errors import ConfigError
+from feedline.feed import ArraySpec
+from feedline.store.files import ShardFiles
+from feedline.store.native import ALL_READ, no_leases, release
+from feedline.volume.box import Box, StoredArray, open_box
+from feedline.volume.stored import StoredVolumes
+
+Views = NDArray[np.int64]
+"""[..., 5]: dataset row, x, y, z and stride. The row -1 stands for a frame of zeros."""
+Frames = NDArray[np.uint8]
+
+_WIDEST_SHUFFLE = 4
+_ZEROS = np.zeros(PICKED, np.uint8)
+# The replay keeps positions as int16, and a field reaches up to 4096 voxels past its volume.
+_LONGEST_AXIS = 28_000
+
+
+class Cropper:
+    def __init__(self, volumes: StoredVolumes, settings: EnvironmentSettings) -> None:
+        self._volumes, self._size, self._channel = volumes, settings.crop, settings.channel
+        folder, shapes = volumes.store.folder, volumes.shapes
+        if volumes.dtype != np.uint8:
+            raise ConfigError(
+                f"{folder} stores {volumes.dtype}, and an agent's frames are uint8. "
+                "Preprocess with `volume: {intensity: {percentiles: [10, 99]}, dtype: uint8}`."
+            )
+        if settings.channel >= shapes[:, 3].min():
+            raise ConfigError(
+                f"{folder}: {volumes.id_of(shapes[:, 3].argmin())!r} has no channel {settings.channel}. "
+                "Lower `environment.channel`, which counts from 0."
+            )
+        if shapes[:, :3].max() > _LONGEST_AXIS:
+            raise ConfigError(f"{folder} has an axis of over {_LONGEST_AXIS:,} voxels. Resample or crop the volumes.")
+        self.cut(np.empty((0, 5), np.int64), np.empty((0, *self._size), np.uint8))  # Compiles.
+
+    def spec(self, rows: int, frames: int) -> ArraySpec:
+        return ArraySpec((rows, frames, *self._size), np.dtype(np.uint8))
+
+    def cut(self, views: Views, out: Frames) -> Frames:
+        store, flat = self._volumes.store, np.ascontiguousarray(views).reshape(-1, 5)
+        store.check_read(_cut(store.files, self._volumes.images, flat, self._channel, out.reshape(-1, *self._size)))
+        return out
+
+
+@kernel(release_gil=True)
+def _cut(files: ShardFiles, stored: StoredArray, views: Views, channel: int, out: Frames) -> int:
+    _, width, height, depth = out.shape
+    voxels = width * height * depth
+    # A frame is put together in the cache, with room for the last row's overshoot, and then streamed out.
+    scratch = np.empty(voxels + 2 * PICKED, np.uint8)
+    leases, failed = no_leases(files), ALL_READ
+    for slot in range(len(views)):
+        row, stride = views[slot, 0], views[slot, 4]
+        shape = stored.shapes[max(row, 0)]
+        xs = _inside(views[slot, 1], stride, width, shape[0])
+        ys = _inside(views[slot, 2], stride, height, shape[1])
+        zs = _inside(views[slot, 3], stride, depth, shape[2])
+        inside = 0 if row < 0 else xs[2] * ys[2] * zs[2]
+        if inside < voxels:
+            scratch.fill(0)
+        if inside:
+            x_range, y_range = (
+                (xs[0], xs[0] + (xs[2] - 1) * stride + 1, stride),
+                (ys[0], ys[0] + (ys[2] - 1) * stride + 1),
+            )
+            box = open_box(files, leases, stored, row, x_range, y_range, scratch)
+            if len(box.values) == 0:
+                failed = stored.places.shard[row]
+                break
+            first = box.start + xs[0] * box.x_stride + ys[0] * box.y_stride + zs[0] * box.channels + channel
+            target = (xs[1] * height + ys[1]) * depth + zs[1]
+            _gather(box, first, stride, (xs[2], ys[2], zs[2]), scratch[target:], height * depth, depth)
+        stream_copy(scratch[:voxels], out[slot].reshape(-1))
+    release(leases)
+    return failed
+
+
+@kernel()
+def _inside(centre: int, stride: int, size: int, length: int) -> tuple[int, int, int]:
+    """Along one axis: the first voxel of the volume that the frame shows, its place in the frame, and their number."""
+    start = centre - size // 2 * stride
+    skipped = max(-(start // stride), 0)
+    return start + skipped * stride, skipped, max(min((length - 1 - start) // stride + 1, size) - skipped, 0)
+
+
+@kernel()
+def _gather(
+    box: Box, first: int, stride: int, counts: tuple[int, int, int], target: Frames, plane: int, depth: int
+) -> None:
+    values, step, count = box.values, stride * box.channels, counts[2]
+    padded = -(-count // PICKED) * PICKED
+    values_address, target_address, zeros = address_of(values), address_of(target), address_of(_ZEROS)
+    for x in range(counts[0]):
+        for y in range(counts[1]):
+            start, to = first + (x * box.x_stride + y * box.y_stride) * stride, x * plane + y * depth
+            prefetch(values_address + start + box.x_stride * stride, (count - 1) * step + 1)
+            if step <= _WIDEST_SHUFFLE and start + padded * step <= len(values):
+                _pick_row(target_address + to, values_address + start, step, padded)
+            else:
+                for z in range(count):
+                    target[np.uint64(to + z)] = values[np.uint64(start + z * step)]
+            pick_bytes(target_address + to + count, zeros, 1)  # Wipes the overshoot.
+
+
+@kernel()
+def _pick_row(target: int, source: int, step: int, count: int) -> None:
+    for z in range(0, count, PICKED):
+        if step == 1:
+            pick_bytes(target + z, source + z, 1)
+        elif step == 2:
+            pick_bytes(target + z, source + 2 * z, 2)
+        elif step == 3:
+            pick_bytes(target + z, source + 3 * z, 3)
+        else:
+            pick_bytes(target + z, source + 4 * z, 4)

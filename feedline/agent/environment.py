@@ -1,0 +1,168 @@
+"""Agents that walk through volumes towards a landmark."""
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+from numpy.typing import ArrayLike, NDArray
+
+from feedline.agent.crops import Cropper, Frames
+from feedline.agent.episodes import Episodes, Setting
+from feedline.agent.ring import TRANSITION
+from feedline.config.agent import EnvironmentSettings
+from feedline.errors import ConfigError
+from feedline.plan.plan import Rank
+from feedline.runtime.pool import BufferPool
+from feedline.volume.stored import StoredVolumes
+
+MOVES = np.array([(1, 0, 0), (-1, 0, 0), (0, 1, 0), (0, -1, 0), (0, 0, 1), (0, 0, -1)])
+_NOWHERE = np.iinfo(np.int64).min
+_BLANK_VIEW = (-1, 0, 0, 0, 1)
+
+Mask = NDArray[np.bool_]
+Info = dict[str, Any]
+
+
+class LandmarkEnvironment(VectorEnv[Frames, Any, Any]):
+    """A Gymnasium vector environment. Get one from `DatasetBuilder.environment`.
+
+    An agent whose episode ends starts its next one in the same step, with the end under `final_obs` and `final_info`.
+    """
+
+    def __init__(
+        self, volumes: StoredVolumes, settings: EnvironmentSettings, split: str, seed: int, rank: Rank
+    ) -> None:
+        self._volumes, self._settings, self._seed, self._rank = volumes, settings, seed, rank
+        self._episodes, self._cropper = Episodes(volumes, settings, split), Cropper(volumes, settings)
+        self.num_envs = agents = settings.agents
+        self.num_volumes = len(self._episodes.rows)
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_modes": []}
+        self.single_observation_space = spaces.Box(0, 255, (settings.history, *settings.crop), np.uint8)
+        self.single_action_space = spaces.Discrete(len(MOVES))
+        self.observation_space = batch_space(self.single_observation_space, agents)
+        self.action_space = batch_space(self.single_action_space, agents)
+
+        self._spec = self._cropper.spec(agents, settings.history)
+        self._pool = BufferPool([math.prod(self._spec.shape)], most_free=3)
+        self._strides, self._step_lengths = np.array(settings.scales).T
+        self._begun: int | None = None
+        self._number, self._scale, self._age = np.zeros((3, agents), np.int64)
+        self._setting: Setting = self._episodes.setting(self._number, seed)
+        self._position = np.zeros((agents, 3), np.int64)
+        self._visited = np.zeros((agents, settings.oscillation.window, 3), np.int64)
+        self._views = np.zeros((agents, settings.history, 5), np.int64)
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Frames, Info]:
+        """Start an episode for every agent. With a seed, or outside the train split, they are the first ones again."""
+        if options:
+            raise ConfigError(f"environment.reset takes no options, and got {', '.join(options)}; leave them out")
+        super().reset(seed=seed)
+        self._seed = self._seed if seed is None else seed % 2**63
+        if self._begun is None or seed is not None or not self._episodes.training:
+            self._begun = 0
+        self._begin(np.ones(self.num_envs, bool))
+        return self._observe(), _with_masks(self._facts(), np.ones(self.num_envs, bool))
+
+    def step(self, actions: ArrayLike) -> tuple[Frames, NDArray[np.float32], Mask, Mask, Info]:
+        chosen = self._checked(actions)
+        record = np.zeros(self.num_envs, TRANSITION)
+        record["row"], record["age"], record["action"] = self._setting.rows, np.minimum(self._age, 255), chosen
+        record["position"], record["stride"] = self._position, self._strides[self._scale]
+
+        before = self._distances()
+        stuck = self._move(chosen)
+        after = self._distances()
+        rewards = (before - after).astype(np.float32)
+        terminated = stuck | (self._episodes.training & (after <= self._settings.tolerance_mm))
+        truncated = ~terminated & (self._age >= self._settings.max_steps)
+        ended = terminated | truncated
+        record["next_position"], record["next_stride"] = self._position, self._strides[self._scale]
+        record["reward"], record["terminated"], record["ended"] = rewards, terminated, ended
+
+        ending: Info = {}
+        if ended.any():
+            last = np.full(self.num_envs, None, object)
+            for agent in np.flatnonzero(ended):
+                last[agent] = self._cropper.cut(self._views[agent], np.empty(self._spec.shape[1:], np.uint8))
+            ending = _with_masks({"final_obs": last, "final_info": _with_masks(self._facts(), ended)}, ended)
+            self._begin(ended)
+        info = _with_masks(self._facts() | {"transition": record}, np.ones(self.num_envs, bool))
+        return self._observe(), rewards, terminated, truncated, info | ending
+
+    def close_extras(self, **options: Any) -> None:
+        self._pool.release()
+
+    def _checked(self, actions: ArrayLike) -> NDArray[np.int64]:
+        if self._begun is None:
+            raise ConfigError("call environment.reset() before step()")
+        chosen = np.asarray(actions)
+        if (
+            chosen.shape != (self.num_envs,)
+            or chosen.dtype.kind not in "iu"
+            or not 0 <= chosen.min() <= chosen.max() < 6
+        ):
+            raise ConfigError(f"environment.step takes a whole number from 0 to 5 for each of {self.num_envs} agents")
+        return chosen
+
+    def _begin(self, agents: Mask) -> None:
+        first = self._begun or 0
+        self._begun = first + int(agents.sum())
+        self._number[agents] = np.arange(first, self._begun) * self._rank.world_size + self._rank.number
+        for kept, new in zip(self._setting, self._episodes.setting(self._number[agents], self._seed), strict=True):
+            kept[agents] = new
+        self._position[agents] = self._setting.start[agents]
+        self._scale[agents] = self._age[agents] = 0
+        self._forget_visits(agents)
+        self._views[agents] = _BLANK_VIEW
+        self._show_positions()
+
+    def _move(self, actions: NDArray[np.int64]) -> Mask:
+        """Returns the agents that oscillate at the finest scale."""
+        moved = self._position + MOVES[actions] * self._step_lengths[self._scale, None]
+        allowed = ((moved >= self._setting.lowest) & (moved <= self._setting.highest)).all(axis=1)
+        self._position[allowed] = moved[allowed]
+        self._age += 1
+
+        self._visited[:, :-1], self._visited[:, -1] = self._visited[:, 1:], self._position
+        visits = (self._visited == self._position[:, None]).all(axis=2).sum(axis=1)
+        oscillating = visits >= self._settings.oscillation.visits
+        stuck: Mask = oscillating & (self._scale == len(self._strides) - 1)
+        self._scale += oscillating & ~stuck
+        self._forget_visits(oscillating)
+        self._views[:, :-1] = self._views[:, 1:]
+        self._show_positions()
+        return stuck
+
+    def _forget_visits(self, agents: Mask) -> None:
+        self._visited[agents] = _NOWHERE
+        self._visited[:, -1] = self._position
+
+    def _show_positions(self) -> None:
+        self._views[:, -1] = np.column_stack([self._setting.rows, self._position, self._strides[self._scale]])
+
+    def _distances(self) -> NDArray[np.float64]:
+        offsets = self._volumes.to_mm[self._setting.rows] @ (self._position - self._setting.target)[:, :, None]
+        distances: NDArray[np.float64] = np.linalg.norm(offsets[:, :, 0], axis=1)
+        return distances
+
+    def _observe(self) -> Frames:
+        return self._cropper.cut(self._views, self._pool.allocate(self._spec))
+
+    def _facts(self) -> Info:
+        return {
+            "index": self._setting.rows.copy(),
+            "episode_number": self._number.copy(),
+            "position": self._position.copy(),
+            "stride": self._strides[self._scale],
+            "target": self._setting.target.copy(),
+            "shift": -self._setting.lowest,
+            "distance_mm": self._distances(),
+        }
+
+
+def _with_masks(facts: Info, agents: Mask) -> Info:
+    """Gymnasium pairs each key with a mask of the agents that it holds for."""
+    return facts | {f"_{key}": agents.copy() for key in facts}

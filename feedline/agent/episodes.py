@@ -1,0 +1,51 @@
+"""Where each episode takes place and starts: a pure function of the seed and the episode's number."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.config.agent import EnvironmentSettings
+from feedline.config.splits import TRAIN
+from feedline.errors import ConfigError
+from feedline.plan.order import EPISODE, EPISODE_ORDER, epoch_key, permuted, uniforms
+from feedline.volume.stored import Rows, StoredVolumes
+
+
+class Setting(NamedTuple):
+    """For each episode. All places are in the volume's voxels."""
+
+    rows: Rows
+    lowest: Rows
+    highest: Rows
+    """The corners of the field, which the agent cannot leave."""
+    start: Rows
+    target: NDArray[np.float64]
+
+
+class Episodes:
+    def __init__(self, volumes: StoredVolumes, settings: EnvironmentSettings, split: str) -> None:
+        self._volumes, self._settings = volumes, settings
+        self.rows, self.training = volumes.store.rows_of(split), split == TRAIN
+        counts = volumes.landmark_counts[self.rows]
+        if settings.landmark >= counts.min():
+            raise ConfigError(
+                f"{volumes.store.folder}: {volumes.id_of(self.rows[counts.argmin()])!r} has {counts.min()} landmarks, "
+                f"so it has none numbered {settings.landmark}. Check `environment.landmark`, which counts from 0, and "
+                "give landmarks with `preprocess.source.landmarks` or `preprocess.volume.centroids`."
+            )
+
+    def setting(self, numbers: Rows, seed: int) -> Setting:
+        settings, count = self._settings, len(self.rows)
+        rounds, members = np.divmod(numbers, count)
+        if self.training:  # Each volume once a round.
+            keys = (np.uint64(epoch_key(seed, turn, EPISODE_ORDER)) for turn in rounds.tolist())
+            members = np.array([permuted(member, count, key) for member, key in zip(members, keys, strict=True)])
+        rows = self.rows[members]
+        draws = uniforms((seed, 0, EPISODE, int(self.training)), numbers, 6)
+        shapes = self._volumes.shapes[rows, :3]
+        field = np.maximum(shapes, settings.field or 0)
+        lowest = -(draws[:, :3] * (field - shapes + 1)).astype(np.int64)
+        share = settings.start_margin + draws[:, 3:] * (1 - 2 * settings.start_margin) if self.training else 0.5
+        target = self._volumes.landmarks(rows, settings.landmark + 1)[0][:, -1]
+        return Setting(rows, lowest, lowest + field - 1, lowest + (share * field).astype(np.int64), target)

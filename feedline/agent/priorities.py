@@ -1,0 +1,51 @@
+"""A sum tree: draws slots in proportion to their weights."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.compiled import kernel
+
+Slots = NDArray[np.int64]
+Weights = NDArray[np.float64]
+
+
+class SumTree:
+    """Node n is the sum of nodes 2n and 2n + 1, and the second half of the nodes are the slots."""
+
+    def __init__(self, slots: int) -> None:
+        self._slots = slots
+        self.nodes = np.zeros(2 * slots)
+
+    def weights(self, slots: Slots) -> Weights:
+        return self.nodes[self._slots + slots]
+
+    def set(self, slots: Slots, weights: Weights) -> None:
+        _set(self.nodes, self._slots + slots, weights)
+
+    def find(self, shares: Weights) -> Slots:
+        """The slot that lies each share of the way through the total weight."""
+        return _find(self.nodes, shares) - self._slots
+
+
+@kernel()
+def _set(nodes: Weights, leaves: Slots, weights: Weights) -> None:
+    for number, node in enumerate(leaves):
+        nodes[node] = weights[number]
+        while node > 1:
+            node //= 2
+            nodes[node] = nodes[2 * node] + nodes[2 * node + 1]  # Not an increment, whose rounding would pile up.
+
+
+@kernel()
+def _find(nodes: Weights, shares: Weights) -> Slots:
+    leaves = np.empty(len(shares), np.int64)
+    for number, share in enumerate(shares):
+        node, remaining = 1, share * nodes[1]
+        while 2 * node < len(nodes):
+            node *= 2
+            # Rounding must not lead into an empty branch.
+            if remaining >= nodes[node] and nodes[node + 1] > 0:
+                remaining -= nodes[node]
+                node += 1
+        leaves[number] = node
+    return leaves

@@ -1,0 +1,89 @@
+"""A replay as one `.npz` file. docs/format.md describes it."""
+
+import json
+import os
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feedline.agent.stream import ReplayStream
+from feedline.errors import ConfigError, DataError, SetupError
+from feedline.store.atomic import commit
+
+REPLAY_VERSION = 1
+
+
+def save_replay(stream: ReplayStream, identity: dict[str, Any], sampling: dict[str, Any], path: Path) -> None:
+    """`identity` must be equal for the transitions to be loaded, and `sampling` for the batches drawn ahead."""
+    memory, drawn = stream.memory, stream.drawn
+    header = {
+        "format_version": REPLAY_VERSION,
+        "identity": identity,
+        "sampling": sampling,
+        "steps": memory.ring.steps,
+        "updates": stream.updates,
+        "top_weight": memory.top_weight,
+    }
+    arrays: dict[str, Any] = {"header": np.array(json.dumps(header)), "transitions": memory.ring.records}
+    if memory.tree:
+        arrays["sum_tree"] = memory.tree.nodes
+    for key in drawn[0] if drawn else ():
+        arrays[f"drawn_{key}"] = np.stack([batch[key] for batch in drawn])
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        try:
+            with draft.open("wb") as file:
+                np.savez(file, **arrays)
+            commit(draft, path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise SetupError(
+            f"cannot write {path}: {error.strerror}. Check the folder, its space and permissions."
+        ) from None
+
+
+def load_replay(stream: ReplayStream, identity: dict[str, Any], sampling: dict[str, Any], path: Path) -> None:
+    memory = stream.memory
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            header = json.loads(archive["header"].item())
+            _check_header(header, identity, path)
+            arrays = dict(archive)
+        records = (
+            arrays["transitions"].astype(memory.ring.records.dtype, casting="no").reshape(memory.ring.records.shape)
+        )
+        nodes = arrays["sum_tree"].reshape(memory.tree.nodes.shape) if memory.tree else None
+        steps, updates, top_weight = int(header["steps"]), int(header["updates"]), float(header["top_weight"])
+        same_sampling = header["sampling"] == sampling
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read ({error.strerror}). Give a file that replay.save() wrote.") from None
+    except ConfigError:
+        raise
+    except (ValueError, KeyError, TypeError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error):
+        raise DataError(f"{path} is damaged, or is not a saved replay. Give a file that replay.save() wrote.") from None
+
+    memory.ring.records, memory.ring.steps, memory.top_weight = records, steps, top_weight
+    if memory.tree and nodes is not None:
+        memory.tree.nodes = nodes
+    columns = {key.removeprefix("drawn_"): values for key, values in arrays.items() if key.startswith("drawn_")}
+    count = len(columns.get("views", ())) if same_sampling else 0
+    stream.restart(updates, [{key: np.array(values[at]) for key, values in columns.items()} for at in range(count)])
+
+
+def _check_header(header: dict[str, Any], identity: dict[str, Any], path: Path) -> None:
+    if header["format_version"] > REPLAY_VERSION:
+        raise ConfigError(
+            f"{path} has format version {header['format_version']}, and this feedline reads up to {REPLAY_VERSION}. "
+            "Upgrade feedline."
+        )
+    saved = header["identity"]
+    differences = [f"{key} was {saved[key]!r} and is now {now!r}" for key, now in identity.items() if saved[key] != now]
+    if differences:
+        raise ConfigError(
+            f"{path} belongs to another replay: {'; '.join(differences)}. "
+            "Go back to what it was saved with, or start with an empty replay."
+        )

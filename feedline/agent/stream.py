@@ -1,0 +1,77 @@
+"""The replay's stream. The trainer's thread draws coordinates a few batches ahead, and other threads cut the crops."""
+
+import functools
+import math
+import threading
+
+import numpy as np
+
+from feedline.agent.crops import Cropper
+from feedline.agent.memory import Memory
+from feedline.errors import ConfigError
+from feedline.feed import Allocate, ArraySpec, Batch, EnterStage, common_specs
+from feedline.runtime.stream import Stream
+
+
+class ReplayStream(Stream):
+    def __init__(self, memory: Memory, cropper: Cropper, *, prefetch: int, threads: int) -> None:
+        self.memory, self._ahead = memory, prefetch
+        self.lock = threading.RLock()
+        """tf.data takes batches on a thread of its own."""
+        self.updates = 0
+        self._ticket = 0  # The queue's own count, which a restored replay does not turn back.
+        self._drawn: dict[int, Batch] = {}
+        kinds = {"action": np.int32, "reward": np.float32, "discount": np.float32, "transition": np.int64}
+        specs = {
+            "frames": cropper.spec(memory.rows, memory.ring.frames),
+            **{key: ArraySpec((memory.rows,), np.dtype(kind)) for key, kind in kinds.items()},
+            **common_specs(memory.rows),
+        }
+        make = functools.partial(_cut_frames, cropper, self._drawn, specs["frames"])
+        super().__init__(make, [specs], prefetch=prefetch, threads=threads)
+
+    @property
+    def due(self) -> int:
+        settings = self.memory.settings
+        beyond_warmup = self.memory.ring.ready.stop - settings.warmup
+        return max(math.floor(beyond_warmup / settings.steps_per_update + 1e-9) + 1 - self.updates, 0)
+
+    @property
+    def drawn(self) -> list[Batch]:
+        """The coordinates of the next batches."""
+        return list(self._drawn.values())
+
+    def restart(self, updates: int, drawn: list[Batch]) -> None:
+        self.updates = updates
+        self._ticket += self._ahead + 1  # Past all that the threads have begun.
+        self._drawn.clear()
+        self._drawn.update(enumerate(drawn, self._ticket))
+
+    def take(self) -> Batch:
+        with self.lock:
+            if not self.memory.ring.ready:
+                raise ConfigError("the replay holds no whole transition yet; step the environment and add() first")
+            # The threads start on the batch `prefetch` ahead as soon as this one is taken.
+            for ahead in range(len(self._drawn), self._ahead + 1):
+                self._drawn[self._ticket + ahead] = self.memory.draw(self.updates + ahead)
+            batch = self._prefetcher.take(self._ticket)
+            del self._drawn[self._ticket]
+            self._ticket, self.updates = self._ticket + 1, self.updates + 1
+            return batch
+
+    def next_loop(self) -> range:
+        return range(self.updates, self.updates + self.due)
+
+    def hand_over(self, step: int, loop_start: int) -> Batch:
+        batch = self.take()
+        if not self.due:
+            self.meters.pause()
+        return batch
+
+
+def _cut_frames(
+    cropper: Cropper, drawn: dict[int, Batch], spec: ArraySpec, ticket: int, allocate: Allocate, enter: EnterStage
+) -> Batch:
+    enter("crop")
+    batch = dict(drawn[ticket])
+    return {"frames": cropper.cut(batch.pop("views"), allocate(spec)), **batch}

@@ -1,0 +1,189 @@
+"""Cuts a batch of patches in one compiled call, a plane at a time, so that each step finds its input in the cache."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import ndtri
+
+from feedline.compiled import kernel
+from feedline.compiled.floats import number_in, put_number
+from feedline.compiled.memory import stream_copy
+from feedline.plan.order import mix
+from feedline.store.files import ShardFiles
+from feedline.store.index import Places
+from feedline.store.native import ALL_READ, no_leases, read_into, release
+from feedline.volume import planes
+from feedline.volume.box import StoredArray, open_box
+from feedline.volume.planes import Integers, Matrix
+
+Floats = NDArray[np.float32]
+
+# Noise is looked up, four voxels to a hash, among evenly spaced quantiles of the normal distribution.
+_QUANTILES = ndtri((np.arange(4096) + 0.5) / 4096).astype(np.float32)
+
+
+class Tone(NamedTuple):
+    """A voxel becomes `value * gain + bias + sigma * noise`."""
+
+    terms: NDArray[np.float64]
+    """[rows, 3, channels]: gain, bias and sigma."""
+    seeds: Integers
+
+    @classmethod
+    def plain(cls, rows: int, channels: int) -> "Tone":
+        terms = np.zeros((rows, 3, channels))
+        terms[:, 0] = 1
+        return cls(terms, np.zeros(rows, np.int64))
+
+
+class Conversion(NamedTuple):
+    like: NDArray[Any]
+    """Empty, with the stored dtype."""
+    from_half: bool
+    to_half: bool
+    as_stored: bool
+    """The dtypes agree and the tone is plain."""
+
+
+@kernel(release_gil=True)
+def cut_images(
+    files: ShardFiles,
+    stored: StoredArray,
+    rows: Integers,
+    matrices: Matrix,
+    tone: Tone,
+    conversion: Conversion,
+    out: NDArray[Any],
+) -> int:
+    """Fill `out` [rows, X, Y, Z, C]. Returns ALL_READ, or a shard that failed."""
+    _, width, height, depth, channels = out.shape
+    flat = (height, depth * channels)
+    copied, warped = np.empty(flat, conversion.like.dtype), np.empty(flat, np.float32)
+    noise, finished = np.zeros(height * flat[1] + 3, np.float32), np.empty(flat, out.dtype)
+    spans, terms = np.empty((height, 2), np.int64), np.empty((3, flat[1]), np.float32)
+    leases, failed = no_leases(files), ALL_READ
+    for slot, row in enumerate(rows):
+        if row < 0:
+            out[slot].fill(0)
+            continue
+        matrix, shape = matrices[slot], stored.shapes[row]
+        limits, inside = planes.reach(matrix, (width, height, depth), shape)
+        xs, ys = (limits[0, 0], limits[1, 0] + 1, 1), (limits[0, 1], limits[1, 1] + 1)
+        box = open_box(files, leases, stored, row, xs, ys, conversion.like)
+        if len(box.values) == 0:
+            failed = stored.places.shard[row]
+            break
+        whole_numbers, noisy = _is_whole(matrix), _spread(tone.terms[slot], terms)
+        _span_everything(spans, depth)
+        for x in range(width):
+            if not inside:
+                planes.find_spans(matrix, x, depth, shape, spans)
+            if noisy:
+                _draw_noise(mix(np.uint64(tone.seeds[slot]), x), noise)
+            if not whole_numbers:
+                planes.linear_plane(box, limits, matrix, x, spans, conversion.from_half, warped)
+                _finish(warped, terms, noise, conversion, finished)
+            else:
+                planes.copy_plane(box, matrix, x, spans, copied)
+                if conversion.as_stored:
+                    _emit(copied, spans, inside, channels, out[slot, x])
+                    continue
+                _finish(copied, terms, noise, conversion, finished)
+            _emit(finished, spans, inside, channels, out[slot, x])
+    release(leases)
+    return failed
+
+
+@kernel(release_gil=True)
+def cut_labels(files: ShardFiles, stored: StoredArray, rows: Integers, matrices: Matrix, out: NDArray[Any]) -> int:
+    """The same for `out` [rows, X, Y, Z] in the stored dtype, by nearest neighbour."""
+    _, width, height, depth = out.shape
+    plane, spans = np.empty((height, depth), out.dtype), np.empty((height, 2), np.int64)
+    leases, failed = no_leases(files), ALL_READ
+    for slot, row in enumerate(rows):
+        if row < 0:
+            out[slot].fill(0)
+            continue
+        matrix, shape = matrices[slot], stored.shapes[row]
+        limits, inside = planes.reach(matrix, (width, height, depth), shape)
+        xs, ys = (limits[0, 0], limits[1, 0] + 1, 1), (limits[0, 1], limits[1, 1] + 1)
+        box = open_box(files, leases, stored, row, xs, ys, plane[0])
+        if len(box.values) == 0:
+            failed = stored.places.shard[row]
+            break
+        whole_numbers = _is_whole(matrix)
+        _span_everything(spans, depth)
+        for x in range(width):
+            if not inside:
+                planes.find_spans(matrix, x, depth, shape, spans)
+            if whole_numbers:
+                planes.copy_plane(box, matrix, x, spans, plane)
+            else:
+                planes.nearest_plane(box, limits, matrix, x, spans, plane)
+            _emit(plane, spans, inside, 1, out[slot, x])
+    release(leases)
+    return failed
+
+
+@kernel(release_gil=True)
+def pick_foreground(
+    files: ShardFiles, places: Places, rows: Integers, shares: NDArray[np.float64], out: NDArray[np.int32]
+) -> int:
+    """For each row that is not -1, read the voxel that lies `share` of the way through its foreground list."""
+    for slot, row in enumerate(rows):
+        if row >= 0:
+            size = out[slot].nbytes
+            offset = places.offset[row] + int(shares[slot] * (places.size[row] // size)) * size
+            if not read_into(out[slot], files, places.shard[row], offset):
+                return int(places.shard[row])
+    return ALL_READ
+
+
+@kernel()
+def _is_whole(matrix: Matrix) -> bool:
+    whole = True
+    for value in matrix.flat:
+        whole = whole and value == np.floor(value)
+    return whole
+
+
+@kernel()
+def _span_everything(spans: Integers, depth: int) -> None:
+    for y in range(len(spans)):
+        spans[y, 0], spans[y, 1] = 0, depth
+
+
+@kernel()
+def _spread(by_channel: NDArray[np.float64], terms: Floats) -> bool:
+    """Repeat each channel's terms along a row, so that the loop over it needs no channel. True if there is noise."""
+    for term in range(3):
+        for position in range(terms.shape[1]):
+            terms[term, position] = by_channel[term, position % by_channel.shape[1]]
+    return bool(terms[2].any())
+
+
+@kernel()
+def _draw_noise(key: np.uint64, noise: Floats) -> None:
+    for group in range(len(noise) // 4):
+        bits = mix(key, group)
+        for part in range(4):
+            noise[np.uint64(4 * group + part)] = _QUANTILES[(bits >> np.uint64(16 * part)) & np.uint64(4095)]
+
+
+@kernel()
+def _finish(plane: NDArray[Any], terms: Floats, noise: Floats, conversion: Conversion, target: NDArray[Any]) -> None:
+    gain, bias, sigma = terms[0], terms[1], terms[2]
+    from_half, to_half = conversion.from_half, conversion.to_half
+    for y in range(len(plane)):
+        source, row, row_noise = plane[y], target[y], noise[y * len(gain) :]
+        for position in range(len(gain)):
+            value = number_in(source[position], from_half) * gain[position] + bias[position]
+            put_number(row, position, value + sigma[position] * row_noise[position], to_half)
+
+
+@kernel()
+def _emit(plane: NDArray[Any], spans: Integers, inside: bool, channels: int, target: NDArray[Any]) -> None:
+    if not inside:
+        planes.zero_outside(spans, channels, plane)
+    stream_copy(plane.reshape(-1), target.reshape(-1))

@@ -1,0 +1,137 @@
+"""Landmark files: `x,y,z` lines, Slicer's .fcsv and .mrk.json, and legacy VTK points."""
+
+import csv
+import json
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from feedline.errors import BadFile
+from feedline.preprocess.table import column_name, parse_number, read_table
+from feedline.preprocess.volume.files import suffix_of
+from feedline.textfile import read_text
+
+Point = tuple[float, float, float]
+
+# Slicer wrote these as numbers before version 4.11.
+_SLICER_SPACES = {"0": "ras", "ras": "ras", "1": "lps", "lps": "lps", "2": "voxel", "ijk": "voxel"}
+_VTK_TYPES = {b"float": ">f4", b"double": ">f8", b"int": ">i4", b"short": ">i2"}
+_NAMED_AXES = {("x", "y", "z"): None, ("i", "j", "k"): "voxel", ("r", "a", "s"): "ras", ("l", "p", "s"): "lps"}
+
+
+class Landmarks(NamedTuple):
+    path: str
+    points: tuple[Point, ...]
+    space: str | None
+    """`voxel`, `ras` or `lps`, if the file declares it."""
+
+
+def read_landmarks(path: Path) -> Landmarks:
+    read = {".mrk.json": _markups, ".fcsv": _fiducials, ".vtk": _vtk}.get(suffix_of(path), _lines)
+    points, space = (_markups if path.suffix.lower() == ".json" else read)(path)
+    if not points:
+        raise BadFile(path, "holds no landmark; write a line `x,y,z` for each")
+    if not np.isfinite(points).all():
+        raise BadFile(path, "holds a coordinate that is not a finite number; correct it")
+    return Landmarks(str(path), tuple(points), space)
+
+
+def parse_point(path: Path, line: int, cells: list[str]) -> Point:
+    try:
+        x, y, z = map(parse_number, cells)
+    except ValueError:
+        raise BadFile(path, f"line {line} has {cells!r:.80} where three numbers belong; write x,y,z") from None
+    return x, y, z
+
+
+def _lines(path: Path) -> tuple[list[Point], str | None]:
+    table = read_table(path, lambda columns: any(set(axes) <= set(columns) for axes in _NAMED_AXES))
+    if table:
+        axes = next(axes for axes in _NAMED_AXES if set(axes) <= set(table.columns))
+        if crowded := [row.line for row in table.rows if row.surplus]:
+            raise BadFile(path, f"line {crowded[0]} has more cells than the header; write decimals with a point")
+        points = [parse_point(path, row.line, [row.cells.get(axis, "") for axis in axes]) for row in table.rows]
+        return points, _NAMED_AXES[axes]
+    points = []
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        cells = _cells(line.partition("#")[0])
+        if cells and (points or [cell.lower() for cell in cells] != ["x", "y", "z"]):
+            points.append(parse_point(path, number, cells))
+    return points, None
+
+
+def _cells(line: str) -> list[str]:
+    """Commas come last, since beside any other separator they are decimal commas."""
+    line = line.strip().strip("()[]")
+    quoted = re.findall(r'"([^"]*)"', line)
+    if len(quoted) == 3:
+        return quoted
+    for separator in (r"[;\t|]", r",?\s+,?", ","):
+        cells = [cell.strip().strip('"') for cell in re.split(separator, line.rstrip(",;\t| "))]
+        if len(cells) == 3:
+            break
+    return cells if any(cells) else []
+
+
+def _fiducials(path: Path) -> tuple[list[Point], str | None]:
+    points, space, columns = [], None, ["id", "x", "y", "z"]
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        line = line.strip()
+        if line.lstrip('"').startswith("#"):
+            key, _, value = line.replace('"', "").lstrip("#").partition("=")
+            if column_name(key) == "coordinatesystem":
+                space = _slicer_space(path, value.strip(",;\t "))
+            elif column_name(key) == "columns":
+                columns = [column_name(name) for name in re.split("[,;\t]", value)]
+        elif line.strip(",;\t "):
+            delimiter = next((other for other in ";\t" if line.count(other) >= 3), ",")
+            cells = dict(zip(columns, next(csv.reader([line], delimiter=delimiter)), strict=False))
+            points.append(parse_point(path, number, [cells.get(axis, "") for axis in "xyz"]))
+    return points, space
+
+
+def _markups(path: Path) -> tuple[list[Point], str | None]:
+    try:
+        markups = json.loads(read_text(path))["markups"]
+        # The schema's default is LPS.
+        spaces = {_slicer_space(path, markup.get("coordinateSystem", "LPS")) for markup in markups}
+        placed = [(markup, point) for markup in markups for point in markup.get("controlPoints", ())]
+        if any(point.get("positionStatus", "defined") != "defined" for _, point in placed):
+            raise BadFile(path, "has a control point that is not placed; place it or delete it")
+        if len(spaces) > 1 or any(markup.get("coordinateUnits", "mm") != "mm" for markup in markups):
+            raise BadFile(path, "mixes coordinate systems, or does not measure in mm; export it again from Slicer")
+        points = [(float(x), float(y), float(z)) for x, y, z in (point["position"] for _, point in placed)]
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise BadFile(path, "is not a Slicer markups file with a position for each point; export it again") from None
+    return points, next(iter(spaces), None)
+
+
+def _slicer_space(path: Path, name: str) -> str:
+    if name.lower() not in _SLICER_SPACES:
+        raise BadFile(path, f"declares the coordinate system {name!r:.40}; use RAS or LPS")
+    return _SLICER_SPACES[name.lower()]
+
+
+def _vtk(path: Path) -> tuple[list[Point], str | None]:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise BadFile(path, f"cannot be read ({error.strerror}); check the path and its permissions") from None
+    binary = re.search(rb"^\s*BINARY\s*$", content[:1024], re.M | re.I)
+    content = content if binary else read_text(path).encode()
+    head = re.search(rb"^\s*POINTS\s+(\d{1,9})\s+(\w+)[ \t\r]*\n?", content, re.M | re.I)
+    if head is None:
+        raise BadFile(path, "has no POINTS section; save the landmarks as legacy VTK polydata")
+    count, body = 3 * int(head[1]), content[head.end() :]
+    try:
+        if binary:
+            numbers = np.frombuffer(body, _VTK_TYPES[head[2].lower()], count).tolist()
+        else:
+            numbers = [parse_number(word) for word in body.decode().split()[:count]]
+        points = [(float(x), float(y), float(z)) for x, y, z in np.reshape(numbers, (count // 3, 3))]
+    except (ValueError, KeyError):
+        raise BadFile(path, f"does not hold the {count // 3} points that it announces; export it again") from None
+    declared = re.search(rb"SPACE=(RAS|LPS)", content[: head.start()], re.I)
+    return points, declared[1].decode().lower() if declared else None

@@ -1,0 +1,72 @@
+"""The Medical Segmentation Decathlon and nnU-Net: `imagesTr`, `labelsTr`, `imagesTs` and perhaps `labelsTs`.
+
+The Decathlon keeps a case's channels in one file, and nnU-Net in `CASE_0000`, `CASE_0001` and so on. The folders say
+all that `dataset.json` would, and stay right when a case is added.
+"""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from feedline.config.schema import SourceSettings
+from feedline.preprocess.recipe import Discovery
+from feedline.preprocess.volume.cases import Case
+from feedline.preprocess.volume.inventory import attach, cases_by_name, volumes_among
+from feedline.preprocess.volume.readers import Image
+
+_PARTS = {"Tr": "train", "Val": "validation", "Ts": "test"}
+
+
+def recognises(root: Path, files: list[Path]) -> bool:
+    return any(_below(root / f"images{part}", files) for part in _PARTS)
+
+
+def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[Case]:
+    def volumes(name: str) -> list[tuple[str, Image]]:
+        return volumes_among(source.root / name, _below(source.root / name, files), found)
+
+    images = {part: volumes(f"images{part}") for part in _PARTS}
+    labels = {part: volumes(f"labels{part}") for part in _PARTS}
+    names = {name for part in images.values() for name, _ in part}
+    # A case number may have four digits too, but then a label has that very name.
+    numbered = any(name.endswith("_0000") for name in names) and not any(
+        name in names for part in labels.values() for name, _ in part
+    )
+    channels = 1 + max(_split_channel(name)[1] for name in names) if numbered else 0
+    result: list[Case] = []
+    for part, split in _PARTS.items():
+        single = [Case(name, (image,)) for name, image in images[part]]
+        named = cases_by_name(single, found)
+        if numbered:
+            named = _join_channels(named, channels, found)
+        if source.labels is None:
+            attach(named, "label", labels[part], found)
+        for case in named.values():
+            case.split = split
+        result += named.values()
+    return result
+
+
+def _below(folder: Path, files: list[Path]) -> list[Path]:
+    return [path for path in files if path.is_relative_to(folder)]
+
+
+def _split_channel(name: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(.+)_(00\d\d)", name)
+    return (match[1], int(match[2])) if match else (name, -1)
+
+
+def _join_channels(files: dict[str, Case], count: int, found: Discovery) -> dict[str, Case]:
+    grouped: defaultdict[str, dict[int, Image]] = defaultdict(dict)
+    for name, file in files.items():
+        case, channel = _split_channel(name)
+        grouped[case][channel] = file.images[0]
+    joined = {}
+    for case, images in grouped.items():
+        if missing := [channel for channel in range(count) if channel not in images]:
+            found.reject(images[min(images)].path, f"the channel {case}_{missing[0]:04} is missing; add it")
+        elif -1 in images:
+            found.reject(images[-1].path, "has no channel number, unlike the other files of its case; remove it")
+        else:
+            joined[case] = Case(case, tuple(images[channel] for channel in range(count)))
+    return joined

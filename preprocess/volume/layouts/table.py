@@ -1,0 +1,79 @@
+"""A CSV or TSV file with a row an example."""
+
+import re
+from pathlib import Path
+
+from feedline.config.schema import SourceSettings
+from feedline.errors import BadFile, DataError
+from feedline.preprocess.recipe import Discovery
+from feedline.preprocess.table import Row, read_table
+from feedline.preprocess.volume.cases import Case
+from feedline.preprocess.volume.landmarks import Landmarks, parse_point
+from feedline.preprocess.volume.listed import image_at, locate, short_names
+
+SUFFIXES = (".csv", ".tsv")
+# The names that each column may have, the plainest first.
+_COLUMNS = {
+    "image": ("image", "images", "image_path", "image_file", "volume", "path", "file", "filename"),
+    "label": ("label", "labels", "label_path", "label_file", "mask", "mask_path", "seg", "segmentation"),
+    "landmarks": ("landmarks", "landmark", "landmarks_path", "landmark_path", "landmark_file"),
+    "id": ("id", "case", "case_id"),
+    "subject": ("subject", "subject_id", "patient", "patient_id"),
+    "split": ("split",),
+}
+_CHANNEL = re.compile(r"image_?\d+")
+_SPLIT_NAMES = {"training": "train", "val": "validation", "valid": "validation", "testing": "test"}
+
+
+def recognises(root: Path, files: list[Path]) -> bool:
+    return root.is_file() and root.suffix.lower() in SUFFIXES
+
+
+def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[Case]:
+    path = source.root
+    table = read_table(path, lambda columns: bool(_image_columns(columns)))
+    if table is None:
+        raise DataError(
+            f"{path} has no header with a column of images. Name it `image`, or `image_0`, `image_1` and so on for "
+            "several channels; `label`, `landmarks`, `id`, `subject` and `split` are optional."
+        )
+    channels = _image_columns(table.columns)
+    columns = {role: next((name for name in names if name in table.columns), role) for role, names in _COLUMNS.items()}
+    result = []
+    for row, name in zip(table.rows, short_names([row.cells.get(channels[0], "") for row in table.rows]), strict=True):
+        try:
+            result.append(
+                _case(path, row, name, channels, {role: row.cells.get(name) for role, name in columns.items()})
+            )
+        except BadFile as error:
+            found.reject(error.path, error.reason)
+    return result
+
+
+def _image_columns(columns: list[str]) -> list[str]:
+    numbered = sorted(filter(_CHANNEL.fullmatch, columns), key=lambda name: int(re.sub(r"\D", "", name)))
+    if numbered:
+        return [*(["image"] if "image" in columns else []), *numbered]
+    return [name for name in _COLUMNS["image"] if name in columns][:1]
+
+
+def _case(path: Path, row: Row, name: str, channels: list[str], cells: dict[str, str | None]) -> Case:
+    if row.surplus:
+        raise BadFile(path, f"line {row.line} has more cells than the header; put quotes around a cell with a comma")
+    if empty := [column for column in channels if column not in row.cells]:
+        raise BadFile(path, f"line {row.line} has nothing under `{empty[0]}`; fill it in, or remove the line")
+    case = Case(cells["id"] or name, tuple(image_at(locate(path, row.line, row.cells[key])) for key in channels))
+    if label := cells["label"]:
+        case.label = image_at(locate(path, row.line, label))
+    if landmarks := cells["landmarks"]:
+        case.landmarks = locate(path, row.line, landmarks)
+    elif row.cells.keys() & set("xyz"):
+        point = parse_point(path, row.line, [row.cells.get(axis, "") for axis in "xyz"])
+        case.landmarks = Landmarks(str(path), (point,), None)
+    if subject := cells["subject"]:
+        case.facts["subject"] = subject
+    if split := cells["split"]:
+        if not re.fullmatch(r"\w[\w-]{0,63}", split):
+            raise BadFile(path, f"line {row.line}: {split!r} cannot name a split; use letters, digits, - and _")
+        case.split = _SPLIT_NAMES.get(split.lower(), split.lower())
+    return case

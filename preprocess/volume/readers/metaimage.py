@@ -1,0 +1,65 @@
+"""MetaImage: .mha, and .mhd with its .raw."""
+
+import os
+import re
+import zlib
+from pathlib import Path
+
+import numpy as np
+import SimpleITK
+
+from feedline.errors import BadFile
+from feedline.preprocess.volume.scan import LPS_TO_RAS, Scan, check_size, with_four_axes
+
+_PIECE = 1 << 16
+_DATA_LINE = re.compile(rb"^ElementDataFile\s*=(.*)\n?", re.MULTILINE)
+
+
+def data_files(path: Path) -> list[Path]:
+    try:
+        named = _DATA_LINE.search(_head(path))
+    except OSError:  # `read` reports it.
+        return []
+    return [data] if named and (data := path.parent / os.fsdecode(named[1].strip())).is_file() else []
+
+
+def read(path: Path) -> Scan:
+    reader = SimpleITK.ImageFileReader()
+    reader.SetImageIO("MetaImageIO")
+    reader.SetFileName(str(path))
+    reader.ReadImageInformation()
+    axes, components = reader.GetDimension(), reader.GetNumberOfComponents()
+    check_size(path, [*reader.GetSize(), components])
+    if axes < 2:
+        raise BadFile(path, "has one axis, so it is no volume; remove it")
+    _check_compressed_data(path)
+    image = reader.Execute()
+    voxels = SimpleITK.GetArrayFromImage(image).reshape(*image.GetSize()[::-1], -1)
+    voxels = voxels.transpose(*range(axes - 1, -1, -1), axes)
+
+    spatial, affine = min(axes, 3), np.eye(4)
+    steps = np.reshape(image.GetDirection(), (axes, axes)) * image.GetSpacing()
+    affine[:spatial, :spatial], affine[:spatial, 3] = steps[:spatial, :spatial], image.GetOrigin()[:spatial]
+    return Scan(with_four_axes(path, voxels if axes > 2 else voxels[:, :, None]), LPS_TO_RAS @ affine)
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(_PIECE)
+
+
+def _check_compressed_data(path: Path) -> None:
+    """When it cannot unpack the voxels, ITK prints a line and returns rubbish."""
+    head = _head(path)
+    named = _DATA_LINE.search(head)
+    if not named or not re.search(rb"^CompressedData\s*=\s*[Tt1]", head[: named.start()], re.MULTILINE):
+        return
+    places = [(path, named.end())] if named[1].strip().upper() == b"LOCAL" else [(file, 0) for file in data_files(path)]
+    for data, start in places:
+        unpacker = zlib.decompressobj(zlib.MAX_WBITS | 32)  # Either a zlib or a gzip stream.
+        with data.open("rb") as file:
+            file.seek(start)
+            while not unpacker.eof and (piece := file.read(_PIECE)):
+                unpacker.decompress(piece)
+        if not unpacker.eof:
+            raise EOFError("the compressed voxels end early")

@@ -1,0 +1,63 @@
+"""NRRD, with its voxels attached or in a file of their own."""
+
+from pathlib import Path
+from typing import Any
+
+import nrrd
+import numpy as np
+
+from feedline.errors import BadFile
+from feedline.preprocess.volume.scan import Scan, check_size, with_four_axes
+
+# The signs that turn each space's axes into RAS.
+_SPACES = {
+    "ras": (1, 1, 1),
+    "right-anterior-superior": (1, 1, 1),
+    "las": (-1, 1, 1),
+    "left-anterior-superior": (-1, 1, 1),
+    "lps": (-1, -1, 1),
+    "left-posterior-superior": (-1, -1, 1),
+    "scanner-xyz": (-1, -1, 1),
+}
+_SPATIAL_KINDS = ("domain", "space", "???", "none")
+
+
+def data_files(path: Path) -> list[Path]:
+    try:
+        header = nrrd.read_header(str(path)) if path.suffix.lower() == ".nhdr" else {}
+    except Exception:  # `read` reports it.
+        return []
+    return [path.parent / header[key] for key in ("data file", "datafile") if key in header]
+
+
+def read(path: Path) -> Scan:
+    check_size(path, nrrd.read_header(str(path))["sizes"])
+    voxels, header = nrrd.read(str(path))
+    spatial, directions = _spatial_axes(header, voxels.ndim)
+    if not 2 <= len(spatial) <= 3 or directions.shape[1] > 3:
+        raise BadFile(path, f"has {max(directions.shape)} axes in space, where a volume has three; split it")
+    voxels = np.moveaxis(voxels, spatial, range(len(spatial)))
+
+    affine = np.eye(4)
+    affine[:3, : len(spatial)] = 0
+    affine[: directions.shape[1], : len(spatial)] = directions.T
+    if len(spatial) == 2:
+        voxels, normal = np.expand_dims(voxels, 2), np.cross(affine[:3, 0], affine[:3, 1])
+        affine[:3, 2] = normal / np.linalg.norm(normal)
+    origin = np.nan_to_num(header.get("space origin", np.zeros(0)))
+    affine[: len(origin), 3] = origin
+    signs = _SPACES.get(header.get("space", "").lower()) if "space directions" in header else None
+    scan = Scan(with_four_axes(path, voxels), np.diag([*(signs or (1, 1, 1)), 1]) @ affine, placed=signs is not None)
+    scan.convert_unit(next(iter(header.get("space units", ())), "mm"))
+    return scan
+
+
+def _spatial_axes(header: dict[str, Any], axes: int) -> tuple[list[int], Any]:
+    """Which axes lie in space, and a step along each."""
+    if "space directions" in header:
+        steps = header["space directions"]
+        spatial = [axis for axis, step in enumerate(steps) if step is not None and np.isfinite(step).all()]
+        return spatial, np.array([steps[axis] for axis in spatial], float)
+    kinds = header.get("kinds", ["domain"] * axes)
+    spatial = [axis for axis, kind in enumerate(kinds) if kind.lower() in _SPATIAL_KINDS][:3]
+    return spatial, np.diag(np.nan_to_num(np.array(header.get("spacings", np.ones(axes)), float), nan=1)[spatial])

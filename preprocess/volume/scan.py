@@ -1,0 +1,60 @@
+"""A volume as a reader returns it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.errors import BadFile
+from feedline.preprocess.recipe import CHECK
+
+Affine = NDArray[np.float64]
+
+LPS_TO_RAS = np.diag([-1.0, -1, 1, 1])
+# Eight times a whole-body CT of 512 by 512 by 1000. A header that claims more is not believed.
+MAX_VOXELS = 2**31
+_MM_PER_UNIT = {"m": 1e3, "meter": 1e3, "cm": 10, "um": 1e-3, "µm": 1e-3, "micron": 1e-3, "microns": 1e-3, "nm": 1e-6}
+
+
+@dataclass
+class Scan:
+    voxels: NDArray[Any]
+    """[X, Y, Z, C]"""
+    affine: Affine
+    """From voxels to RAS millimetres."""
+    placed: bool = True
+    """False if the file does not say how it lies, so that the affine is an assumption."""
+    notes: list[str] = field(default_factory=list)
+
+    def convert_unit(self, unit: str) -> None:
+        if scale := _MM_PER_UNIT.get(unit.lower()):
+            self.affine = np.diag([scale, scale, scale, 1]) @ self.affine
+            self.notes.append(f"{CHECK}files that measure in {unit}, converted to mm")
+
+
+def check_size(path: Path | str, shape: Sequence[int]) -> None:
+    """Before any memory is set aside for a header's claim."""
+    sizes = [int(size) for size in shape]
+    if len(sizes) < 2 or min(sizes) < 1:
+        raise BadFile(path, f"has the shape {sizes}, which is no volume; replace the file")
+    if math.prod(sizes) > MAX_VOXELS:
+        raise BadFile(
+            path, f"would have the shape {sizes}, more than {MAX_VOXELS:,} values; split it, or use a coarser grid"
+        )
+
+
+def with_four_axes(path: Path, voxels: NDArray[Any]) -> NDArray[Any]:
+    """The first three axes are space. One further axis becomes the channels, and those of length 1 go."""
+    if voxels.dtype.names:  # RGB
+        voxels = np.stack([np.atleast_3d(voxels[name]) for name in voxels.dtype.names], axis=-1)
+    if voxels.dtype.kind not in "biuf":
+        raise BadFile(path, f"holds {voxels.dtype} values; save real numbers, such as the magnitude")
+    further = [size for size in voxels.shape[3:] if size > 1]
+    if len(further) > 1:
+        raise BadFile(path, f"has the shape {list(voxels.shape)}, with two axes beyond space; split it along one")
+    native = voxels.astype(np.uint8 if voxels.dtype.kind == "b" else voxels.dtype.newbyteorder("="), copy=False)
+    return native.reshape((*(*voxels.shape, 1)[:3], math.prod(further)))
