@@ -4,13 +4,14 @@ import argparse
 import json
 from pathlib import Path
 
+from training_options import add_config_options, make_folder, positive
+
 import feedline
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("config", type=Path)
-    parser.add_argument("--set", action="append", default=[], metavar="KEY.PATH=VALUE", help="override a config key")
+    add_config_options(parser)
     parser.add_argument("--epochs", type=positive, default=30, help="passes over the train split")
     parser.add_argument("--cell", choices=("gru", "lstm"), default="gru", help="the recurrent layer")
     parser.add_argument("--units", type=positive, default=256, help="width of each direction")
@@ -22,22 +23,6 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0, help="for the weights; the data has pipeline.seed")
     parser.add_argument("--out", type=Path, help="a folder for the model, for scripts/transcribe.py")
     return parser.parse_args()
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
-
-
-def make_folder(folder: Path) -> None:
-    """Before training, so that hours of it are not lost to a bad path."""
-    if (folder / "model.keras").exists():
-        raise feedline.ConfigError(f"{folder} already holds a model; give --out another folder")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise feedline.SetupError(f"cannot create {folder}: {error.strerror}. Give --out another folder.") from None
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -134,5 +134,6 @@ def test_the_demo_learns_and_shows_the_queue_report(tmp_path):
     needs("tensorflow")
     output = cli("demo", cwd=tmp_path).stdout
     assert float(re.search(r"CER ([\d.]+)%", output)[1]) < 20
-    assert re.search(r"^host +4 ", output, re.MULTILINE)
+    assert float(re.search(r"median error of ([\d.]+) mm", output)[1]) < 4
+    assert len(re.findall(r"^host +4 ", output, re.MULTILINE)) == 2
     assert not os.listdir(tmp_path)

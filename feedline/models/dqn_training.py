@@ -1,0 +1,74 @@
+"""Trains a `DQN` on a builder's environment and replay, and measures where its agents end up."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.models.dqn import DQN
+
+if TYPE_CHECKING:
+    from feedline.agent.environment import LandmarkEnvironment
+    from feedline.agent.replay import Replay
+
+
+class Progress(NamedTuple):
+    """Since the last report. A mean over no episode is NaN."""
+
+    updates: int
+    epsilon: float
+    loss: float
+    episodes: int
+    final_mm: float
+
+
+def train_dqn(
+    model: DQN, environment: "LandmarkEnvironment", replay: "Replay", *, report_every: int = 500, seed: int = 0
+) -> Iterator[Progress]:
+    """Act epsilon-greedily and learn until the model has had `dqn.updates` updates. Loop over it to make it run."""
+    settings, random = model.settings, np.random.default_rng(seed)
+    updates, losses, distances = int(np.asarray(model.updates)), [], []
+    observations, _ = environment.reset(seed=seed + updates if updates else None)
+    while updates < settings.updates:
+        explored = min(updates / max(settings.exploration * settings.updates, 1), 1)
+        epsilon = 1 + (settings.final_epsilon - 1) * explored
+        actions = random.integers(0, 6, environment.num_envs)
+        greedy = random.random(environment.num_envs) >= epsilon
+        if greedy.any():
+            actions = np.where(greedy, model.network.predict_on_batch(observations).argmax(axis=1), actions)
+        observations, *_, info = environment.step(actions)
+        replay.add(info)
+        if "final_info" in info:
+            distances += info["final_info"]["distance_mm"][info["_final_info"]].tolist()
+
+        for batch in replay:
+            model.reset_metrics()
+            losses.append(float(model.train_on_batch(batch)))
+            replay.update_priorities(batch["transition"], np.asarray(model.td_errors))
+            updates += 1
+            if updates % report_every == 0 or updates == settings.updates:
+                final_mm = float(np.median(distances)) if distances else np.nan
+                yield Progress(updates, epsilon, float(np.mean(losses)), len(distances), final_mm)
+                losses, distances = [], []
+            if updates == settings.updates:
+                break
+
+
+def final_errors(
+    q_values: Callable[[NDArray[np.uint8]], Any], environment: "LandmarkEnvironment", *, repeats: int = 1
+) -> NDArray[np.float64]:
+    """Millimetres from the landmark at the end of `repeats` greedy episodes in each volume, in episode order.
+
+    `q_values` is usually `model.network.predict_on_batch`. The environment must be that of a single rank.
+    """
+    errors = np.full(repeats * environment.num_volumes, np.nan)
+    observations, info = environment.reset()
+    first = int(info["episode_number"].min())
+    while np.isnan(errors).any():
+        observations, *_, info = environment.step(np.asarray(q_values(observations)).argmax(axis=1))
+        if "final_info" in info:
+            numbers = info["final_info"]["episode_number"] - first
+            wanted = info["_final_info"] & (numbers < len(errors))
+            errors[numbers[wanted]] = info["final_info"]["distance_mm"][wanted]
+    return errors

@@ -1,0 +1,95 @@
+"""Train the Conv3D DQN on a feedline config, and report its error in mm on every split but train."""
+
+import argparse
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from training_options import add_config_options, make_folder, positive
+
+import feedline
+
+_EPISODES_FOR_THE_MEAN = 1000
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    add_config_options(parser)
+    parser.add_argument("--repeats", type=positive, default=5, help="episodes in each held-out volume")
+    parser.add_argument("--report-every", type=positive, default=500, help="updates between lines of progress")
+    parser.add_argument("--seed", type=int, default=0, help="for weights and exploration; the data has pipeline.seed")
+    parser.add_argument("--out", type=Path, help="a folder for the Q-network and the replay")
+    return parser.parse_args()
+
+
+def episode_starts(builder: feedline.DatasetBuilder, split: str, count: int) -> dict[str, NDArray[Any]]:
+    """The facts of a split's first episodes, from an environment with an agent for each and nothing to look at."""
+    blind = {"agents": count, "crop": 1, "history": 1}
+    config = builder.config | {"environment": builder.config["environment"] | blind}
+    return feedline.DatasetBuilder(config).environment(split, world_size=1).reset()[1]
+
+
+def guessing_errors(builder: feedline.DatasetBuilder, split: str, episodes: int) -> NDArray[np.float64]:
+    """Of always answering with the landmark's mean place in the field during training, in the same episodes."""
+    train, held_out = episode_starts(builder, "train", _EPISODES_FOR_THE_MEAN), episode_starts(builder, split, episodes)
+    misses = (train["target"] + train["shift"]).mean(axis=0) - held_out["shift"] - held_out["target"]
+    dataset = feedline.Dataset.open(builder.config["dataset"])
+    to_mm = {row: dataset[row]["affine"][:3, :3] for row in set(held_out["index"])}
+    return np.array([np.linalg.norm(to_mm[row] @ miss) for row, miss in zip(held_out["index"], misses, strict=True)])
+
+
+def main(arguments: argparse.Namespace) -> None:
+    builder = feedline.DatasetBuilder(arguments.config, overrides=arguments.set)
+    dataset, settings = builder.prepare(), builder.config["dqn"]
+    # One process trains on everything, whatever launched it.
+    environment, replay = builder.environment("train", world_size=1), builder.replay(world_size=1)
+    if arguments.out:
+        make_folder(arguments.out)
+
+    # TensorFlow leaves oneDNN off on many processors, where Conv3D's gradient is then some hundred times slower.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    from feedline.models import DQN, final_errors, train_dqn  # First, since it explains a missing extra.
+
+    import keras  # isort: skip
+
+    keras.utils.set_random_seed(arguments.seed)
+    model = DQN(builder.config)
+    schedule = keras.optimizers.schedules.CosineDecay(settings["learning_rate"], settings["updates"], alpha=0.05)
+    model.compile(keras.optimizers.Adam(schedule))
+    started = time.monotonic()
+    with replay:
+        for progress in train_dqn(model, environment, replay, report_every=arguments.report_every, seed=arguments.seed):
+            print(
+                f"update {progress.updates:,}, {time.monotonic() - started:.0f} s: epsilon {progress.epsilon:.2f}, "
+                f"loss {progress.loss:.3f}, {progress.episodes} episodes ended at a median {progress.final_mm:.1f} mm",
+                flush=True,
+            )
+    print(f"\n{replay.stats()}\n\nThe replay holds {len(replay):,} transitions in {replay.nbytes / 1e6:.1f} MB.")
+
+    if arguments.out:
+        model.network.save(arguments.out / "model.keras")
+        replay.save(arguments.out / "replay.npz")
+    held_out = [split for split in dataset.splits if split != "train"]
+    if not held_out:
+        print("No split is held out, so there is no error to report. Add `preprocess.splits: {test: 20%}`.")
+    for split in held_out:
+        try:
+            agents = builder.environment(split, world_size=1)
+        except feedline.ConfigError as error:  # Such as a challenge's test set, which has no landmarks.
+            print(f"{split}: not scored. {error}")
+            continue
+        errors = final_errors(model.network.predict_on_batch, agents, repeats=arguments.repeats)
+        guesses = guessing_errors(builder, split, len(errors))
+        print(
+            f"{split}: median error {np.median(errors):.2f} mm, mean {errors.mean():.2f}, worst {errors.max():.2f}, "
+            f"over {len(errors):,} episodes in {agents.num_volumes:,} volumes; "
+            f"guessing the mean position: median {np.median(guesses):.2f} mm"
+        )
+
+
+if __name__ == "__main__":
+    with feedline.plain_errors():
+        main(parse_arguments())
