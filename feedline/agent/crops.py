@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.compiled import kernel
-from feedline.compiled.memory import PICKED, address_of, pick_bytes, prefetch, stream_copy
+from feedline.compiled.memory import PICKED, address_of, pick_bytes, prefetch_line, stream_copy
 from feedline.config.agent import EnvironmentSettings
 from feedline.errors import ConfigError
 from feedline.feed import ArraySpec
@@ -17,7 +17,6 @@ Views = NDArray[np.int64]
 """[..., 5]: dataset row, x, y, z and stride. The row -1 stands for a frame of zeros."""
 Frames = NDArray[np.uint8]
 
-_WIDEST_SHUFFLE = 4
 _ZEROS = np.zeros(PICKED, np.uint8)
 # The replay keeps positions as int16, and a field reaches up to 4096 voxels past its volume.
 _LONGEST_AXIS = 28_000
@@ -78,12 +77,12 @@ def _cut(files: ShardFiles, stored: StoredArray, views: Views, channel: int, out
             first = box.start + xs[0] * box.x_stride + ys[0] * box.y_stride + zs[0] * box.channels + channel
             target = (xs[1] * height + ys[1]) * depth + zs[1]
             _gather(box, first, stride, (xs[2], ys[2], zs[2]), scratch[target:], height * depth, depth)
-        stream_copy(scratch[:voxels], out[slot].reshape(-1))
+        stream_copy(scratch[:voxels], out[slot])
     release(leases)
     return failed
 
 
-@kernel()
+@kernel(inner=True)
 def _inside(centre: int, stride: int, size: int, length: int) -> tuple[int, int, int]:
     """Along one axis: the first voxel of the volume that the frame shows, its place in the frame, and their number."""
     start = centre - size // 2 * stride
@@ -91,33 +90,39 @@ def _inside(centre: int, stride: int, size: int, length: int) -> tuple[int, int,
     return start + skipped * stride, skipped, max(min((length - 1 - start) // stride + 1, size) - skipped, 0)
 
 
-@kernel()
+@kernel(inner=True)
 def _gather(
     box: Box, first: int, stride: int, counts: tuple[int, int, int], target: Frames, plane: int, depth: int
 ) -> None:
     values, step, count = box.values, stride * box.channels, counts[2]
-    padded = -(-count // PICKED) * PICKED
-    values_address, target_address, zeros = address_of(values), address_of(target), address_of(_ZEROS)
+    x_step, y_step = box.x_stride * stride, box.y_stride * stride
+    read_by_shuffles = -(-count // PICKED) * PICKED * step
     for x in range(counts[0]):
-        for y in range(counts[1]):
-            start, to = first + (x * box.x_stride + y * box.y_stride) * stride, x * plane + y * depth
-            prefetch(values_address + start + box.x_stride * stride, (count - 1) * step + 1)
-            if step <= _WIDEST_SHUFFLE and start + padded * step <= len(values):
-                _pick_row(target_address + to, values_address + start, step, padded)
-            else:
-                for z in range(count):
-                    target[np.uint64(to + z)] = values[np.uint64(start + z * step)]
-            pick_bytes(target_address + to + count, zeros, 1)  # Wipes the overshoot.
-
-
-@kernel()
-def _pick_row(target: int, source: int, step: int, count: int) -> None:
-    for z in range(0, count, PICKED):
+        start = first + x * x_step
+        # Shuffles read a little past a row's end, which at the very end of the volume they may not.
+        quick = counts[1] if start + (counts[1] - 1) * y_step + read_by_shuffles <= len(values) else 0
+        rows = (address_of(target) + x * plane, depth, address_of(values) + start, y_step, quick, count, x_step)
         if step == 1:
-            pick_bytes(target + z, source + z, 1)
+            _pick_rows(rows, 1)
         elif step == 2:
-            pick_bytes(target + z, source + 2 * z, 2)
+            _pick_rows(rows, 2)
         elif step == 3:
-            pick_bytes(target + z, source + 3 * z, 3)
+            _pick_rows(rows, 3)
         else:
-            pick_bytes(target + z, source + 4 * z, 4)
+            quick = 0
+        for y in range(quick, counts[1]):
+            for z in range(count):
+                target[np.uint64(x * plane + y * depth + z)] = values[np.uint64(start + y * y_step + z * step)]
+
+
+@kernel(inline="always")
+def _pick_rows(rows: tuple[int, int, int, int, int, int, int], step: int) -> None:
+    """Inlined, so that `step` is a constant."""
+    target, target_step, source, source_step, row_count, count, ahead = rows
+    for _ in range(row_count):
+        for z in range(0, count, PICKED):
+            prefetch_line(source + ahead + z * step)
+            pick_bytes(target + z, source + z * step, step)
+        prefetch_line(source + ahead + count * step)
+        pick_bytes(target + count, address_of(_ZEROS), 1)  # Wipes the overshoot.
+        target, source = target + target_step, source + source_step

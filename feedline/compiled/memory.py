@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from feedline.compiled import kernel
 
-_LINE = 64
+LINE = 64
 # Bytes that one call of `pick_bytes` writes.
 PICKED = 16
 _BYTE, _INT32 = ir.IntType(8), ir.IntType(32)
@@ -27,9 +27,9 @@ def _pointer_instruction(typing_context: Any, address: Any) -> Any:
 
 def _stream_line_instruction(typing_context: Any, target: Any, source: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        line = ir.VectorType(ir.IntType(64), _LINE // 8).as_pointer()
+        line = ir.VectorType(ir.IntType(64), LINE // 8).as_pointer()
         values = builder.load(builder.inttoptr(arguments[1], line), align=1)
-        written = builder.store(values, builder.inttoptr(arguments[0], line), align=_LINE)
+        written = builder.store(values, builder.inttoptr(arguments[0], line), align=LINE)
         written.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
 
     return types.none(types.int64, types.int64), generate
@@ -78,10 +78,12 @@ copy_bytes = intrinsic(_copy_instruction)
 """(target address, source address, count)"""
 pick_bytes = intrinsic(_pick_instruction)
 """(target address, source address, a constant step): copies every step-th of PICKED * step bytes, by shuffles."""
-_prefetch = intrinsic(_prefetch_instruction)
+prefetch_line = intrinsic(_prefetch_instruction)
+"""(address): starts fetching its cache line. Any address is safe."""
 _pointer = intrinsic(_pointer_instruction)
-_stream_line = intrinsic(_stream_line_instruction)
-_fence = intrinsic(_fence_instruction)
+stream_line = intrinsic(_stream_line_instruction)
+"""(aligned target address, source address): copies a cache line past the cache. Call `fence` after the last."""
+fence = intrinsic(_fence_instruction)
 
 
 @kernel()
@@ -97,25 +99,16 @@ def address_of(array: NDArray[Any]) -> int:
 
 
 @kernel()
-def prefetch(address: int, count: int) -> None:
-    """Start fetching these bytes into the cache. Any address is safe."""
-    for line in range(address & -_LINE, address + count, _LINE):
-        _prefetch(line)
-
-
-@kernel()
 def stream_copy(source: NDArray[Any], target: NDArray[Any]) -> None:
     """Copy between contiguous arrays of one size, past the cache. An ordinary store first reads what it overwrites."""
-    source_bytes, target_bytes = source.view(np.uint8), target.view(np.uint8)
     start, origin = address_of(target), address_of(source)
-    head = min(-start % _LINE, target.nbytes)
-    half = (target.nbytes - head) // (2 * _LINE) * _LINE
-    for position in range(head):
-        target_bytes[position] = source_bytes[position]
+    head = min(-start % LINE, target.nbytes)
+    half = (target.nbytes - head) // (2 * LINE) * LINE
+    copy_bytes(start, origin, head)
     # Both halves at once: the processor's read-ahead stalls at every page end, and one half covers for the other.
-    for position in range(head, head + half, _LINE):
-        _stream_line(start + position, origin + position)
-        _stream_line(start + position + half, origin + position + half)
-    for position in range(head + 2 * half, target.nbytes):
-        target_bytes[position] = source_bytes[position]
-    _fence()  # Streamed stores are not ordered with the ones that publish the batch.
+    for position in range(head, head + half, LINE):
+        stream_line(start + position, origin + position)
+        stream_line(start + position + half, origin + position + half)
+    done = head + 2 * half
+    copy_bytes(start + done, origin + done, target.nbytes - done)
+    fence()  # Streamed stores are not ordered with the ones that publish the batch.

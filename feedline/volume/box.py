@@ -29,7 +29,7 @@ class Box(NamedTuple):
     channels: int
 
 
-@kernel()
+@kernel(inner=True)
 def open_box(
     files: ShardFiles,
     leases: Leases,

@@ -75,6 +75,8 @@ def cut_images(
             failed = stored.places.shard[row]
             break
         whole_numbers, noisy = _is_whole(matrix), _spread(tone.terms[slot], terms)
+        if inside and whole_numbers and conversion.as_stored and planes.stream_patch(box, matrix, out[slot]):
+            continue
         _span_everything(spans, depth)
         for x in range(width):
             if not inside:
@@ -113,6 +115,8 @@ def cut_labels(files: ShardFiles, stored: StoredArray, rows: Integers, matrices:
             failed = stored.places.shard[row]
             break
         whole_numbers = _is_whole(matrix)
+        if inside and whole_numbers and planes.stream_patch(box, matrix, out[slot]):
+            continue
         _span_everything(spans, depth)
         for x in range(width):
             if not inside:
@@ -140,7 +144,7 @@ def pick_foreground(
     return ALL_READ
 
 
-@kernel()
+@kernel(inner=True)
 def _is_whole(matrix: Matrix) -> bool:
     whole = True
     for value in matrix.flat:
@@ -148,22 +152,24 @@ def _is_whole(matrix: Matrix) -> bool:
     return whole
 
 
-@kernel()
+@kernel(inner=True)
 def _span_everything(spans: Integers, depth: int) -> None:
     for y in range(len(spans)):
         spans[y, 0], spans[y, 1] = 0, depth
 
 
-@kernel()
+@kernel(inner=True)
 def _spread(by_channel: NDArray[np.float64], terms: Floats) -> bool:
     """Repeat each channel's terms along a row, so that the loop over it needs no channel. True if there is noise."""
-    for term in range(3):
-        for position in range(terms.shape[1]):
+    noisy = False
+    for position in range(terms.shape[1]):
+        for term in range(3):
             terms[term, position] = by_channel[term, position % by_channel.shape[1]]
-    return bool(terms[2].any())
+        noisy = noisy or terms[2, position] > 0
+    return noisy
 
 
-@kernel()
+@kernel(inner=True)
 def _draw_noise(key: np.uint64, noise: Floats) -> None:
     for group in range(len(noise) // 4):
         bits = mix(key, group)
@@ -171,7 +177,7 @@ def _draw_noise(key: np.uint64, noise: Floats) -> None:
             noise[np.uint64(4 * group + part)] = _QUANTILES[(bits >> np.uint64(16 * part)) & np.uint64(4095)]
 
 
-@kernel()
+@kernel(inner=True)
 def _finish(plane: NDArray[Any], terms: Floats, noise: Floats, conversion: Conversion, target: NDArray[Any]) -> None:
     gain, bias, sigma = terms[0], terms[1], terms[2]
     from_half, to_half = conversion.from_half, conversion.to_half
@@ -182,8 +188,8 @@ def _finish(plane: NDArray[Any], terms: Floats, noise: Floats, conversion: Conve
             put_number(row, position, value + sigma[position] * row_noise[position], to_half)
 
 
-@kernel()
+@kernel(inner=True)
 def _emit(plane: NDArray[Any], spans: Integers, inside: bool, channels: int, target: NDArray[Any]) -> None:
     if not inside:
         planes.zero_outside(spans, channels, plane)
-    stream_copy(plane.reshape(-1), target.reshape(-1))
+    stream_copy(plane, target)

@@ -11,14 +11,16 @@ from numpy.typing import NDArray
 
 from feedline.compiled import kernel
 from feedline.compiled.floats import number_in
-from feedline.compiled.memory import address_of, copy_bytes, prefetch
+from feedline.compiled.memory import LINE, address_of, copy_bytes, fence, prefetch_line, stream_line
 from feedline.volume.box import Box
 
 Matrix = NDArray[np.float64]
 Integers = NDArray[np.int64]
 
+_PLANES_AHEAD = 3
 
-@kernel()
+
+@kernel(inner=True)
 def find_spans(matrix: Matrix, x: int, depth: int, shape: Integers, spans: Integers) -> None:
     for y in range(len(spans)):
         first, last = 0.0, float(depth)
@@ -32,7 +34,7 @@ def find_spans(matrix: Matrix, x: int, depth: int, shape: Integers, spans: Integ
         spans[y, 0], spans[y, 1] = (int(first), int(last)) if first < last else (0, 0)
 
 
-@kernel()
+@kernel(inner=True)
 def zero_outside(spans: Integers, channels: int, plane: NDArray[Any]) -> None:
     for y in range(len(spans)):
         for position in range(np.uint64(spans[y, 0] * channels)):
@@ -41,7 +43,7 @@ def zero_outside(spans: Integers, channels: int, plane: NDArray[Any]) -> None:
             plane[y, position] = 0
 
 
-@kernel()
+@kernel(inner=True)
 def copy_plane(box: Box, matrix: Matrix, x: int, spans: Integers, plane: NDArray[Any]) -> None:
     """For a matrix of whole numbers: a shift, with any flips and quarter turns."""
     values, channels, size = box.values, box.channels, plane.itemsize
@@ -53,7 +55,6 @@ def copy_plane(box: Box, matrix: Matrix, x: int, spans: Integers, plane: NDArray
         start = corner + y * y_step
         if z_step == channels:
             source, count = source_address + (start + first * channels) * size, (last - first) * channels * size
-            prefetch(source + x_step * size, count)  # The processor does not foresee the jump from row to row.
             copy_bytes(plane_address + (y * width + first * channels) * size, source, count)
         else:
             for channel in range(channels):
@@ -61,51 +62,75 @@ def copy_plane(box: Box, matrix: Matrix, x: int, spans: Integers, plane: NDArray
                     plane[y, np.uint64(z * channels + channel)] = values[np.uint64(start + z * z_step + channel)]
 
 
-@kernel()
+@kernel(inner=True)
+def stream_patch(box: Box, matrix: Matrix, out: NDArray[Any]) -> bool:
+    """The quickest way, for a patch inside its volume. False unless its rows are runs of whole cache lines."""
+    row_bytes, size = out.strides[1], out.itemsize
+    if _flat_step(box, matrix, 2) != box.channels or row_bytes % LINE or address_of(out) % LINE:
+        return False
+    x_step, y_step = _flat_step(box, matrix, 0) * size, _flat_step(box, matrix, 1) * size
+    corner, target = address_of(box.values) + (box.start + _flat_step(box, matrix, 3)) * size, address_of(out)
+    for x in range(out.shape[0]):
+        for y in range(out.shape[1]):
+            for line in range(0, row_bytes, LINE):
+                stream_line(target + line, corner + x * x_step + y * y_step + line)
+            target += row_bytes
+    fence()
+    return True
+
+
+@kernel(inner=True)
 def nearest_plane(box: Box, limits: Integers, matrix: Matrix, x: int, spans: Integers, plane: NDArray[Any]) -> None:
     """For one channel. `limits` [2, 3] holds the box's first and last voxel, which rounding must not pass."""
-    values = box.values
-    (low_x, low_y, low_z), (high_x, high_y, high_z) = limits[0], limits[1]
-    step_x, step_y, step_z = matrix[0, 2], matrix[1, 2], matrix[2, 2]
+    values, strides = box.values, (box.x_stride, box.y_stride, box.channels)
+    corner, ahead = _corner(box, limits), _address_ahead(box, limits, matrix)
+    offsets, shares = np.empty(plane.shape[1], np.int32), np.empty(plane.shape[1], np.float32)
     for y in range(len(spans)):
-        at_x, at_y, at_z = _row_start(matrix, 0, x, y), _row_start(matrix, 1, x, y), _row_start(matrix, 2, x, y)
-        for z in range(spans[y, 0], spans[y, 1]):
-            voxel = min(max(int(at_x + z * step_x + 0.5), low_x), high_x) * box.x_stride
-            voxel += min(max(int(at_y + z * step_y + 0.5), low_y), high_y) * box.y_stride
-            voxel += min(max(int(at_z + z * step_z + 0.5), low_z), high_z)
-            plane[y, np.uint64(z)] = values[np.uint64(box.start + voxel)]
+        offsets.fill(0)
+        for axis in range(3):
+            start, top = _row_start(matrix, axis, x, y) - limits[0, axis], limits[1, axis] - limits[0, axis]
+            _locate(start + 0.5, matrix[axis, 2], top, strides[axis], offsets, shares)
+        for z in range(np.uint64(spans[y, 0]), np.uint64(spans[y, 1])):
+            prefetch_line(ahead + offsets[z] * values.itemsize)
+            plane[y, z] = values[np.uint64(corner + offsets[z])]
 
 
-@kernel()
+@kernel(inner=True)
 def linear_plane(
     box: Box, limits: Integers, matrix: Matrix, x: int, spans: Integers, half: bool, plane: NDArray[np.float32]
 ) -> None:
     """Trilinear. The outer half of a border voxel has that voxel's value."""
-    values, channels = box.values, box.channels
-    (low_x, low_y, low_z), (high_x, high_y, high_z) = limits[0], limits[1]
-    step_x, step_y, step_z = matrix[0, 2], matrix[1, 2], matrix[2, 2]
+    values, channels, strides = box.values, box.channels, (box.x_stride, box.y_stride, box.channels)
+    corner, ahead = _corner(box, limits), _address_ahead(box, limits, matrix)
+    # The way to the next voxel along each axis, unless the box is one voxel thick.
+    to_x = box.x_stride * (limits[1, 0] > limits[0, 0])
+    to_y = box.y_stride * (limits[1, 1] > limits[0, 1])
+    to_z = channels * (limits[1, 2] > limits[0, 2])
+    depth = plane.shape[1] // channels
+    offsets, shares = np.empty(depth, np.int32), np.empty((3, depth), np.float32)
     for y in range(len(spans)):
-        at_x, at_y, at_z = _row_start(matrix, 0, x, y), _row_start(matrix, 1, x, y), _row_start(matrix, 2, x, y)
+        offsets.fill(0)
+        for axis in range(3):
+            start, top = _row_start(matrix, axis, x, y) - limits[0, axis], limits[1, axis] - limits[0, axis]
+            _locate(start, matrix[axis, 2], max(top - 1, 0), strides[axis], offsets, shares[axis])
         for channel in range(channels):
-            for z in range(spans[y, 0], spans[y, 1]):
-                from_x, to_x, share_x = _neighbours(at_x + z * step_x, low_x, high_x, box.x_stride)
-                from_y, to_y, share_y = _neighbours(at_y + z * step_y, low_y, high_y, box.y_stride)
-                from_z, to_z, share_z = _neighbours(at_z + z * step_z, low_z, high_z, channels)
-                first = box.start + from_x + from_y + from_z + channel
+            for z in range(np.uint64(spans[y, 0]), np.uint64(spans[y, 1])):
+                prefetch_line(ahead + offsets[z] * values.itemsize)
+                first, along_y, along_z = corner + offsets[z] + channel, shares[1, z], shares[2, z]
                 near = _between(
-                    _along_z(values, first, to_z, share_z, half),
-                    _along_z(values, first + to_y, to_z, share_z, half),
-                    share_y,
+                    _along_z(values, first, to_z, along_z, half),
+                    _along_z(values, first + to_y, to_z, along_z, half),
+                    along_y,
                 )
                 far = _between(
-                    _along_z(values, first + to_x, to_z, share_z, half),
-                    _along_z(values, first + to_x + to_y, to_z, share_z, half),
-                    share_y,
+                    _along_z(values, first + to_x, to_z, along_z, half),
+                    _along_z(values, first + to_x + to_y, to_z, along_z, half),
+                    along_y,
                 )
-                plane[y, np.uint64(z * channels + channel)] = _between(near, far, share_x)
+                plane[y, np.uint64(np.int64(z) * channels + channel)] = _between(near, far, shares[0, z])
 
 
-@kernel()
+@kernel(inner=True)
 def reach(matrix: Matrix, size: tuple[int, int, int], shape: Integers) -> tuple[Integers, bool]:
     """The first and last voxel [2, 3] that a patch needs, and whether all of it lies inside the volume."""
     limits, inside = np.empty((2, 3), np.int64), True
@@ -120,28 +145,54 @@ def reach(matrix: Matrix, size: tuple[int, int, int], shape: Integers) -> tuple[
     return limits, inside
 
 
-@kernel()
+@kernel(inner=True)
 def _row_start(matrix: Matrix, axis: int, x: int, y: int) -> float:
     return float(matrix[axis, 0] * x + matrix[axis, 1] * y + matrix[axis, 3])
 
 
-@kernel()
+@kernel(inner=True)
 def _flat_step(box: Box, matrix: Matrix, column: int) -> int:
     return int(matrix[0, column] * box.x_stride + matrix[1, column] * box.y_stride + matrix[2, column] * box.channels)
 
 
-@kernel()
-def _neighbours(position: float, low: int, high: int, stride: int) -> tuple[int, int, np.float32]:
-    """The offset of the voxel below, the way from it to the one above, and the share of that one."""
-    below = min(max(int(position), low), high)
-    return below * stride, stride if below < high else 0, np.float32(max(position - below, 0.0))
+@kernel(inner=True)
+def _corner(box: Box, limits: Integers) -> int:
+    return int(box.start + limits[0, 0] * box.x_stride + limits[0, 1] * box.y_stride + limits[0, 2] * box.channels)
 
 
-@kernel()
+@kernel(inner=True)
+def _address_ahead(box: Box, limits: Integers, matrix: Matrix) -> int:
+    """Of the box's corner, moved on by a few planes of the patch. The processor cannot foresee a slanted path."""
+    voxel, strides = _corner(box, limits), (box.x_stride, box.y_stride, box.channels)
+    for axis in range(3):
+        voxel += int(np.rint(_PLANES_AHEAD * matrix[axis, 0])) * strides[axis]
+    return address_of(box.values) + voxel * box.values.itemsize
+
+
+@kernel(inner=True)
+def _locate(
+    start: float, step: float, top: int, stride: int, offsets: NDArray[np.int32], shares: NDArray[np.float32]
+) -> None:
+    """For one axis and a whole row: add the offset of the voxel below each point, and note how far past it that is.
+
+    All in 32 bits and with no branch, so that the loop is vectorised.
+    """
+    first, pace, last = np.float32(start), np.float32(step), np.float32(top)
+    zero, one = np.float32(0), np.float32(1)
+    for z in range(len(offsets)):
+        position = first + np.float32(np.int32(z)) * pace
+        below = np.floor(position if position < last else last)
+        below = below if below > zero else zero
+        offsets[z] += np.int32(below) * np.int32(stride)
+        share = position - below if position - below < one else one
+        shares[z] = share if share > zero else zero
+
+
+@kernel(inner=True)
 def _along_z(values: NDArray[Any], first: int, way: int, share: np.float32, half: bool) -> np.float32:
     return _between(number_in(values[np.uint64(first)], half), number_in(values[np.uint64(first + way)], half), share)
 
 
-@kernel()
+@kernel(inner=True)
 def _between(first: np.float32, second: np.float32, share: np.float32) -> np.float32:
     return first + (second - first) * share
