@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from tests.support import ROOT, build, needs, python, write_audio
+from tests.volumes import write_scans
 
 
 def blocks(page, language):
@@ -29,8 +30,27 @@ def test_the_readme_runs(project):
 
 def test_the_training_page_runs(project):
     needs("tensorflow")
+    assert run_page("docs/training.md", project, "print(state['epoch'])").endswith("2\n")
+
+
+def test_the_speech_page_runs(project):
     write_audio(project / "recording.flac")
-    assert run_page("docs/training.md", project, "print(features.shape)").endswith("(26, 80)\n")
+    assert run_page("docs/speech.md", project, "print(features.shape)").endswith("(26, 80)\n")
+
+
+def test_the_volumes_page_runs(tmp_path):
+    shutil.rmtree(write_scans(tmp_path / "scans")["path"] / "landmarks")
+    (tmp_path / "config.yaml").write_text(
+        blocks("docs/volumes.md", "yaml")[0].replace("preprocess:", "preprocess:\n  max_rejected: 50%")
+    )
+    assert run_page("docs/volumes.md", tmp_path, "print(mm.shape)").endswith("(1, 3)\n")
+
+
+def test_the_dqn_page_runs(scans, tmp_path):
+    needs("tensorflow")
+    small = "environment: {crop: 3, max_steps: 5}\ndqn: {filters: [2], kernels: [1], dense: []}"
+    (tmp_path / "config.yaml").write_text(f"dataset: {scans()}\n{small}")
+    assert run_page("docs/dqn.md", tmp_path, "print(len(errors_mm), int(model.updates.numpy()))").endswith("2 151\n")
 
 
 def test_the_format_page_runs(corpus, tmp_path):

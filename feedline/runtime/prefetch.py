@@ -131,6 +131,7 @@ def stop_all() -> None:
     prefetchers = list(_running)
     for prefetcher in prefetchers:
         prefetcher.stop()
+        prefetcher._meters.pause()  # A loop left open would do so when the modules are already gone.
     deadline = time.monotonic() + _STOP_SECONDS
     for prefetcher in prefetchers:
         prefetcher.join(deadline)

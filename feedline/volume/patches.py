@@ -12,9 +12,9 @@ from feedline.compiled.memory import stream_copy
 from feedline.plan.order import mix
 from feedline.store.files import ShardFiles
 from feedline.store.index import Places
-from feedline.store.native import ALL_READ, no_leases, read_into, release
+from feedline.store.native import ALL_READ, Leases, no_leases, read_into, release
 from feedline.volume import planes
-from feedline.volume.box import StoredArray, open_box
+from feedline.volume.box import Box, StoredArray, open_box
 from feedline.volume.planes import Integers, Matrix
 
 Floats = NDArray[np.float32]
@@ -68,9 +68,7 @@ def cut_images(
             out[slot].fill(0)
             continue
         matrix, shape = matrices[slot], stored.shapes[row]
-        limits, inside = planes.reach(matrix, (width, height, depth), shape)
-        xs, ys = (limits[0, 0], limits[1, 0] + 1, 1), (limits[0, 1], limits[1, 1] + 1)
-        box = open_box(files, leases, stored, row, xs, ys, conversion.like)
+        box, limits, inside = _open_patch(files, leases, stored, row, matrix, (width, height, depth), conversion.like)
         if len(box.values) == 0:
             failed = stored.places.shard[row]
             break
@@ -108,9 +106,7 @@ def cut_labels(files: ShardFiles, stored: StoredArray, rows: Integers, matrices:
             out[slot].fill(0)
             continue
         matrix, shape = matrices[slot], stored.shapes[row]
-        limits, inside = planes.reach(matrix, (width, height, depth), shape)
-        xs, ys = (limits[0, 0], limits[1, 0] + 1, 1), (limits[0, 1], limits[1, 1] + 1)
-        box = open_box(files, leases, stored, row, xs, ys, plane[0])
+        box, limits, inside = _open_patch(files, leases, stored, row, matrix, (width, height, depth), plane[0])
         if len(box.values) == 0:
             failed = stored.places.shard[row]
             break
@@ -142,6 +138,22 @@ def pick_foreground(
             if not read_into(out[slot], files, places.shard[row], offset):
                 return int(places.shard[row])
     return ALL_READ
+
+
+@kernel(inline="always")
+def _open_patch(
+    files: ShardFiles,
+    leases: Leases,
+    stored: StoredArray,
+    row: int,
+    matrix: Matrix,
+    size: tuple[int, int, int],
+    like: NDArray[Any],
+) -> tuple[Box, Integers, bool]:
+    """The box that a patch needs, with what `planes.reach` says of it."""
+    limits, inside = planes.reach(matrix, size, stored.shapes[row])
+    xs, ys = (limits[0, 0], limits[1, 0] + 1, 1), (limits[0, 1], limits[1, 1] + 1)
+    return open_box(files, leases, stored, row, xs, ys, like), limits, inside
 
 
 @kernel(inner=True)

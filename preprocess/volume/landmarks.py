@@ -10,13 +10,14 @@ import numpy as np
 
 from feedline.errors import BadFile
 from feedline.preprocess.table import column_name, parse_number, read_table
-from feedline.preprocess.volume.files import suffix_of
 from feedline.textfile import read_text
 
 Point = tuple[float, float, float]
 
 # Slicer wrote these as numbers before version 4.11.
 _SLICER_SPACES = {"0": "ras", "ras": "ras", "1": "lps", "lps": "lps", "2": "voxel", "ijk": "voxel"}
+# A spreadsheet's #N/A is no comment: skipping its line would renumber the later landmarks.
+_COMMENT = re.compile(r"#(?!N/A|DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!).*")
 _VTK_TYPES = {b"float": ">f4", b"double": ">f8", b"int": ">i4", b"short": ">i2"}
 _NAMED_AXES = {("x", "y", "z"): None, ("i", "j", "k"): "voxel", ("r", "a", "s"): "ras", ("l", "p", "s"): "lps"}
 
@@ -29,8 +30,7 @@ class Landmarks(NamedTuple):
 
 
 def read_landmarks(path: Path) -> Landmarks:
-    read = {".mrk.json": _markups, ".fcsv": _fiducials, ".vtk": _vtk}.get(suffix_of(path), _lines)
-    points, space = (_markups if path.suffix.lower() == ".json" else read)(path)
+    points, space = {".json": _markups, ".fcsv": _fiducials, ".vtk": _vtk}.get(path.suffix.lower(), _lines)(path)
     if not points:
         raise BadFile(path, "holds no landmark; write a line `x,y,z` for each")
     if not np.isfinite(points).all():
@@ -52,11 +52,13 @@ def _lines(path: Path) -> tuple[list[Point], str | None]:
         axes = next(axes for axes in _NAMED_AXES if set(axes) <= set(table.columns))
         if crowded := [row.line for row in table.rows if row.surplus]:
             raise BadFile(path, f"line {crowded[0]} has more cells than the header; write decimals with a point")
+        if sums := [row.line for row in table.rows if {"total", "sum"} & set(map(str.lower, row.cells.values()))]:
+            raise BadFile(path, f"line {sums[0]} is a total, not a landmark; remove it")
         points = [parse_point(path, row.line, [row.cells.get(axis, "") for axis in axes]) for row in table.rows]
         return points, _NAMED_AXES[axes]
     points = []
     for number, line in enumerate(read_text(path).split("\n"), start=1):
-        cells = _cells(line.partition("#")[0])
+        cells = _cells(_COMMENT.sub("", line))
         if cells and (points or [cell.lower() for cell in cells] != ["x", "y", "z"]):
             points.append(parse_point(path, number, cells))
     return points, None

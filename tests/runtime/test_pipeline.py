@@ -193,3 +193,11 @@ def test_rank_and_world_size_come_from_the_launcher(stored, monkeypatch, environ
 def test_a_rank_that_does_not_fit_is_refused(stored, ranks):
     with pytest.raises(feedline.ConfigError, match="world_size"):
         builder_for(stored()).pipeline(**ranks)
+
+
+def test_a_loop_left_open_at_exit_ends_quietly(stored):
+    script = (
+        "import sys, feedline; loop = iter(feedline.DatasetBuilder({'dataset': sys.argv[1]}).pipeline()); next(loop)"
+    )
+    result = python("-c", f"import os; {script}; os.loop = loop", stored())
+    assert (result.returncode, result.stderr) == (0, "")

@@ -1,25 +1,71 @@
 import re
 
+import nibabel
+import numpy as np
 import pytest
 
 import feedline
 from tests.support import ROOT, needs, python
 
-SOURCES = {"librispeech.yaml": "librispeech", "spoken_digits.yaml": "spoken-digits"}
+SOURCES = {
+    "librispeech.yaml": "librispeech",
+    "spoken_digits.yaml": "spoken-digits",
+    "hippocampus_patches.yaml": "hippocampus",
+    "hippocampus_dqn_cpu.yaml": "hippocampus",
+}
 
 
 def overrides(config, real_data, tmp_path):
     return [f"dataset={tmp_path / 'shards'}", f"preprocess.source.path={real_data / SOURCES[config]}"]
 
 
-@pytest.mark.parametrize("config", sorted(path.name for path in (ROOT / "configs").glob("*.yaml")))
-def test_each_example_config_runs_on_real_data(config, real_data, tmp_path):
+def test_every_example_config_has_a_test_here():
+    assert {path.name for path in (ROOT / "configs").iterdir()} == {*SOURCES, "landmark_dqn.yaml"}
+
+
+@pytest.mark.parametrize("config", ["librispeech.yaml", "spoken_digits.yaml"])
+def test_the_speech_configs_run_on_real_data(config, real_data, tmp_path):
     builder = feedline.DatasetBuilder(ROOT / "configs" / config, overrides=overrides(config, real_data, tmp_path))
     dataset, vocabulary = builder.prepare(), builder.vocabulary()
     assert len(dataset.splits) == 2
     for split, count in dataset.splits.items():
         rows = [pair for batch in builder.pipeline(split) for pair in zip(batch["index"], batch["tokens"], strict=True)]
         assert [vocabulary.decode(tokens) == dataset[row]["text"] for row, tokens in rows if row >= 0] == [True] * count
+
+
+def test_the_patch_config_runs_on_real_data(real_data, tmp_path):
+    config = "hippocampus_patches.yaml"
+    builder = feedline.DatasetBuilder(ROOT / "configs" / config, overrides=overrides(config, real_data, tmp_path))
+    assert builder.prepare().splits == {"train": 80, "validation": 20}
+    labels = np.concatenate([batch["label"] for batch in builder.pipeline()])
+    assert labels.shape == (160, 32, 32, 32)
+    assert np.unique(labels).tolist() == [0, 1, 2]
+
+
+def test_the_full_size_dqn_config_feeds_whole_batches(real_data, tmp_path):
+    images = sorted((real_data / "hippocampus/images").iterdir())[:5]
+    (tmp_path / "images.txt").write_text("\n".join(map(str, images)))
+    (tmp_path / "marks.txt").write_text("\n".join(f"{number}.txt" for number in range(5)))
+    for number, image in enumerate(images):
+        np.savetxt(tmp_path / f"{number}.txt", [np.divide(nibabel.load(image).shape, 3)], delimiter=",")
+    lists = [f"preprocess.source.images={tmp_path}/images.txt", f"preprocess.source.landmarks={tmp_path}/marks.txt"]
+    builder = feedline.DatasetBuilder(ROOT / "configs/landmark_dqn.yaml", overrides=[f"dataset={tmp_path}/out", *lists])
+    builder.prepare()
+    environment, replay = builder.environment(), builder.replay()
+    environment.reset()
+    replay.add(environment.step(np.zeros(16, int))[-1])
+    assert replay.sample()["frames"].shape == (48, 5, 45, 45, 45)
+
+
+def test_training_the_dqn(real_data, tmp_path):
+    keras, config = needs("keras"), "hippocampus_dqn_cpu.yaml"
+    brief = [*overrides(config, real_data, tmp_path), "dqn.updates=5", "replay.warmup=64"]
+    options = [*(f"--set={setting}" for setting in brief), "--repeats=2", "--out", tmp_path / "run"]
+    result = python(ROOT / "scripts/train_dqn.py", ROOT / "configs" / config, *options)
+    guess = re.search(r"test: median error .* 40 episodes in 20 volumes; .* median ([\d.]+) mm", result.stdout)
+    assert guess, result.stderr
+    assert 9 < float(guess[1]) < 15
+    assert keras.saving.load_model(tmp_path / "run/model.keras").input_shape == (None, 4, 15, 15, 15)
 
 
 def test_training_then_transcribing(real_data, tmp_path):

@@ -63,6 +63,18 @@ def test_patches_equal_numpy_slices(scans, stored, wanted, channels):
         )
 
 
+@pytest.mark.usefixtures("either_way_of_reading")
+def test_rows_of_whole_cache_lines_equal_numpy_slices(tmp_path):
+    for folder in ("images", "labels"):
+        write_nifti(tmp_path / f"in/{folder}/a.nii", ramp((9, 8, 70)))
+    build(tmp_path / "in", tmp_path / "out")
+    flip = {"flip": {"axes": [0], "probability": 1}}
+    for _, row in patches(tmp_path / "out", patch={"size": (4, 5, 32), "per_volume": 9}, augment=[flip]):
+        expected = sliced(ramp((9, 8, 70)), row["origin"], (4, 5, 32))[::-1]
+        np.testing.assert_array_equal(row["image"][..., 0], expected)
+        np.testing.assert_array_equal(row["label"], expected)
+
+
 def test_random_corners_are_even_over_all_that_fit(scans):
     rows = patches(scans(), patch={"size": 7, "per_volume": 500})
     corners = np.array([row["origin"] for example, row in rows if example["id"] == "s0"])

@@ -1,6 +1,7 @@
 """A CSV or TSV file with a row an example."""
 
 import re
+import unicodedata
 from pathlib import Path
 
 from feedline.config.schema import SourceSettings
@@ -72,7 +73,7 @@ def _case(path: Path, row: Row, name: str, channels: list[str], cells: dict[str,
         case.landmarks = Landmarks(str(path), (point,), None)
     if subject := cells["subject"]:
         case.facts["subject"] = subject
-    if split := cells["split"]:
+    if split := unicodedata.normalize("NFKC", cells["split"] or ""):
         if not re.fullmatch(r"\w[\w-]{0,63}", split):
             raise BadFile(path, f"line {row.line}: {split!r} cannot name a split; use letters, digits, - and _")
         case.split = _SPLIT_NAMES.get(split.lower(), split.lower())

@@ -83,6 +83,8 @@ def test_the_space_is_never_guessed(tmp_path, name, content):
         ("a.txt", "1,5,2,5,3,5", "line 1"),
         ("a.csv", "x,y,z\n1,5,2,5,3,5", "more cells than the header"),
         ("a.txt", "nan,2,3", "line 1"),
+        ("a.txt", "#N/A,2,3\n1,2,3", "line 1"),
+        ("a.csv", "name,x,y,z\nAC,1,2,3\nTotal,1,2,3", "line 3 is a total"),
         ("a.txt", "\n", "no landmark"),
         ("a.fcsv", fcsv(RAS, "XYZ"), "declares the coordinate system 'XYZ'"),
         ("a.mrk.json", "{", "not a Slicer markups file"),
