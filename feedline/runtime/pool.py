@@ -28,26 +28,36 @@ class BufferPool:
         """`sizes` has the most bytes that each array of a batch takes, and `most_free` counts batches."""
         rounded = Counter(-(-size // _HUGE_PAGE) * _HUGE_PAGE if size >= _HUGE_PAGE else size for size in sizes)
         self._free = {size: deque[mmap.mmap](maxlen=most_free * rounded[size]) for size in sorted(rounded)}
+        self._lent: dict[int, tuple[weakref.ref[Any], mmap.mmap]] = {}
+        self._returned = deque[weakref.ref[Any]]()
 
     def allocate(self, spec: ArraySpec) -> NDArray[Any]:
         """An uninitialised, writable, page-aligned array."""
         count = math.prod(spec.shape)
         size = next(size for size in self._free if size >= count * spec.dtype.itemsize)
-        free = self._free[size]
+        self._take_back()
         try:
-            buffer = free.pop()
+            buffer = self._free[size].pop()
         except IndexError:
             buffer = _new_buffer(size)
         # Every view of this array has it as its base, because its own base is not an array.
         lease = np.frombuffer(buffer, spec.dtype, count)
-        weakref.finalize(lease, free.append, buffer).atexit = False
+        # The callback must run no Python code, or a Ctrl-C that came during the step would be raised in it, and lost.
+        watch = weakref.ref(lease, self._returned.append)
+        self._lent[id(watch)] = watch, buffer
         return lease.reshape(spec.shape)
 
     def release(self) -> None:
         """Give free buffers back to the system, and those in use once they are dropped."""
         for free in self._free.values():
             free.clear()
-        self._free = {size: deque(maxlen=0) for size in self._free}
+        self._lent.clear()
+
+    def _take_back(self) -> None:
+        with contextlib.suppress(IndexError, KeyError):  # Another thread may empty either first.
+            while self._returned:
+                _, buffer = self._lent.pop(id(self._returned.popleft()))
+                self._free[len(buffer)].append(buffer)
 
 
 def _new_buffer(size: int) -> mmap.mmap:

@@ -1,6 +1,7 @@
 import gc
 import itertools
 import json
+import sys
 import threading
 
 import numpy as np
@@ -133,6 +134,15 @@ def test_the_pool_reuses_aligned_buffers_once_their_last_view_is_gone():
     assert address % 64 == 0
     del view
     assert (pool.allocate(spec) == 7).all()
+
+
+def test_dropping_a_batch_runs_no_python_code_that_could_swallow_a_ctrl_c():
+    pool, calls = BufferPool([4096], most_free=2), []
+    array = pool.allocate(ArraySpec((4,), np.dtype(np.float32)))
+    sys.setprofile(lambda frame, event, _: calls.append(event))
+    del array
+    sys.setprofile(None)
+    assert "call" not in calls
 
 
 @pytest.mark.parametrize("close", [True, False])
