@@ -11,6 +11,7 @@ from feedline.dataset import Dataset
 from feedline.errors import warn
 from feedline.kinds import kind_of
 from feedline.runtime.epochs import EpochStream
+from feedline.runtime.lane import Depths
 from feedline.runtime.launcher import resolve_rank
 from feedline.runtime.pipeline import Pipeline
 from feedline.store.manifest import MANIFEST
@@ -61,12 +62,12 @@ class DatasetBuilder:
         return Dataset(self._store())
 
     def pipeline(self, split: str = TRAIN, *, rank: int | None = None, world_size: int | None = None) -> Pipeline:
-        """The batches of one split. `rank` and `world_size` default to those of torchrun or srun, else to 0 and 1."""
+        """The batches of one split. `rank` and `world_size` default to the launcher's, else to 0 and 1."""
         store, settings = self._store(), self._config.pipeline
         feed = kind_of(store).open_feed(store, settings, split, resolve_rank(rank, world_size))
-        threads = self._threads(only_copies=feed.only_copies)
-        stream = EpochStream(feed, resumable=split == TRAIN, prefetch=settings.prefetch, threads=threads)
-        return Pipeline(stream, {"dataset": store.manifest.fingerprint, "split": split, **feed.plan.identity()})
+        stream = EpochStream(feed, self._depths(only_copies=feed.only_copies), resumable=split == TRAIN)
+        identity = {"dataset": store.manifest.fingerprint, "split": split, **feed.plan.identity()}
+        return Pipeline(stream, settings, identity)
 
     def environment(
         self, split: str = TRAIN, *, rank: int | None = None, world_size: int | None = None
@@ -83,8 +84,8 @@ class DatasetBuilder:
         from feedline.agent.replay import Replay
         from feedline.volume.stored import StoredVolumes
 
-        threads = self._threads(only_copies=False)
-        return Replay(StoredVolumes(self._store()), self._config, resolve_rank(rank, world_size), threads)
+        depths = self._depths(only_copies=False)
+        return Replay(StoredVolumes(self._store()), self._config, resolve_rank(rank, world_size), depths)
 
     def vocabulary(self) -> "Vocabulary":
         """The vocabulary behind a speech batch's `tokens`."""
@@ -98,10 +99,11 @@ class DatasetBuilder:
 
         return StoredSpeech(self._store()).feature_extractor(normalize=self._config.pipeline.normalize == "corpus")
 
-    def _threads(self, *, only_copies: bool) -> int:
+    def _depths(self, *, only_copies: bool) -> Depths:
         # Copying on every core gains little, and makes the consumer queue for one.
         cores = max(loky.cpu_count() - 1, 1) if only_copies else loky.cpu_count()
-        return self._config.pipeline.threads or min(self._config.pipeline.prefetch, cores)
+        settings = self._config.pipeline
+        return Depths(settings.prefetch, settings.device_prefetch, settings.threads or min(settings.prefetch, cores))
 
     def _store(self) -> Store:
         # Opened once, so that all of a run's pipelines see one version of the dataset.

@@ -59,10 +59,26 @@ def warn(message: str) -> None:
 
 def require_extra(extra: str, module: str, purpose: str) -> None:
     """Raise a SetupError with the install command unless `module` is installed."""
-    if importlib.util.find_spec(module) is None:
+    parent = module.partition(".")[0]
+    if importlib.util.find_spec(parent) is None or importlib.util.find_spec(module) is None:
         raise SetupError(
             f"{purpose} needs {module}, which is not installed. Install it with: pip install 'feedline[{extra}]'"
         )
+
+
+def require_keras(purpose: str) -> None:
+    """Keras imports the framework that it is set to run on, and that may be missing too."""
+    require_extra("keras", "keras", purpose)
+    try:
+        importlib.import_module("keras")
+    except ModuleNotFoundError as error:
+        framework = str(error.name).partition(".")[0]
+        if framework not in ("tensorflow", "torch", "jax"):
+            raise
+        raise SetupError(
+            f"{purpose} needs Keras, which is set to run on {framework}, and that is not installed. "
+            f"Install it with: pip install 'feedline[{framework}]', or name another in KERAS_BACKEND."
+        ) from None
 
 
 @contextlib.contextmanager

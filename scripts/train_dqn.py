@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from training_options import add_config_options, make_folder, positive
+from training_options import add_config_options, make_folder, positive, start_keras
 
 import feedline
 
@@ -41,20 +41,12 @@ def guessing_errors(builder: feedline.DatasetBuilder, split: str, episodes: int)
     return np.array([np.linalg.norm(to_mm[row] @ miss) for row, miss in zip(held_out["index"], misses, strict=True)])
 
 
-def main(arguments: argparse.Namespace) -> None:
-    builder = feedline.DatasetBuilder(arguments.config, overrides=arguments.set)
-    dataset, settings = builder.prepare(), builder.config["dqn"]
-    # One process trains on everything, whatever launched it.
-    environment, replay = builder.environment("train", world_size=1), builder.replay(world_size=1)
-    if arguments.out:
-        make_folder(arguments.out)
+def train(builder: feedline.DatasetBuilder, replay: feedline.Replay, arguments: argparse.Namespace) -> Any:
+    import keras
 
-    # TensorFlow leaves oneDNN off on many processors, where Conv3D's gradient is then some hundred times slower.
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-    from feedline.models import DQN, final_errors, train_dqn  # First, since it explains a missing extra.
+    from feedline.models import DQN, train_dqn
 
-    import keras  # isort: skip
-
+    environment, settings = builder.environment("train", world_size=1), builder.config["dqn"]
     keras.utils.set_random_seed(arguments.seed)
     model = DQN(builder.config)
     schedule = keras.optimizers.schedules.CosineDecay(settings["learning_rate"], settings["updates"], alpha=0.05)
@@ -68,11 +60,12 @@ def main(arguments: argparse.Namespace) -> None:
                 flush=True,
             )
     print(f"\n{replay.stats()}\n\nThe replay holds {len(replay):,} transitions in {replay.nbytes / 1e6:.1f} MB.")
+    return model
 
-    if arguments.out:
-        model.network.save(arguments.out / "model.keras")
-        replay.save(arguments.out / "replay.npz")
-    held_out = [split for split in dataset.splits if split != "train"]
+
+def report_errors(model: Any, builder: feedline.DatasetBuilder, held_out: list[str], repeats: int) -> None:
+    from feedline.models import final_errors
+
     if not held_out:
         print("No split is held out, so there is no error to report. Add `preprocess.splits: {test: 20%}`.")
     for split in held_out:
@@ -81,13 +74,30 @@ def main(arguments: argparse.Namespace) -> None:
         except feedline.ConfigError as error:  # Such as a challenge's test set, which has no landmarks.
             print(f"{split}: not scored. {error}")
             continue
-        errors = final_errors(model.network.predict_on_batch, agents, repeats=arguments.repeats)
+        errors = final_errors(model.network.predict_on_batch, agents, repeats=repeats)
         guesses = guessing_errors(builder, split, len(errors))
         print(
             f"{split}: median error {np.median(errors):.2f} mm, mean {errors.mean():.2f}, worst {errors.max():.2f}, "
             f"over {len(errors):,} episodes in {agents.num_volumes:,} volumes; "
             f"guessing the mean position: median {np.median(guesses):.2f} mm"
         )
+
+
+def main(arguments: argparse.Namespace) -> None:
+    builder = feedline.DatasetBuilder(arguments.config, overrides=arguments.set)
+    dataset = builder.prepare()
+    replay = builder.replay(world_size=1)  # One process trains on everything, whatever launched it.
+    if arguments.out:
+        make_folder(arguments.out)
+
+    # TensorFlow leaves oneDNN off on many processors, where Conv3D's gradient is then some hundred times slower.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    with start_keras(builder, replay):
+        model = train(builder, replay, arguments)
+        if arguments.out:
+            model.network.save(arguments.out / "model.keras")
+            replay.save(arguments.out / "replay.npz")
+        report_errors(model, builder, [split for split in dataset.splits if split != "train"], arguments.repeats)
 
 
 if __name__ == "__main__":

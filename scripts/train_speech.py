@@ -3,8 +3,9 @@
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
-from training_options import add_config_options, make_folder, positive
+from training_options import add_config_options, make_folder, positive, start_keras
 
 import feedline
 
@@ -21,55 +22,66 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--learning-rate", type=float, default=1e-3, help="at the start; it falls along a cosine")
     parser.add_argument("--accumulate", type=positive, default=1, help="batches in each update of the weights")
     parser.add_argument("--seed", type=int, default=0, help="for the weights; the data has pipeline.seed")
-    parser.add_argument("--out", type=Path, help="a folder for the model, for scripts/transcribe.py")
+    parser.add_argument("--out", type=Path, help="a folder for the model; a run that was stopped goes on from it")
+    parser.add_argument("--save-every", type=positive, default=1000, help="steps between checkpoints, with --out")
     return parser.parse_args()
 
 
-def main(arguments: argparse.Namespace) -> None:
-    builder = feedline.DatasetBuilder(arguments.config, overrides=arguments.set)
-    settings = builder.config["pipeline"]
-    if settings["output"] != "features":
-        raise feedline.ConfigError(f"{arguments.config}: this model takes features; remove `pipeline.output`")
-    dataset = builder.prepare()
-    vocabulary = builder.vocabulary()
-    if arguments.out:
-        make_folder(arguments.out)
+def train(builder: feedline.DatasetBuilder, pipeline: feedline.Pipeline, arguments: argparse.Namespace) -> Any:
+    import keras
 
-    from feedline.models import SpeechRNN, score  # First, since it explains a missing extra.
-
-    import keras  # isort: skip
+    from feedline.callbacks import Checkpoint
+    from feedline.models import SpeechRNN
 
     keras.utils.set_random_seed(arguments.seed)
     model = SpeechRNN(
-        len(vocabulary),
+        len(builder.vocabulary()),
         cell=arguments.cell,
         units=arguments.units,
         depth=arguments.depth,
         bidirectional=arguments.bidirectional,
         dropout=arguments.dropout,
-        stride=settings["ctc_stride"],
+        stride=builder.config["pipeline"]["ctc_stride"],
     )
-    # One process trains on everything, whatever launched it.
-    with builder.pipeline("train", world_size=1) as train:
-        updates = max(arguments.epochs * len(train) // arguments.accumulate, 1)
+    with pipeline:
+        updates = max(arguments.epochs * len(pipeline) // arguments.accumulate, 1)
         optimizer = keras.optimizers.Adam(
             keras.optimizers.schedules.CosineDecay(arguments.learning_rate, updates, alpha=0.02),
             global_clipnorm=5.0,
             gradient_accumulation_steps=arguments.accumulate if arguments.accumulate > 1 else None,
         )
         model.compile(optimizer)
-        model.fit(train.as_tf(), epochs=arguments.epochs, shuffle=False, verbose=2)
-    print(f"\n{train.stats()}\n")
+        saving = (
+            [Checkpoint(arguments.out / "checkpoint", pipeline, every=arguments.save_every)] if arguments.out else []
+        )
+        model.fit(pipeline.as_keras(), epochs=arguments.epochs, callbacks=saving, verbose=2)
+    print(f"\n{pipeline.stats()}\n")
+    return model
 
+
+def main(arguments: argparse.Namespace) -> None:
+    builder = feedline.DatasetBuilder(arguments.config, overrides=arguments.set)
+    if builder.config["pipeline"]["output"] != "features":
+        raise feedline.ConfigError(f"{arguments.config}: this model takes features; remove `pipeline.output`")
+    dataset = builder.prepare()
+    vocabulary = builder.vocabulary()
     if arguments.out:
-        model.save(arguments.out / "model.keras")
-        frontend = {"features": builder.feature_extractor().to_dict(), "vocabulary": vocabulary.to_dict()}
-        (arguments.out / "frontend.json").write_text(json.dumps(frontend))
-    for split in dataset.splits:
-        if split != "train":
-            with builder.pipeline(split, world_size=1) as batches:
-                rates = score(model, batches, dataset, vocabulary)
-            print(f"{split}: CER {rates.cer:.2%}, WER {rates.wer:.2%} on {rates.examples:,} examples")
+        make_folder(arguments.out)
+
+    pipeline = builder.pipeline("train", world_size=1)  # One process trains on everything, whatever launched it.
+    with start_keras(builder, pipeline):
+        from feedline.models import score
+
+        model = train(builder, pipeline, arguments)
+        if arguments.out:
+            model.save(arguments.out / "model.keras")
+            frontend = {"features": builder.feature_extractor().to_dict(), "vocabulary": vocabulary.to_dict()}
+            (arguments.out / "frontend.json").write_text(json.dumps(frontend))
+        for split in dataset.splits:
+            if split != "train":
+                with builder.pipeline(split, world_size=1) as batches:
+                    rates = score(model, batches, dataset, vocabulary)
+                print(f"{split}: CER {rates.cer:.2%}, WER {rates.wer:.2%} on {rates.examples:,} examples")
 
 
 if __name__ == "__main__":

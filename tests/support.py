@@ -1,5 +1,6 @@
 """Tiny corpora, and ways to run feedline as a user would."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -19,7 +20,7 @@ WORDS = ["ONE", "TWO", "THREE", "IT'S", "ALL", "GOOD"]
 
 def needs(module):
     """Import a framework. Without it a test skips, except in CI, where it fails."""
-    return __import__(module) if os.environ.get("CI") else pytest.importorskip(module)
+    return importlib.import_module(module) if os.environ.get("CI") else pytest.importorskip(module)
 
 
 def noise(samples, seed=0, channels=()):
@@ -75,8 +76,19 @@ def rejections(dataset):
     return {Path(entry["path"]).name: entry["reason"] for entry in entries}
 
 
+def on_host(batch):
+    """Any framework's tensors, on any device, as NumPy arrays."""
+
+    def array(tensor):
+        if hasattr(tensor, "as_cpu"):
+            return np.asarray(tensor.as_cpu())
+        return tensor.cpu().numpy() if hasattr(tensor, "is_cuda") else np.asarray(tensor)
+
+    return {key: array(tensor) for key, tensor in batch.items()}
+
+
 def as_bytes(batch):
-    arrays = {key: np.asarray(value) for key, value in batch.items()}
+    arrays = on_host(batch)
     return {key: (array.dtype, array.shape, array.tobytes()) for key, array in arrays.items()}
 
 

@@ -18,6 +18,7 @@ from feedline.config.schema import Config
 from feedline.errors import ConfigError
 from feedline.feed import Batch
 from feedline.plan.plan import Rank
+from feedline.runtime.lane import Depths
 from feedline.runtime.source import BatchSource
 from feedline.volume.stored import StoredVolumes
 
@@ -27,11 +28,11 @@ class Replay(BatchSource):
 
     _stream: ReplayStream
 
-    def __init__(self, volumes: StoredVolumes, config: Config, rank: Rank, threads: int) -> None:
+    def __init__(self, volumes: StoredVolumes, config: Config, rank: Rank, depths: Depths) -> None:
         settings, environment, seed = config.replay, config.environment, config.pipeline.seed
         self._memory = Memory(settings, environment, seed, rank)
         cropper = Cropper(volumes, environment)
-        self._stream = ReplayStream(self._memory, cropper, prefetch=config.pipeline.prefetch, threads=threads)
+        super().__init__(ReplayStream(self._memory, cropper, depths, rank), config.pipeline)
         # Coordinates mean something only on the same grids; the crop size may change.
         micrometres = np.rint(volumes.to_mm * 1000).astype(np.int64)
         grids = hashlib.sha256(volumes.shapes[:, :3].tobytes() + micrometres.tobytes())
@@ -53,11 +54,7 @@ class Replay(BatchSource):
 
     def __iter__(self) -> Iterator[Batch]:
         """The batches that are due. Looping after each `add` holds the ratio of steps to updates."""
-        try:
-            while self.due:
-                yield self._stream.take()
-        finally:
-            self._stream.meters.pause()
+        return self._stream.loop()
 
     @property
     def due(self) -> int:

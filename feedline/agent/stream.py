@@ -3,19 +3,24 @@
 import functools
 import math
 import threading
+from collections.abc import Iterator
 
 import numpy as np
 
 from feedline.agent.crops import Cropper
 from feedline.agent.memory import Memory
 from feedline.errors import ConfigError
-from feedline.feed import Allocate, ArraySpec, Batch, EnterStage, common_specs
+from feedline.feed import Allocate, ArraySpec, Batch, EnterStage, Work, common_specs
+from feedline.plan.plan import Rank
+from feedline.runtime.carrier import Carrier, Tensors
+from feedline.runtime.lane import Depths, Supply
 from feedline.runtime.stream import Stream
 
 
 class ReplayStream(Stream):
-    def __init__(self, memory: Memory, cropper: Cropper, *, prefetch: int, threads: int) -> None:
-        self.memory, self._ahead = memory, prefetch
+    def __init__(self, memory: Memory, cropper: Cropper, depths: Depths, rank: Rank) -> None:
+        # As far ahead without a device queue as with one, so that every backend gets the same batches.
+        self.memory, self._ahead = memory, depths.host + depths.device
         self.lock = threading.RLock()
         """tf.data takes batches on a thread of its own."""
         self.updates = 0
@@ -27,8 +32,11 @@ class ReplayStream(Stream):
             **{key: ArraySpec((memory.rows,), np.dtype(kind)) for key, kind in kinds.items()},
             **common_specs(memory.rows),
         }
-        make = functools.partial(_cut_frames, cropper, self._drawn, specs["frames"])
-        super().__init__(make, [specs], prefetch=prefetch, threads=threads)
+        self._supply = Supply(functools.partial(_cut_frames, cropper, self._drawn, specs["frames"]), [specs])
+        super().__init__([specs], depths, rank)
+
+    def supply(self, work: Work) -> Supply:
+        return self._supply  # Frames stay uint8; the model widens them.
 
     @property
     def due(self) -> int:
@@ -47,23 +55,30 @@ class ReplayStream(Stream):
         self._drawn.clear()
         self._drawn.update(enumerate(drawn, self._ticket))
 
-    def take(self) -> Batch:
+    def take(self, carrier: Carrier | None = None, hidden: bool = False) -> Tensors:
         with self.lock:
             if not self.memory.ring.ready:
                 raise ConfigError("the replay holds no whole transition yet; step the environment and add() first")
-            # The threads start on the batch `prefetch` ahead as soon as this one is taken.
+            # The threads start on the furthest of these as soon as this one is taken.
             for ahead in range(len(self._drawn), self._ahead + 1):
                 self._drawn[self._ticket + ahead] = self.memory.draw(self.updates + ahead)
-            batch = self._prefetcher.take(self._ticket)
+            batch = self._take(self._ticket, carrier, hidden)
             del self._drawn[self._ticket]
             self._ticket, self.updates = self._ticket + 1, self.updates + 1
             return batch
 
+    def loop(self, carrier: Carrier | None = None) -> Iterator[Tensors]:
+        try:
+            while self.due:
+                yield self.take(carrier)
+        finally:
+            self.meters.pause()
+
     def next_loop(self) -> range:
         return range(self.updates, self.updates + self.due)
 
-    def hand_over(self, step: int, loop_start: int) -> Batch:
-        batch = self.take()
+    def hand_over(self, step: int, loop_start: int, carrier: Carrier | None = None, hidden: bool = False) -> Tensors:
+        batch = self.take(carrier, hidden)
         if not self.due:
             self.meters.pause()
         return batch

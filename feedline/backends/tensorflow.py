@@ -1,20 +1,20 @@
 """A stream as a `tf.data.Dataset`. Large arrays become tensors without a copy."""
 
 import atexit
+import functools
 import threading
 import time
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from feedline.errors import ConfigError
+from feedline.backends import tf_devices
+from feedline.backends.selection import Layout
+from feedline.backends.tf_graph import graph_batches
+from feedline.runtime.carrier import Carrier
 from feedline.runtime.prefetch import stop_all
 from feedline.runtime.stream import Stream
-from feedline.wording import nearest
-
-Selection = str | Sequence[str] | Mapping[str, str]
 
 _QUIET_SECONDS = 0.05
 _EXIT_SECONDS = 5.0
@@ -49,31 +49,63 @@ _calls = _Calls()
 atexit.register(_calls.drain)
 
 
-def to_dataset(stream: Stream, x: Selection | None, y: Selection | None) -> Any:
-    specs = _tensor_specs(stream)
-    layout = _layout(list(specs), x, y)
-    keys = list(dict.fromkeys(tf.nest.flatten(layout)))
-
-    def fetch(step_and_start: Any) -> list[Any]:
-        with _calls:
-            batch = _take(stream, *step_and_start.tolist())
-            return [batch[key] for key in keys]
-
-    def to_element(step_and_start: Any) -> Any:
-        tensors = tf.numpy_function(fetch, [step_and_start], [specs[key].dtype for key in keys])
-        for key, tensor in zip(keys, tensors, strict=True):
-            tensor.set_shape(specs[key].shape)
-        return tf.nest.map_structure(dict(zip(keys, tensors, strict=True)).__getitem__, layout)
-
+def to_dataset(
+    stream: Stream, layout: Layout, device: Any, *, in_graph: bool = False, carrier: Carrier | None = None
+) -> Any:
+    """`device` is what `tf_devices.resolve` gave. A `carrier` must deliver NumPy arrays."""
+    specs, distributed = _tensor_specs(stream), isinstance(device, tf.distribute.Strategy)
     options = tf.data.Options()
     # The plan has already split the batch among ranks.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
-    # Either would read ahead of the consumer on a thread of its own, so that an abandoned iterator could end the
-    # epoch, and the garbage collector could free an iterator from the very thread that its destructor waits for.
-    options.experimental_optimization.inject_prefetch = False
-    options.experimental_optimization.map_parallelization = False
-    options.autotune.enabled = False
-    return _steps(stream).map(to_element).with_options(options)
+
+    def finish(batches: Any) -> Any:
+        batches = batches.map(layout.arrange) if layout.selects else batches
+        return (batches.prefetch(stream.depths.host) if in_graph else batches).with_options(options)
+
+    with tf.device(tf_devices.HOST):
+        if in_graph:
+            batches = graph_batches(stream.graph_source(), stream.specs, stream.position // (stream.steps or 1))
+            batches = batches.map(lambda batch: {key: tf.ensure_shape(batch[key], specs[key].shape) for key in specs})
+        else:
+            batches = _from_stream(stream, specs, carrier, hidden=device is not None)
+            # Either would read ahead of the consumer on a thread of its own, so that an abandoned iterator could end
+            # the epoch, and the garbage collector could free an iterator from the thread that its destructor waits for.
+            options.experimental_optimization.inject_prefetch = False
+            options.experimental_optimization.map_parallelization = False
+            options.autotune.enabled = False
+        if not distributed:
+            dataset = finish(batches)
+    if distributed:
+        dataset = tf_devices.distribute(batches, finish, device, stream.rank, stream.depths.device)
+        dataset._cardinality = stream.steps or tf.data.UNKNOWN_CARDINALITY  # Else it counts each replica's slices.
+        return dataset
+    if device is not None:
+        # Anything after this, even options, would bring the batches back to the host.
+        dataset = dataset.apply(tf.data.experimental.prefetch_to_device(device, stream.depths.device))
+    if stream.steps:
+        # Those stages lose the count, and without one Keras cuts every epoch to the length of a resumed first one.
+        dataset.cardinality = functools.partial(tf.constant, stream.steps, tf.int64)
+    return dataset
+
+
+def _from_stream(stream: Stream, specs: dict[str, Any], carrier: Carrier | None, *, hidden: bool) -> Any:
+    def fetch(step_and_start: Any) -> list[Any]:
+        with _calls:
+            step, start = step_and_start.tolist()
+            try:
+                batch = stream.hand_over(step, start, carrier, hidden)
+            except Exception as error:
+                stream.failure = error
+                raise
+            return [batch[key] for key in specs]
+
+    def to_batch(step_and_start: Any) -> dict[str, Any]:
+        tensors = tf.numpy_function(fetch, [step_and_start], [spec.dtype for spec in specs.values()])
+        for spec, tensor in zip(specs.values(), tensors, strict=True):
+            tensor.set_shape(spec.shape)
+        return dict(zip(specs, tensors, strict=True))
+
+    return _steps(stream).map(to_batch)
 
 
 def _steps(stream: Stream) -> Any:
@@ -86,20 +118,11 @@ def _steps(stream: Stream) -> Any:
 
     def whole_loop(_: Any) -> Any:
         steps = tf.numpy_function(begin, [], tf.int64)
-        # This declared shape gives the dataset its cardinality, though a resumed epoch ends sooner. With an unknown
-        # cardinality, Keras would cut every later epoch to the length of that first one.
+        # This declared shape gives the dataset its cardinality, though a resumed epoch ends sooner.
         steps.set_shape([stream.steps, 2])
         return steps
 
     return tf.data.Dataset.range(1).map(whole_loop).unbatch()
-
-
-def _take(stream: Stream, step: int, start: int) -> Mapping[str, Any]:
-    try:
-        return stream.hand_over(step, start)
-    except Exception as error:
-        stream.failure = error
-        raise
 
 
 def _tensor_specs(stream: Stream) -> dict[str, Any]:
@@ -109,24 +132,3 @@ def _tensor_specs(stream: Stream) -> dict[str, Any]:
         sizes = zip(*(bucket[key].shape for bucket in stream.specs), strict=True)
         specs[key] = tf.TensorSpec([size[0] if len(set(size)) == 1 else None for size in sizes], first.dtype)
     return specs
-
-
-def _layout(keys: list[str], x: Selection | None, y: Selection | None) -> Any:
-    """The element's structure, with a key of the batch in the place of each tensor."""
-    if x is None:
-        if y is not None:
-            raise ConfigError("as_tf: y needs x; say which keys of the batch are the model's input")
-        return {key: key for key in keys}
-    parts = [_structure(selection) for selection in (x, y) if selection is not None]
-    for key in tf.nest.flatten(parts):
-        if key not in keys:
-            hint = f" Did you mean {match!r}?" if (match := nearest(str(key), keys)) else ""
-            raise ConfigError(f"as_tf: batches have no key {key!r}; they have {', '.join(keys)}.{hint}")
-    # The weight keeps filler rows out of the loss.
-    return tuple(parts) if y is None else (*parts, "weight")
-
-
-def _structure(selection: Selection) -> Any:
-    if isinstance(selection, str):
-        return selection
-    return dict(selection) if isinstance(selection, Mapping) else tuple(selection)

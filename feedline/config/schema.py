@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self, cast
 from pydantic import Field, field_validator, model_serializer, model_validator
 
 from feedline.config.agent import DQNSettings, EnvironmentSettings, ReplaySettings
+from feedline.config.device import Device
 from feedline.config.speech import SpecAugment, SpeechSettings
 from feedline.config.splits import Splits
 from feedline.config.values import ByteSize, Count, LocalPath, Positive, Section, Share
@@ -21,6 +22,7 @@ from feedline.config.volume import (
 )
 
 _DEFAULT_BATCH_SIZE = 32
+_BACKEND_NAMES = {"tensorflow": "tf", "tf.data": "tf", "pytorch": "torch"}
 
 
 class SourceSettings(Section):
@@ -131,6 +133,21 @@ class PipelineSettings(Section):
     ctc_stride: Positive = 1
     prefetch: Annotated[Positive, Field(le=1024)] = 4
     threads: Positive | None = None
+    backend: Literal["numpy", "tf", "dali", "torch", "jax"] | None = None
+    device: str | None = None
+    device_prefetch: Annotated[Positive, Field(le=64)] = 2
+
+    @field_validator("backend", mode="before")
+    @classmethod
+    def _allow_full_names(cls, given: Any) -> Any:
+        return _BACKEND_NAMES.get(str(given), given)
+
+    @field_validator("device")
+    @classmethod
+    def _check_device(cls, given: str) -> str:
+        if device := Device.parse(given):
+            return str(device)
+        raise ValueError("write gpu, gpu:1, cpu, or auto for a GPU if there is one")
 
     @field_validator("normalize", mode="before")
     @classmethod
@@ -141,6 +158,8 @@ class PipelineSettings(Section):
     def _check_combinations(self) -> Self:
         if self.threads and self.threads > self.prefetch:
             raise ValueError(f"each thread fills one place in the queue; raise prefetch to at least {self.threads}")
+        if self.backend == "numpy" and (self.device or "").startswith("gpu"):
+            raise ValueError("`backend: numpy` leaves batches on the host; remove `device`, or choose another backend")
         for_features = {
             "dtype": self.dtype != "float32",
             "normalize": self.normalize != "none",

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from feedline.metrics.stats import QueueStats, Stats
+from feedline.metrics.stats import QueueStats, StageStats, Stats
 
 Clock = Callable[[], float]
 
@@ -70,6 +70,7 @@ class Meters:
         # Re-entrant, because the garbage collector may close an abandoned loop at any point.
         self._lock = threading.RLock()
         self._queues = {name: _Level(capacity) for name, capacity in capacities.items()}
+        self._hidden: dict[str, int] = {}
         self._waiting = _Level(1)
         self._timers: list[StageTimer] = []
         self._steps = 0
@@ -86,9 +87,18 @@ class Meters:
         self._timers.append(timer := StageTimer(self._clock))
         return timer
 
+    def set_queues(self, capacities: dict[str, int], hidden: dict[str, int]) -> None:
+        """The queues that batches pass from now on. The `hidden` ones belong to a framework."""
+        with self._lock:
+            for name in capacities.keys() - self._queues.keys():
+                self._queues[name] = _Level(capacities[name])
+                self._queues[name].restart(self._now())
+            self._queues, self._hidden = {name: self._queues[name] for name in capacities}, hidden
+
     def set_depth(self, queue: str, depth: int) -> None:
         with self._lock:
-            self._queues[queue].set(depth, self._now())
+            if level := self._queues.get(queue):
+                level.set(depth, self._now())
 
     def set_waiting(self, waiting: bool) -> None:
         with self._lock:
@@ -123,13 +133,16 @@ class Meters:
                 return self._paused
             now = self._now()
             working, waiting = self._waiting.read(now)
-            stages: dict[str, float] = {}
+            stages: dict[str, StageStats] = {}
             for timer in self._timers:
                 for stage, seconds in timer.read().items():
-                    stages[stage] = stages.get(stage, 0.0) + seconds
+                    others = stages.get(stage, StageStats(0.0, 0))
+                    stages[stage] = StageStats(others.seconds + seconds, others.batches + timer.batches)
             queues = {name: _summarise(level.read(now)) for name, level in self._queues.items()}
-            batches = sum(timer.batches for timer in self._timers)
-            return Stats(self._steps, working + waiting, waiting, batches, stages, queues)
+            for name, capacity in self._hidden.items():
+                # A framework asks only when its queue has room. The worst case is that the queue is empty by then.
+                queues[name] = _summarise([waiting, *[0.0] * (capacity - 1), working], estimate=True)
+            return Stats(self._steps, working + waiting, waiting, stages, queues)
 
     def _now(self) -> float:
         now = self._clock() - self._origin
@@ -140,8 +153,8 @@ class Meters:
             level.restart(now)
 
 
-def _summarise(seconds_at_depth: list[float]) -> QueueStats:
+def _summarise(seconds_at_depth: list[float], *, estimate: bool = False) -> QueueStats:
     total = sum(seconds_at_depth) or 1.0
     shares = [seconds / total for seconds in seconds_at_depth]
     mean = sum(depth * share for depth, share in enumerate(shares))
-    return QueueStats(len(shares) - 1, mean, shares[0], shares[-1])
+    return QueueStats(len(shares) - 1, mean, shares[0], shares[-1], estimate)

@@ -1,10 +1,11 @@
 """One reading of a pipeline's meters."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from feedline.wording import counted, duration, table
 
+HOST_QUEUE, DEVICE_QUEUE, TRANSFER_STAGE = "host", "device", "transfer"
 STEPS_BEFORE_VERDICT = 5
 # Below this share of the time, even instant input would gain next to nothing.
 WAIT_THAT_MATTERS = 0.05
@@ -16,6 +17,12 @@ class QueueStats:
     mean_depth: float
     empty_fraction: float
     full_fraction: float
+    estimate: bool
+
+
+class StageStats(NamedTuple):
+    seconds: float
+    batches: int
 
 
 @dataclass(frozen=True)
@@ -23,8 +30,7 @@ class Stats:
     steps: int
     seconds: float
     wait_seconds: float
-    batches_made: int
-    stage_seconds: dict[str, float]
+    stages: dict[str, StageStats]
     queues: dict[str, QueueStats]
 
     @property
@@ -42,7 +48,11 @@ class Stats:
         """Some stage is always the slowest; it is named only when the consumer waits for it."""
         if self.verdict != "input-bound":
             return None
-        return max(self.stage_seconds, key=self.stage_seconds.__getitem__, default=None)
+        device = self.queues.get(DEVICE_QUEUE)
+        # Times cannot decide this, since the transfer has one thread and the other stages have several.
+        if device and not device.estimate and self.queues[HOST_QUEUE].empty_fraction < device.empty_fraction / 2:
+            return TRANSFER_STAGE
+        return max(self.stages.keys() - {TRANSFER_STAGE}, key=self.stages.__getitem__, default=None)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -56,23 +66,24 @@ class Stats:
         }
 
     def _stages(self) -> dict[str, dict[str, float]]:
-        total = sum(self.stage_seconds.values()) or 1.0
+        total = sum(stage.seconds for stage in self.stages.values()) or 1.0
         return {
-            name: {"ms_per_batch": 1000 * seconds / max(self.batches_made, 1), "share": seconds / total}
-            for name, seconds in self.stage_seconds.items()
+            name: {"ms_per_batch": 1000 * seconds / max(batches, 1), "share": seconds / total}
+            for name, (seconds, batches) in sorted(self.stages.items(), key=lambda stage: stage[0] == TRANSFER_STAGE)
         }
 
     def _headline(self) -> str:
         span = f"{counted(self.steps, 'step')} in {duration(self.seconds)}"
         if self.verdict == "unknown":
             return f"unknown: {span}; a verdict needs {STEPS_BEFORE_VERDICT}."
-        headline = f"{self.verdict}: {self.wait_fraction:.1%} of the time went on waiting for input ({span})."
+        bound = "at most " if any(queue.estimate for queue in self.queues.values()) else ""
+        headline = f"{self.verdict}: {bound}{self.wait_fraction:.1%} of the time went on waiting for input ({span})."
         return f"{headline} The slow stage is `{self.slow_stage}`." if self.slow_stage else headline
 
     def __str__(self) -> str:
         queues = [
             (
-                name,
+                f"{name} (estimate)" if queue.estimate else name,
                 queue.capacity,
                 f"{queue.mean_depth:.2f}",
                 f"{queue.empty_fraction:.0%}",

@@ -1,8 +1,8 @@
-"""Reference Keras 3 models. They need the `tensorflow` extra."""
+"""Reference Keras 3 models. They run on TensorFlow, torch and JAX."""
 
-from feedline.errors import require_extra
+from feedline.errors import require_keras
 
-require_extra("tensorflow", "keras", "feedline.models")
+require_keras("feedline.models")
 
 from feedline.models.dqn import DQN  # noqa: E402
 from feedline.models.dqn_training import final_errors, train_dqn  # noqa: E402

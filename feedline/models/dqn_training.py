@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from keras import ops
 from numpy.typing import NDArray
 
 from feedline.models.dqn import DQN
@@ -27,8 +28,8 @@ def train_dqn(
     model: DQN, environment: "LandmarkEnvironment", replay: "Replay", *, report_every: int = 500, seed: int = 0
 ) -> Iterator[Progress]:
     """Act epsilon-greedily and learn until the model has had `dqn.updates` updates. Loop over it to make it run."""
-    settings, random = model.settings, np.random.default_rng(seed)
-    updates, losses, distances = int(np.asarray(model.updates)), [], []
+    settings, random, batches = model.settings, np.random.default_rng(seed), replay.as_keras()
+    updates, losses, distances = int(ops.convert_to_numpy(model.updates)), [], []
     observations, _ = environment.reset(seed=seed + updates if updates else None)
     while updates < settings.updates:
         explored = min(updates / max(settings.exploration * settings.updates, 1), 1)
@@ -42,10 +43,10 @@ def train_dqn(
         if "final_info" in info:
             distances += info["final_info"]["distance_mm"][info["_final_info"]].tolist()
 
-        for batch in replay:
+        for batch in batches:
             model.reset_metrics()
             losses.append(float(model.train_on_batch(batch)))
-            replay.update_priorities(batch["transition"], np.asarray(model.td_errors))
+            replay.update_priorities(*map(ops.convert_to_numpy, (batch["transition"], model.td_errors)))
             updates += 1
             if updates % report_every == 0 or updates == settings.updates:
                 final_mm = float(np.median(distances)) if distances else np.nan

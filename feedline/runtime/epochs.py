@@ -1,10 +1,14 @@
 """The stream of a plan: epoch after epoch, with a position."""
 
 import functools
+from collections.abc import Iterator
 
 import numpy as np
 
-from feedline.feed import Allocate, Batch, EnterStage, Feed, common_specs
+from feedline.feed import Allocate, ArraySpec, Assemble, Batch, EnterStage, Feed, GraphSource, Work, common_specs
+from feedline.plan.plan import Plan
+from feedline.runtime.carrier import Carrier, Tensors
+from feedline.runtime.lane import Depths, Supply
 from feedline.runtime.stream import Stream
 
 
@@ -13,24 +17,40 @@ class EpochStream(Stream):
 
     steps: int
 
-    def __init__(self, feed: Feed, *, resumable: bool, prefetch: int, threads: int) -> None:
-        specs = [own | common_specs(bucket.rows) for own, bucket in zip(feed.specs, feed.plan.buckets, strict=True)]
-        super().__init__(functools.partial(_make_batch, feed), specs, prefetch=prefetch, threads=threads)
-        self.steps, self.resumable = feed.plan.steps, resumable
-        self.position = 0
+    def __init__(self, feed: Feed, depths: Depths, *, resumable: bool) -> None:
+        super().__init__(_with_common(feed.specs, feed.plan), depths, feed.plan.rank)
+        self._feed, self.steps, self.resumable = feed, feed.plan.steps, resumable
         self.read_ahead = False
         """A backend has taken batches that `position` does not count."""
-        self.take = self._prefetcher.take
-        # Compiling here, not on the threads, keeps it out of the meters and within reach of Ctrl-C.
-        feed.compile(self._pool.allocate)
+        self.lane(None)
+
+    def supply(self, work: Work) -> Supply:
+        feed, plan = self._feed, self._feed.plan
+        deferred = feed.defer(work) if work else None
+        specs, assemble, finish = deferred or (feed.specs, feed.assemble, None)
+        make = functools.partial(_make_batch, plan, assemble)
+        return Supply(make, _with_common(specs, plan), finish, functools.partial(_compile, feed, assemble))
+
+    def loop(self, carrier: Carrier | None = None) -> Iterator[Tensors]:
+        steps = self.next_loop()
+        try:
+            if not self.resumable:
+                yield from (self._take(step, carrier) for step in steps)
+                return
+            while (step := self.position) // self.steps == steps.start // self.steps:
+                batch = self._take(step, carrier)
+                self.position, self.read_ahead = step + 1, False
+                yield batch
+        finally:
+            self.meters.pause()
 
     def next_loop(self) -> range:
         # Without a position, the next whole epoch is the one that the threads have already begun.
-        start = self.position if self.resumable else -(-self._prefetcher.head // self.steps) * self.steps
+        start = self.position if self.resumable else -(-self.reached // self.steps) * self.steps
         return range(start, (start // self.steps + 1) * self.steps)
 
-    def hand_over(self, step: int, loop_start: int) -> Batch:
-        batch = self.take(step)
+    def hand_over(self, step: int, loop_start: int, carrier: Carrier | None = None, hidden: bool = False) -> Tensors:
+        batch = self._take(step, carrier, hidden)
         last = (step + 1) % self.steps == 0
         # The position moves only at the end, and only if nobody has moved it since this loop began.
         if self.resumable and self.position == loop_start:
@@ -41,11 +61,24 @@ class EpochStream(Stream):
             self.meters.pause()
         return batch
 
+    def graph_source(self) -> GraphSource:
+        return self._feed.graph_source()
 
-def _make_batch(feed: Feed, step: int, allocate: Allocate, enter: EnterStage) -> Batch:
+
+def _with_common(specs: list[dict[str, ArraySpec]], plan: Plan) -> list[dict[str, ArraySpec]]:
+    return [own | common_specs(bucket.rows) for own, bucket in zip(specs, plan.buckets, strict=True)]
+
+
+def _compile(feed: Feed, assemble: Assemble, allocate: Allocate) -> None:
+    draw = feed.plan.draw(feed.plan.steps)  # The second epoch, since the first may be sorted, not shuffled.
+    assemble(draw._replace(rows=np.full_like(draw.rows, -1)), allocate, lambda stage: None)
+    feed.compile()
+
+
+def _make_batch(plan: Plan, assemble: Assemble, step: int, allocate: Allocate, enter: EnterStage) -> Batch:
     enter("plan")
-    draw = feed.plan.draw(step)
-    batch = feed.assemble(draw, allocate, enter)
+    draw = plan.draw(step)
+    batch = assemble(draw, allocate, enter)
     batch.setdefault("index", draw.rows)
     batch["weight"] = (draw.rows >= 0).astype(np.float32)
     batch["global_weight"] = np.array(draw.global_count, np.float32)

@@ -1,20 +1,21 @@
-"""Rank and world size, from the arguments or from the launcher's environment."""
+"""Rank and world size, from the arguments or from whatever launched the process."""
 
+import json
 import operator
 import os
+import sys
 
 from feedline.errors import ConfigError
 from feedline.plan.plan import Rank
 
-# SLURM_NTASKS is also set in a batch script, which is one process; SLURM_STEP_NUM_TASKS only under srun.
-_LAUNCHERS = (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"))
+_WAY_OUT = "or pass rank= and world_size="
 
 
 def resolve_rank(rank: int | None, world_size: int | None) -> Rank:
     if world_size == 1 and rank is None:
         rank = 0
     if rank is None or world_size is None:
-        launched = _from_environment()
+        launched = _launched()
         if launched is None and world_size is not None:
             raise ConfigError(f"world_size is {world_size} but no launcher gave a rank; pass rank= as well")
         launched = launched or Rank()
@@ -26,14 +27,57 @@ def resolve_rank(rank: int | None, world_size: int | None) -> Rank:
     return found
 
 
-def _from_environment() -> Rank | None:
-    for names in _LAUNCHERS:
-        if all(os.environ.get(name) for name in names):
-            try:
-                return Rank(*(int(os.environ[name]) for name in names))
-            except ValueError:
-                raise ConfigError(
-                    f"the environment variables {' and '.join(names)} must be whole numbers; "
-                    "correct them, or pass rank= and world_size="
-                ) from None
+def local_rank() -> int | None:
+    """This process's number on its own machine."""
+    found = _variables("LOCAL_RANK") or _variables("SLURM_LOCALID", "SLURM_STEP_NUM_TASKS")
+    return found[0] if found else None
+
+
+def _launched() -> Rank | None:
+    """A running framework knows best. SLURM comes last, because it often only starts the others."""
+    found = (
+        _from_frameworks()
+        or _variables("RANK", "WORLD_SIZE")
+        or _from_tf_config()
+        # SLURM_NTASKS is also set in a batch script, which is one process; SLURM_STEP_NUM_TASKS only under srun.
+        or _variables("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+    )
+    return Rank(*found) if found else None
+
+
+def _from_frameworks() -> tuple[int, int] | None:
+    jax, torch = sys.modules.get("jax"), sys.modules.get("torch.distributed")
+    if jax and jax.distributed.is_initialized():
+        return jax.process_index(), jax.process_count()
+    if torch and torch.is_available() and torch.is_initialized():
+        return torch.get_rank(), torch.get_world_size()
     return None
+
+
+def _variables(*names: str) -> tuple[int, ...] | None:
+    if not all(os.environ.get(name) for name in names):
+        return None
+    try:
+        return tuple(int(os.environ[name]) for name in names)
+    except ValueError:
+        raise ConfigError(
+            f"the environment's {' and '.join(names)} must be whole numbers; correct that, {_WAY_OUT}"
+        ) from None
+
+
+def _from_tf_config() -> tuple[int, int] | None:
+    """The chief and then the workers, as TensorFlow numbers its input pipelines."""
+    try:
+        config = json.loads(os.environ.get("TF_CONFIG", "").strip() or "{}")
+        cluster, task = config.get("cluster"), config.get("task")
+        if not cluster or not task:
+            return None
+        chiefs = len(cluster.get("chief", ()))
+        first = {"chief": 0, "worker": chiefs}.get(task["type"])
+        if first is None:  # An evaluator sees all the data.
+            return 0, 1
+        return first + int(task.get("index", 0)), chiefs + len(cluster.get("worker", ()))
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise ConfigError(
+            f"the environment's TF_CONFIG is not JSON with a `cluster` and a `task`; correct it, {_WAY_OUT}"
+        ) from None

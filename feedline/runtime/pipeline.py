@@ -4,6 +4,7 @@ import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from feedline.config.schema import PipelineSettings
 from feedline.errors import ConfigError, warn
 from feedline.feed import Batch
 from feedline.plan.state import decode_state, encode_state
@@ -16,8 +17,9 @@ class Pipeline(BatchSource):
 
     _stream: EpochStream
 
-    def __init__(self, stream: EpochStream, identity: Mapping[str, Any]) -> None:
-        self._stream, self._identity = stream, identity
+    def __init__(self, stream: EpochStream, settings: PipelineSettings, identity: Mapping[str, Any]) -> None:
+        super().__init__(stream, settings)
+        self._identity = identity
 
     def __len__(self) -> int:
         """Steps in a whole epoch: the same in every epoch and on every rank."""
@@ -25,30 +27,19 @@ class Pipeline(BatchSource):
 
     def __iter__(self) -> Iterator[Batch]:
         """The train split goes on from its position to the end of the epoch. Other splits start again."""
-        stream = self._stream
-        loop = stream.next_loop()
-        try:
-            if not stream.resumable:
-                yield from map(stream.take, loop)
-                return
-            while (step := stream.position) // stream.steps == loop.start // stream.steps:
-                batch = stream.take(step)
-                stream.position, stream.read_ahead = step + 1, False
-                yield batch
-        finally:
-            stream.meters.pause()
+        return self._stream.loop()
 
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
         """The position, as a few JSON values. It counts consumed batches, never prefetched ones.
 
-        tf.data reads ahead unseen, so after `as_tf` pass `step`: the steps trained since the very start, through all
-        epochs and restarts, as in `int(model.optimizer.iterations)` without gradient accumulation.
+        tf.data and Keras's `fit` read ahead unseen, so with them pass `step`: the steps trained since the very start,
+        through all epochs and restarts. `feedline.callbacks.Checkpoint` does that for you.
         """
         stream = self._stream
         if step is None and stream.read_ahead:
             warn(
-                "as_tf() moves the position only at the end of an epoch, so this state is from the start of its loop. "
-                "Call state_dict(step=n) with the number of steps trained."
+                "tf.data and fit() move the position only at the end of an epoch, so this state is from the start of "
+                "their loop. Call state_dict(step=n) with the number of steps trained."
             )
         position = stream.position if step is None else operator.index(step)
         if position < 0:

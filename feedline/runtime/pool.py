@@ -5,7 +5,7 @@ import math
 import mmap
 import weakref
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,20 @@ from feedline.errors import SetupError
 from feedline.feed import ArraySpec
 from feedline.wording import byte_size
 
+Memory = mmap.mmap | memoryview
+
 _HUGE_PAGE = 2 << 20
+
+
+def new_memory(size: int) -> Memory:
+    try:
+        buffer = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError):
+        raise SetupError(f"there is no memory for a batch of {byte_size(size)}. Make the batch smaller.") from None
+    if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # Kernels built without huge pages refuse the advice.
+            buffer.madvise(mmap.MADV_HUGEPAGE)
+    return buffer
 
 
 class BufferPool:
@@ -24,22 +37,23 @@ class BufferPool:
     With none free the pool grows instead of blocking, since the user may keep any number of batches.
     """
 
-    def __init__(self, sizes: Iterable[int], most_free: int) -> None:
+    def __init__(self, sizes: Iterable[int], most_free: int, new: Callable[[int], Memory] = new_memory) -> None:
         """`sizes` has the most bytes that each array of a batch takes, and `most_free` counts batches."""
+        self._new = new
         rounded = Counter(-(-size // _HUGE_PAGE) * _HUGE_PAGE if size >= _HUGE_PAGE else size for size in sizes)
-        self._free = {size: deque[mmap.mmap](maxlen=most_free * rounded[size]) for size in sorted(rounded)}
-        self._lent: dict[int, tuple[weakref.ref[Any], mmap.mmap]] = {}
+        self._free = {size: deque[Memory](maxlen=most_free * rounded[size]) for size in sorted(rounded)}
+        self._lent: dict[int, tuple[weakref.ref[Any], Memory]] = {}
         self._returned = deque[weakref.ref[Any]]()
 
     def allocate(self, spec: ArraySpec) -> NDArray[Any]:
-        """An uninitialised, writable, page-aligned array."""
+        """An uninitialised, writable, aligned array."""
         count = math.prod(spec.shape)
         size = next(size for size in self._free if size >= count * spec.dtype.itemsize)
         self._take_back()
         try:
             buffer = self._free[size].pop()
         except IndexError:
-            buffer = _new_buffer(size)
+            buffer = self._new(size)
         # Every view of this array has it as its base, because its own base is not an array.
         lease = np.frombuffer(buffer, spec.dtype, count)
         # The callback must run no Python code, or a Ctrl-C that came during the step would be raised in it, and lost.
@@ -58,14 +72,3 @@ class BufferPool:
             while self._returned:
                 _, buffer = self._lent.pop(id(self._returned.popleft()))
                 self._free[len(buffer)].append(buffer)
-
-
-def _new_buffer(size: int) -> mmap.mmap:
-    try:
-        buffer = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    except (OSError, OverflowError):
-        raise SetupError(f"there is no memory for a batch of {byte_size(size)}. Make the batch smaller.") from None
-    if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):  # Kernels built without huge pages refuse the advice.
-            buffer.madvise(mmap.MADV_HUGEPAGE)
-    return buffer

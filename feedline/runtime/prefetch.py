@@ -6,12 +6,14 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 from feedline.errors import ConfigError
-from feedline.feed import Batch, EnterStage
+from feedline.feed import EnterStage
 from feedline.metrics.meters import Meters
 
-HOST_QUEUE = "host"
+Batch = dict[str, Any]
+
 _STOP_SECONDS = 5.0
 
 _running: "weakref.WeakSet[Prefetcher]" = weakref.WeakSet()
@@ -20,7 +22,18 @@ _running: "weakref.WeakSet[Prefetcher]" = weakref.WeakSet()
 class Prefetcher:
     """`make(step)` is pure, so any thread may make any step, and a jump to another step needs no handshake."""
 
-    def __init__(self, make: Callable[[int, EnterStage], Batch], capacity: int, threads: int, meters: Meters) -> None:
+    def __init__(
+        self,
+        make: Callable[[int, EnterStage], Batch],
+        name: str,
+        capacity: int,
+        threads: int,
+        meters: Meters,
+        *,
+        last: bool,
+    ) -> None:
+        """Only the `last` queue counts steps and waiting, since another queue takes from the others."""
+        self._name, self._last = name, last
         self._make, self._capacity, self._thread_count, self._meters = make, capacity, threads, meters
         self._stopped = False
         self._reset()
@@ -38,7 +51,8 @@ class Prefetcher:
 
     def take(self, step: int) -> Batch:
         with self._one_consumer, self._batch_ready:
-            self._meters.requested()
+            if self._last:
+                self._meters.requested()
             if step != self.head:
                 self._jump(step)
             if step not in self._ready:
@@ -49,10 +63,15 @@ class Prefetcher:
                 raise result
             self.head += 1
             self._claim_limit += 1
-            self._meters.delivered()
+            if self._last:
+                self._meters.delivered()
             self._report_depth()
             self._room.notify()
             return result
+
+    def rest(self) -> None:
+        with self._one_consumer, self._room:
+            self._jump(self.head)
 
     def stop(self) -> None:
         with self._room:
@@ -67,7 +86,7 @@ class Prefetcher:
             thread.join(max(deadline - time.monotonic(), 0))
 
     def _wait_for(self, step: int) -> None:
-        self._meters.set_waiting(True)
+        self._set_waiting(True)
         try:
             while len(self._threads) < self._thread_count and not self._stopped:
                 thread = threading.Thread(target=self._work, name="feedline-prefetch", daemon=True)
@@ -78,10 +97,14 @@ class Prefetcher:
                 self._room.notify_all()
             while step not in self._ready:
                 if self._stopped:
-                    raise ConfigError("the pipeline is closed; make another with builder.pipeline()")
+                    raise closed_error()
                 self._batch_ready.wait()
         finally:
-            self._meters.set_waiting(False)
+            self._set_waiting(False)
+
+    def _set_waiting(self, waiting: bool) -> None:
+        if self._last:
+            self._meters.set_waiting(waiting)
 
     def _jump(self, step: int) -> None:
         self._ready.clear()
@@ -94,7 +117,7 @@ class Prefetcher:
         depth = 0
         while self.head + depth in self._ready:
             depth += 1
-        self._meters.set_depth(HOST_QUEUE, depth)
+        self._meters.set_depth(self._name, depth)
 
     def _work(self) -> None:
         timer = self._meters.stage_timer()
@@ -123,6 +146,10 @@ class Prefetcher:
             step, self._unclaimed = self._unclaimed, self._unclaimed + 1
             self._claims[step] = owner
             return step
+
+
+def closed_error() -> ConfigError:
+    return ConfigError("the pipeline is closed; make another with builder.pipeline()")
 
 
 @atexit.register

@@ -1,29 +1,71 @@
 """What a pipeline and a replay have in common: backends, meters and closing."""
 
+from collections.abc import Iterator
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Literal, Self
 
-from feedline.errors import require_extra
+from feedline.backends import carriers
+from feedline.backends.selection import Layout, Selection
+from feedline.config.schema import PipelineSettings
+from feedline.errors import require_extra, require_keras
 from feedline.metrics.stats import Stats
+from feedline.runtime.carrier import Carrier, Tensors
 from feedline.runtime.stream import Stream
 
-if TYPE_CHECKING:
-    from feedline.backends.tensorflow import Selection
+
+class DeviceBatches:
+    """Loops as its pipeline or replay does, and moves the same position."""
+
+    def __init__(self, stream: Stream, carrier: Carrier) -> None:
+        self._stream, self._carrier = stream, carrier
+        stream.lane(carrier)
+
+    def __len__(self) -> int:
+        return self._stream.loop_length
+
+    def __iter__(self) -> Iterator[Tensors]:
+        return self._stream.loop(self._carrier)
 
 
 class BatchSource:
-    _stream: Stream
+    """Each `device` defaults to `pipeline.device`. It is `gpu`, `gpu:1`, `cpu`, `auto`, or the framework's own kind."""
 
-    def as_tf(self, *, x: "Selection | None" = None, y: "Selection | None" = None) -> Any:
+    def __init__(self, stream: Stream, settings: PipelineSettings) -> None:
+        self._stream, self._settings = stream, settings
+
+    def as_tf(
+        self, device: Any = None, *, x: Selection | None = None, y: Selection | None = None, in_graph: bool = False
+    ) -> Any:
         """One loop as a `tf.data.Dataset` of the same dicts; iterate it again for the next.
 
-        With `x` and `y` it gives `(x, y, weight)` for Keras, and with `x` alone `(x,)`. Each is a key of the batch, a
-        list of keys, or a dict from the model's input names to keys.
+        With a `device` it is prefetched there, and with a `tf.distribute.Strategy` to its replicas. With `x` and `y` it
+        gives `(x, y, weight)` for Keras, and with `x` alone `(x,)`. Each is a key of the batch, a list of keys, or a
+        dict from the model's input names to keys. `in_graph` reads TFRecord shards with no Python, in another order.
         """
         require_extra("tensorflow", "tensorflow", "as_tf()")
+        from feedline.backends import tf_devices
         from feedline.backends.tensorflow import to_dataset
 
-        return to_dataset(self._stream, x, y)
+        return to_dataset(self._stream, self._layout(x, y), tf_devices.resolve(self._device(device)), in_graph=in_graph)
+
+    def as_torch(self, device: Any = None) -> DeviceBatches:
+        """The same dicts as torch tensors, some batches ahead on `device`, else on torch's default one."""
+        return DeviceBatches(self._stream, carriers.for_framework("torch", self._stream, self._device(device)))
+
+    def as_jax(self, device: Any = None) -> DeviceBatches:
+        """The same dicts as JAX arrays, some batches ahead on `device` or a `NamedSharding`, else on JAX's default."""
+        return DeviceBatches(self._stream, carriers.for_framework("jax", self._stream, self._device(device)))
+
+    def as_dali(self, device: Any = None, *, to: Literal["tf", "torch", "jax", "numpy"] | None = None) -> DeviceBatches:
+        """The same dicts through DALI, on a GPU if there is one. `to` turns its tensors into a framework's.."""
+        return DeviceBatches(self._stream, carriers.for_dali(self._stream, self._device(device), to))
+
+    def as_keras(self, device: Any = None, *, x: Selection | None = None, y: Selection | None = None) -> Any:
+        """For `fit`, `evaluate` or a loop on any Keras backend, through `pipeline.backend`. `x` and `y` are as_tf's."""
+        require_keras("as_keras()")
+        from feedline.backends.keras import KerasBatches
+
+        return KerasBatches(self._stream, self._layout(x, y), self._settings.backend, self._device(device))
 
     def stats(self) -> Stats:
         """Queue depth, wait and time per stage. Print it, or call `.to_dict()`. Safe from any thread."""
@@ -42,3 +84,9 @@ class BatchSource:
         original = self._stream.failure
         if error is not None and original is not None and error is not original and str(original) in str(error):
             raise original from None
+
+    def _device(self, given: Any) -> Any:
+        return self._settings.device if given is None else given
+
+    def _layout(self, x: Selection | None, y: Selection | None) -> Layout:
+        return Layout(list(self._stream.specs[0]), x, y)

@@ -1,48 +1,89 @@
 """Prefetched, metered batches, as the backends see them."""
 
-import math
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Hashable, Iterator
 
-from feedline.feed import Allocate, ArraySpec, Batch, EnterStage
+from feedline.errors import ConfigError
+from feedline.feed import ArraySpec, GraphSource, Work
 from feedline.metrics.meters import Meters
-from feedline.runtime.pool import BufferPool
-from feedline.runtime.prefetch import HOST_QUEUE, Prefetcher
-
-# Beyond the queue: the batch in use, the one before it, and a few that a framework frees late.
-_BUFFERS_IN_USE = 4
-
-Make = Callable[[int, Allocate, EnterStage], Batch]
-"""The batch of a step. It must not refer to the stream, or the threads would keep that alive."""
+from feedline.metrics.stats import DEVICE_QUEUE, HOST_QUEUE
+from feedline.plan.plan import Rank
+from feedline.runtime.carrier import Carrier, Tensors
+from feedline.runtime.lane import Depths, Lane, Supply
+from feedline.runtime.prefetch import closed_error
 
 
 class Stream(ABC):
+    """Has a lane for each destination that it has been asked for. All but the latest rest."""
+
     steps: int | None = None
     """In a whole loop, if that is fixed."""
+    position = 0
+    """The step that the next loop of a resumable stream starts at."""
 
-    def __init__(self, make: Make, specs: list[dict[str, ArraySpec]], *, prefetch: int, threads: int) -> None:
-        self.specs = specs
+    def __init__(self, specs: list[dict[str, ArraySpec]], depths: Depths, rank: Rank) -> None:
+        self.specs, self.depths, self.rank = specs, depths, rank
         self.failure: Exception | None = None
         """The last error that a backend could only pass on as text."""
-        sizes = (max(math.prod(each[key].shape) * each[key].dtype.itemsize for each in specs) for key in specs[0])
-        self._pool = pool = BufferPool(sizes, prefetch + _BUFFERS_IN_USE)
-        self.meters = Meters({HOST_QUEUE: prefetch})
-        self._prefetcher = Prefetcher(
-            lambda step, enter: make(step, pool.allocate, enter), prefetch, threads, self.meters
-        )
-        weakref.finalize(self, self._prefetcher.stop)
+        self.reached = 0
+        """The step after the one last taken."""
+        self.meters = Meters({HOST_QUEUE: depths.host})
+        self._lanes: dict[Hashable, Lane] = {}
+        self._current: tuple[Lane | None, bool] = (None, False)
+        self._closed = False
+        weakref.finalize(self, _stop, self._lanes)
+
+    @abstractmethod
+    def supply(self, work: Work) -> Supply:
+        """How to make batches for a carrier that takes over so much of the work."""
+
+    @abstractmethod
+    def loop(self, carrier: Carrier | None = None) -> Iterator[Tensors]:
+        """One loop, for a consumer that uses each batch as it takes it."""
 
     @abstractmethod
     def next_loop(self) -> range:
         """The steps of a loop that starts now."""
 
     @abstractmethod
-    def hand_over(self, step: int, loop_start: int) -> Batch:
-        """A batch for a backend, which may be reading ahead of the trainer."""
+    def hand_over(self, step: int, loop_start: int, carrier: Carrier | None = None, hidden: bool = False) -> Tensors:
+        """A batch for a framework that may be reading ahead of the trainer, if `hidden` into a queue on a device."""
+
+    @property
+    def loop_length(self) -> int:
+        return self.steps or len(self.next_loop())
+
+    def graph_source(self) -> GraphSource:
+        raise ConfigError("a replay changes as it is filled, so it cannot run in a graph. Leave in_graph out.")
+
+    def lane(self, carrier: Carrier | None) -> Lane:
+        destination = carrier.destination if carrier else None
+        if destination not in self._lanes:
+            if self._closed:
+                raise closed_error()
+            supply = self.supply(carrier.work if carrier else Work.NONE)
+            self._lanes.setdefault(destination, Lane(supply, carrier, self.depths, self.meters))
+        return self._lanes[destination]
 
     def close(self) -> None:
+        self._closed = True
         self.meters.pause()
-        self._prefetcher.stop()
-        self._prefetcher.join()
-        self._pool.release()
+        for lane in list(self._lanes.values()):
+            lane.close()
+
+    def _take(self, step: int, carrier: Carrier | None, hidden: bool = False) -> Tensors:
+        lane = self.lane(carrier)
+        if (lane, hidden) != self._current:
+            previous, self._current = self._current[0], (lane, hidden)
+            if previous and previous is not lane:
+                previous.rest()
+            self.meters.set_queues(lane.capacities, {DEVICE_QUEUE: self.depths.device} if hidden else {})
+        batch = lane.take(step)
+        self.reached = step + 1
+        return batch
+
+
+def _stop(lanes: dict[Hashable, Lane]) -> None:
+    for lane in list(lanes.values()):
+        lane.stop()

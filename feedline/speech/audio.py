@@ -77,7 +77,7 @@ def read_recording(path: Path) -> Recording:
     return Recording(frames, sound.samplerate, sound.format == "FLAC" and not start and sound.frames == len(frames))
 
 
-def decode_stored_flac(data: NDArray[np.uint8], samples: int, shard: Path) -> Samples:
+def decode_stored_flac(data: NDArray[np.uint8], samples: int, shard: Path) -> NDArray[np.int16]:
     try:
         with _ForwardOnly(io.BytesIO(data.data)) as sound:
             pcm = sound.read(samples, dtype="int16")
@@ -85,7 +85,7 @@ def decode_stored_flac(data: NDArray[np.uint8], samples: int, shard: Path) -> Sa
         pcm = None
     if pcm is None or pcm.shape != (samples,):
         raise BadFile(shard, "is damaged: stored FLAC does not decode. `feedline verify` lists all damaged shards.")
-    return to_float(pcm)
+    return np.asarray(pcm, np.int16)
 
 
 def to_float(samples: NDArray[Any]) -> Samples:

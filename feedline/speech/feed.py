@@ -9,10 +9,11 @@ from feedline.compiled.floats import for_kernel
 from feedline.config.schema import PipelineSettings
 from feedline.config.splits import TRAIN
 from feedline.errors import ConfigError, warn
-from feedline.feed import Allocate, ArraySpec, Batch, EnterStage
+from feedline.feed import Allocate, ArraySpec, Batch, Deferred, EnterStage, GraphSource, Work
 from feedline.plan.buckets import BatchLimit
 from feedline.plan.plan import Draw, Order, Plan, Rank
 from feedline.speech import kernels
+from feedline.speech.deferred import defer_speech
 from feedline.speech.mel import MelTransform
 from feedline.speech.stored import StoredSpeech
 from feedline.store.reader import Store
@@ -25,10 +26,10 @@ _TOO_SHORT = "too short for CTC to align their text"
 
 class SpeechFeed:
     def __init__(self, speech: StoredSpeech, settings: PipelineSettings, split: str, rank: Rank) -> None:
-        self._speech, self._store = speech, speech.store
+        self.speech, self._store = speech, speech.store
         _refuse_volume_keys(settings, self._store)
-        self._waveform = settings.output == "audio"
-        if self._waveform and speech.stored_as == "logmel":
+        self.waveform = settings.output == "audio"
+        if self.waveform and speech.stored_as == "logmel":
             raise ConfigError(
                 f"{self._store.folder} stores log-mels, so `pipeline.output: audio` has no waveform to give. "
                 "Preprocess with `store: pcm` or `store: flac`."
@@ -37,29 +38,29 @@ class SpeechFeed:
         self._left_out: dict[str, int] = {}
         self.plan = self._make_plan(settings, split, rank, features.sample_rate / features.hop)
 
-        self._key, self._length_key = ("audio", "audio_lengths") if self._waveform else ("features", "feature_lengths")
-        self._lengths = index.numbers("samples" if self._waveform else "frames")
-        self._tokens = index.ragged("tokens") if speech.transcribed else None
-        self.specs = self._make_specs(() if self._waveform else (features.mels,), np.dtype(settings.dtype))
+        self.key, self.length_key = ("audio", "audio_lengths") if self.waveform else ("features", "feature_lengths")
+        self._lengths = index.numbers("samples" if self.waveform else "frames")
+        self.tokens = index.ragged("tokens") if speech.transcribed else None
+        self.specs = self._make_specs(() if self.waveform else (features.mels,), np.dtype(settings.dtype))
 
-        self._places = index.places(speech.array)
+        self.places = index.places(speech.array)
         self._transform = MelTransform(features)
-        self._augments = [step.spec_augment for step in settings.augment if step.spec_augment and split == TRAIN]
+        self.augments = [step.spec_augment for step in settings.augment if step.spec_augment and split == TRAIN]
         mean, std = speech.statistics()
         normalize = settings.normalize == "corpus"
-        self._mean = mean if normalize else _NOTHING
-        self._scale = np.reciprocal(std) if normalize else _NOTHING
-        self._as_stored = speech.stored_as == "logmel" and settings.dtype == "float16" and not normalize
-        self.only_copies = self._as_stored and not self._augments
+        self.mean = mean if normalize else _NOTHING
+        self.scale = np.reciprocal(std) if normalize else _NOTHING
+        self.as_stored = speech.stored_as == "logmel" and settings.dtype == "float16" and not normalize
+        self.only_copies = self.as_stored and not self.augments
         # A mask holds the corpus mean, which normalisation turns into zero.
-        self._mask_fill = for_kernel((np.zeros_like(mean) if normalize else mean).astype(settings.dtype))
+        self.mask_fill = (np.zeros_like(mean) if normalize else mean).astype(settings.dtype)
 
     def _make_plan(self, settings: PipelineSettings, split: str, rank: Rank, frames_per_second: float) -> Plan:
         rows = self._store.rows_of(split)
         order = Order()
         if split == TRAIN:
             order = Order(settings.seed, settings.shuffle, settings.shortest_first)
-            if self._speech.transcribed:
+            if self.speech.transcribed:
                 rows = self._alignable(rows, settings.ctc_stride)
         frames = self._store.index.numbers("frames")[rows]
         seconds = settings.batch.seconds
@@ -91,13 +92,13 @@ class SpeechFeed:
     def _make_specs(self, frame_shape: tuple[int, ...], dtype: np.dtype[Any]) -> list[dict[str, ArraySpec]]:
         specs = [
             {
-                self._key: ArraySpec((bucket.rows, length, *frame_shape), dtype),
-                self._length_key: ArraySpec((bucket.rows,), _INT32),
+                self.key: ArraySpec((bucket.rows, length, *frame_shape), dtype),
+                self.length_key: ArraySpec((bucket.rows,), _INT32),
             }
             for bucket, length in zip(self.plan.buckets, self.plan.widest(self._lengths), strict=True)
         ]
-        if self._tokens:
-            widths = self.plan.widest(np.diff(self._tokens.bounds))
+        if self.tokens:
+            widths = self.plan.widest(np.diff(self.tokens.bounds))
             for spec, bucket, width in zip(specs, self.plan.buckets, widths, strict=True):
                 spec["tokens"] = ArraySpec((bucket.rows, width), _INT32)
                 spec["token_lengths"] = ArraySpec((bucket.rows,), _INT32)
@@ -106,43 +107,63 @@ class SpeechFeed:
     def describe(self) -> dict[str, Any]:
         return self.plan.describe() | {"left_out": self._left_out}
 
-    def compile(self, allocate: Allocate) -> None:
-        draw = self.plan.draw(self.plan.steps)  # The second epoch, since the first may be sorted, not shuffled.
-        self.assemble(draw._replace(rows=np.full_like(draw.rows, -1)), allocate, lambda stage: None)
-        if self._speech.stored_as != "logmel" and not self._waveform:
+    def compile(self) -> None:
+        if self.speech.stored_as != "logmel" and not self.waveform:
             self._transform(np.zeros(1, np.float32))
 
     def assemble(self, draw: Draw, allocate: Allocate, enter: EnterStage) -> Batch:
-        specs = self.specs[draw.bucket]
         enter("read")
-        sound = allocate(specs[self._key])
-        lengths = kernels.gather_lengths(self._lengths, draw.rows)
-        batch: Batch = {self._key: sound, self._length_key: lengths}
-        if self._tokens:
-            width = specs["tokens"].shape[1]
-            batch["tokens"], batch["token_lengths"] = kernels.gather_tokens(self._tokens, draw.rows, width)
-
+        sound = allocate(self.specs[draw.bucket][self.key])
+        batch = {self.key: sound, **self.small_arrays(draw)}
         raw = for_kernel(sound)
-        if self._speech.stored_as == ("pcm" if self._waveform else "logmel"):
+        if self.speech.stored_as == ("pcm" if self.waveform else "logmel"):
             self._gather(draw.rows, raw.reshape(len(raw), -1))
         else:
             self._compute(draw.rows, raw.reshape(len(raw), -1), enter)
-
-        for number, step in enumerate(self._augments):
+        if self.augments:
             enter("augment")
-            masks = (step.frequency_masks, step.frequency_width, step.time_masks, step.time_width)
-            key = (self.plan.order.seed, draw.epoch, number)
-            kernels.spec_augment(raw, draw.rows, lengths, self._mask_fill, masks, step.time_share, key)
+            self.mask(raw, draw, batch[self.length_key], for_kernel(self.mask_fill))
         return batch
+
+    def defer(self, work: Work) -> Deferred | None:
+        return defer_speech(self, work)
+
+    def graph_source(self) -> GraphSource:
+        from feedline.speech.graph import SpeechGraph
+
+        return SpeechGraph(self)
+
+    def small_arrays(self, draw: Draw) -> Batch:
+        batch: Batch = {self.length_key: kernels.gather_lengths(self._lengths, draw.rows)}
+        if self.tokens:
+            width = self.specs[draw.bucket]["tokens"].shape[1]
+            batch["tokens"], batch["token_lengths"] = kernels.gather_tokens(self.tokens, draw.rows, width)
+        return batch
+
+    def mask(
+        self,
+        features: NDArray[Any],
+        draw: Draw,
+        lengths: NDArray[np.int32],
+        fill: NDArray[Any],
+        *,
+        bands: bool = True,
+        spans: bool = True,
+    ) -> None:
+        """SpecAugment. Leaving out the bands does not move the spans, nor the other way round."""
+        for number, step in enumerate(self.augments):
+            masks = (step.frequency_masks * bands, step.frequency_width, step.time_masks * spans, step.time_width)
+            key = (self.plan.order.seed, draw.epoch, number)
+            kernels.spec_augment(features, draw.rows, lengths, fill, masks, step.time_share, key)
 
     def _gather(self, rows: NDArray[np.int64], out: NDArray[Any]) -> None:
         """The shards already hold what the batch needs: one compiled call."""
         files = self._store.files
-        if self._as_stored:
-            failed = kernels.gather_as_stored(files, self._places, rows, out)
+        if self.as_stored:
+            failed = kernels.gather_as_stored(files, self.places, rows, out)
         else:
-            like = np.empty(0, np.int16 if self._waveform else np.uint16)
-            failed = kernels.gather_converted(files, self._places, rows, like, self._mean, self._scale, out)
+            like = np.empty(0, np.int16 if self.waveform else np.uint16)
+            failed = kernels.gather_converted(files, self.places, rows, like, self.mean, self.scale, out)
         self._store.check_read(failed)
 
     def _compute(self, rows: NDArray[np.int64], out: NDArray[Any], enter: EnterStage) -> None:
@@ -150,13 +171,13 @@ class SpeechFeed:
             values = _NOTHING
             if row >= 0:
                 enter("read")
-                stored = self._store.read(self._speech.array, row)
+                stored = self._store.read(self.speech.array, row)
                 enter("decode")
-                values = self._speech.decode(stored, row)
-                if not self._waveform:
+                values = self.speech.decode(stored, row)
+                if not self.waveform:
                     enter("features")
                     values = self._transform(values).reshape(-1)
-            kernels.place(values, self._mean, self._scale, target)
+            kernels.place(values, self.mean, self.scale, target)
 
 
 def _refuse_volume_keys(settings: PipelineSettings, store: Store) -> None:

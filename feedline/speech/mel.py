@@ -26,8 +26,7 @@ def frame_count(samples: int, hop: int) -> int:
 class MelTransform:
     def __init__(self, settings: FeatureSettings) -> None:
         self._hop, self._fft_size, self._mels = settings.hop, settings.fft_size, settings.mels
-        self._window = (0.5 - 0.5 * np.cos(2 * np.pi * np.arange(settings.window) / settings.window)).astype(np.float32)
-        self._filters = _mel_filters(settings)
+        self._window, self._filters = hann_window(settings), mel_filters(settings)
         used = self._filters > 0
         if not used.any(axis=1).all():
             raise ConfigError(
@@ -49,7 +48,12 @@ class MelTransform:
         return np.log(features, out=features)
 
 
-def _mel_filters(settings: FeatureSettings) -> Floats:
+def hann_window(settings: FeatureSettings) -> Floats:
+    """Frame t starts at the sample `t * hop - (window + 1) // 2`."""
+    return np.array(0.5 - 0.5 * np.cos(2 * np.pi * np.arange(settings.window) / settings.window), np.float32)
+
+
+def mel_filters(settings: FeatureSettings) -> Floats:
     """Triangles of equal area, [mels, frequencies]."""
     hz = np.array([settings.min_hz, settings.top_hz])
     above = _KNEE_MEL + np.log(np.maximum(hz, _KNEE_HZ) / _KNEE_HZ) * _MELS_PER_LOG

@@ -46,6 +46,9 @@ class StoredSpeech:
         return Vocabulary(**self.store.manifest.fitted["vocabulary"])
 
     def decode(self, stored: NDArray[Any], row: int) -> Samples:
+        return to_float(self.pcm(stored, row))
+
+    def pcm(self, stored: NDArray[Any], row: int) -> NDArray[np.int16]:
         if self.stored_as == "flac":
             return decode_stored_flac(stored, self.store.index.value("samples", row), self.store.shard_path(row))
-        return to_float(stored)
+        return stored

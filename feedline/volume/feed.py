@@ -1,5 +1,6 @@
 """Plans and assembles batches of patches, or of whole volumes."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,11 @@ from feedline.compiled.floats import HALF_MAX, for_kernel
 from feedline.config.schema import PipelineSettings
 from feedline.config.splits import TRAIN
 from feedline.errors import ConfigError, warn
-from feedline.feed import Allocate, ArraySpec, Batch, EnterStage
+from feedline.feed import Allocate, ArraySpec, Batch, Deferred, EnterStage, GraphSource, Work
 from feedline.plan.buckets import BatchLimit
 from feedline.plan.order import AUGMENT, uniforms
 from feedline.plan.plan import Draw, Order, Plan, Rank
-from feedline.volume import augment
+from feedline.volume import augment, deferred
 from feedline.volume.patches import Conversion, Tone, cut_images, cut_labels
 from feedline.volume.sampling import Grid, Random, Sampler
 from feedline.volume.stored import Rows, StoredVolumes
@@ -46,6 +47,7 @@ class VolumeFeed:
         elif retoned:
             self._deviation = volumes.statistics(channels)[1]
         halves = (volumes.dtype == np.float16, dtype == np.float16)
+        self._retoned = retoned
         self._conversion = Conversion(
             for_kernel(np.empty(0, volumes.dtype)), *halves, as_stored=dtype == volumes.dtype and not retoned
         )
@@ -79,12 +81,33 @@ class VolumeFeed:
         image = list(self.specs[0]["image"].shape)
         return {"patches": facts["examples"], "steps": facts["steps"], "padding": facts["padding"], "image": image}
 
-    def compile(self, allocate: Allocate) -> None:
-        draw = self.plan.draw(0)
-        self.assemble(draw._replace(rows=np.full_like(draw.rows, -1)), allocate, lambda stage: None)
+    def compile(self) -> None:
+        """Filler rows reach every kernel."""
 
     def assemble(self, draw: Draw, allocate: Allocate, enter: EnterStage) -> Batch:
-        volumes, files, specs = self._volumes, self._store.files, self.specs[0]
+        return self._assemble(self.specs[0], self._conversion, draw, allocate, enter)
+
+    def defer(self, work: Work) -> Deferred | None:
+        image, stored = self.specs[0]["image"], self._volumes.dtype
+        # Interpolation and noise make new values of each voxel, and the host has the kernels for them.
+        resampled = any(name in ("affine", "gaussian_noise") for name, _ in self._steps)
+        if resampled or self._conversion.as_stored or stored.itemsize > image.dtype.itemsize:
+            return None
+        specs = self.specs[0] | {"image": image._replace(dtype=stored)}
+        conversion = self._conversion._replace(to_half=self._conversion.from_half, as_stored=True)
+        assemble = functools.partial(self._assemble, specs, conversion)
+        return Deferred([specs], assemble, deferred.finish(image.dtype, retoned=self._retoned))
+
+    def graph_source(self) -> GraphSource:
+        from feedline.volume.graph import VolumeGraph
+
+        steps = [name for name, _ in self._steps]
+        return VolumeGraph(self._volumes, self.plan, self._sampler, self.specs[0], self._tone, steps)
+
+    def _assemble(
+        self, specs: dict[str, ArraySpec], conversion: Conversion, draw: Draw, allocate: Allocate, enter: EnterStage
+    ) -> Batch:
+        volumes, files = self._volumes, self._store.files
         rows, corners = self._sampler.locate(draw.rows, draw.epoch)
         matrices, tone = self._augmented(draw, rows, corners)
         batch: Batch = {
@@ -96,13 +119,15 @@ class VolumeFeed:
         }
         if "landmarks" in specs:
             points, present = volumes.landmarks(rows, specs["landmarks"].shape[1])
-            points = (points - matrices[:, None, :3, 3]) @ np.linalg.inv(matrices[:, :3, :3]).mT
+            points = (points - matrices[:, None, :3, 3]) @ np.linalg.inv(matrices[:, :3, :3]).swapaxes(1, 2)
             batch["landmarks"] = np.where(present[:, :, None], points, 0).astype(_FLOAT32)
             batch["landmark_mask"] = present
+        if conversion.as_stored and self._retoned:
+            batch |= deferred.toning(matrices, batch["volume_shape"], self._size, tone)
 
         enter("warp" if any(name == "affine" for name, _ in self._steps) else "read")
         image = for_kernel(batch["image"])
-        self._store.check_read(cut_images(files, volumes.images, rows, matrices, tone, self._conversion, image))
+        self._store.check_read(cut_images(files, volumes.images, rows, matrices, tone, conversion, image))
         if "label" in specs:
             batch["label"] = allocate(specs["label"])
             self._store.check_read(cut_labels(files, volumes.labels, rows, matrices, batch["label"]))

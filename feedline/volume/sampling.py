@@ -13,6 +13,8 @@ from feedline.volume.stored import Rows, StoredVolumes
 class Sampler(Protocol):
     count: int
     """Patches in an epoch."""
+    rows: Rows
+    """The volumes that they come from, in order."""
 
     def locate(self, numbers: Rows, epoch: int) -> tuple[Rows, Rows]:
         """The dataset row and the corner of each patch. The number -1 gives the row -1."""
@@ -22,7 +24,7 @@ class Grid:
     """The fewest evenly spaced patches that cover each volume with at least this overlap."""
 
     def __init__(self, volumes: StoredVolumes, rows: Rows, size: Rows, overlap: float) -> None:
-        self._rows = rows
+        self.rows = rows
         self._slack = np.maximum(volumes.shapes[rows, :3] - size, 0)
         self._counts = -(-self._slack // np.maximum(size - np.ceil(size * overlap - 1e-9).astype(np.int64), 1)) + 1
         self._bounds = np.concatenate([[0], np.cumsum(self._counts.prod(axis=1))])
@@ -33,24 +35,24 @@ class Grid:
         member = np.searchsorted(self._bounds, numbers, side="right") - 1
         counts, within = self._counts[member], numbers - self._bounds[member]
         cell = np.stack([within // (counts[:, 1] * counts[:, 2]), within // counts[:, 2], within], axis=1) % counts
-        return np.where(real, self._rows[member], -1), cell * self._slack[member] // np.maximum(counts - 1, 1)
+        return np.where(real, self.rows[member], -1), cell * self._slack[member] // np.maximum(counts - 1, 1)
 
 
 class Random:
     def __init__(self, volumes: StoredVolumes, rows: Rows, settings: PatchSettings, seed: int) -> None:
-        self._volumes, self._rows, self._settings, self._seed = volumes, rows, settings, seed
+        self._volumes, self.rows, self.settings, self._seed = volumes, rows, settings, seed
         self._size = np.array(settings.size)
         self._foreground = volumes.store.index.places("foreground")
         self.count = len(rows) * settings.per_volume
 
     def locate(self, numbers: Rows, epoch: int) -> tuple[Rows, Rows]:
         store, real = self._volumes.store, numbers >= 0
-        rows = np.where(real, self._rows[numbers // self._settings.per_volume], -1)
+        rows = np.where(real, self.rows[numbers // self.settings.per_volume], -1)
         draws = uniforms((self._seed, epoch, PATCH, 0), numbers, 5)
         slack = np.maximum(self._volumes.shapes[rows, :3] - self._size, 0)
         corners = (draws[:, :3] * (slack + 1)).astype(np.int64)
-        if self._settings.foreground:
-            centred = real & (draws[:, 3] < self._settings.foreground) & (self._foreground.size[rows] > 0)
+        if self.settings.foreground:
+            centred = real & (draws[:, 3] < self.settings.foreground) & (self._foreground.size[rows] > 0)
             voxels = np.zeros((len(rows), 3), np.int32)
             chosen = np.where(centred, rows, -1)
             store.check_read(pick_foreground(store.files, self._foreground, chosen, draws[:, 4].copy(), voxels))

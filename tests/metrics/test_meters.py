@@ -43,7 +43,7 @@ def test_depth_is_weighted_by_time_and_a_stall_in_progress_counts():
     clock.now += 5
     stats = meters.read().to_dict()
     assert stats["queues"]["host"] == pytest.approx(
-        {"capacity": 4, "mean_depth": 1.4, "empty_fraction": 0.6, "full_fraction": 0.3}
+        {"capacity": 4, "mean_depth": 1.4, "empty_fraction": 0.6, "full_fraction": 0.3, "estimate": False}
     )
     assert (stats["wait_fraction"], stats["verdict"], stats["slow_stage"]) == (0.5, "input-bound", "decode")
     assert stats["stages"]["decode"]["share"] == pytest.approx(5 / 6)

@@ -1,0 +1,30 @@
+"""Finds a backend's carrier, and imports its framework only then."""
+
+from typing import Any
+
+from feedline.errors import require_extra
+from feedline.runtime.carrier import Carrier
+from feedline.runtime.stream import Stream
+
+
+def for_framework(name: str, stream: Stream, device: Any) -> Carrier:
+    module = "tensorflow" if name == "tf" else name
+    require_extra(module, module, f"as_{name}()")
+    if name == "torch":
+        from feedline.backends.torch import torch_carrier
+
+        return torch_carrier(device)
+    if name == "jax":
+        from feedline.backends.jax import jax_carrier
+
+        return jax_carrier(device, stream.rank)
+    from feedline.backends import tf_devices
+
+    return tf_devices.EagerCarrier(tf_devices.resolve(device) or tf_devices.HOST)
+
+
+def for_dali(stream: Stream, device: Any, to: str | None) -> Carrier:
+    require_extra("dali", "nvidia.dali", "as_dali()")
+    from feedline.backends.dali import DaliCarrier
+
+    return DaliCarrier(device, to, most_rows=max(specs["index"].shape[0] for specs in stream.specs))

@@ -1,0 +1,114 @@
+"""Batches through a DALI pipeline, which takes them from the plan by `external_source` and finishes them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import loky
+import numpy as np
+from numpy.typing import NDArray
+from nvidia import dali
+
+from feedline.backends import devices
+from feedline.config.speech import FeatureSettings
+from feedline.errors import ConfigError, require_extra
+from feedline.feed import Batch, Finish, Work
+from feedline.runtime.carrier import Carrier, Tensors
+
+_MOST_THREADS = 8
+_TYPES = {"float32": dali.types.FLOAT, "float16": dali.types.FLOAT16}
+
+
+class DaliCarrier(Carrier):
+    """DALI runs one batch at a time on the transfer thread. So the device queue is feedline's, and can be measured."""
+
+    work = Work.SPECTRA
+
+    def __init__(self, name: Any, to: str | None, most_rows: int) -> None:
+        device = devices.parse_device("auto" if name is None else name)
+        self._gpu = devices.choose_gpu(device, 0 if device.kind == "cpu" else devices.cuda_gpus(), "DALI", "")
+        self._to, self._convert, self._most_rows = to, _converter(to), most_rows
+        self.destination = ("dali", self._gpu, to)
+        self._pipeline: Any = None
+        self._outputs: list[str] = []
+
+    def carry(self, batch: Batch, finish: Finish | None) -> Tensors:
+        # DALI has one sample for each row of everything, so a scalar travels once a row.
+        scalars = {key for key, array in batch.items() if not array.ndim}
+        inputs = batch | {key: np.full(len(batch["index"]), batch[key]) for key in scalars}
+        if self._pipeline is None:
+            self._build(inputs, finish)
+        outputs = zip(self._outputs, self._pipeline.run(**inputs), strict=True)
+        return {key: samples[0] if key in scalars else samples.as_tensor() for key, samples in outputs}
+
+    def receive(self, tensors: Tensors) -> Tensors:
+        # Here, since DLPack ties a tensor's memory to the stream of the thread that asks for it.
+        return {key: self._convert(tensor) for key, tensor in tensors.items()}
+
+    def _build(self, inputs: Batch, finish: Finish | None) -> None:
+        threads = min(loky.cpu_count(), _MOST_THREADS)
+        pipeline = dali.Pipeline(self._most_rows, threads, self._gpu, prefetch_queue_depth=1, exec_dynamic=True)
+        with pipeline:
+            nodes = {}
+            for key, array in inputs.items():
+                # TensorFlow keeps int32 on the host.
+                to_gpu = self._gpu is not None and not (self._to == "tf" and array.dtype == np.int32)
+                # An output must not share a buffer that goes back to the pool.
+                used_up = to_gpu or (finish is not None and key in finish.inputs)
+                node = dali.fn.external_source(name=key, no_copy=used_up, ndim=array.ndim - 1)
+                nodes[key] = node.gpu() if to_gpu else node
+            if finish:
+                nodes = finish.apply(
+                    nodes, functools.partial(finish.compute, _Ops("cpu" if self._gpu is None else "gpu"))
+                )
+            pipeline.set_outputs(*nodes.values())
+        pipeline.build()
+        self._pipeline, self._outputs = pipeline, list(nodes)
+
+
+class _Ops:
+    def __init__(self, device: str) -> None:
+        self._device = device
+
+    def cast(self, array: Any, dtype: np.dtype[Any]) -> Any:
+        return dali.fn.cast(array, dtype=_TYPES[dtype.name])
+
+    def constant(self, array: NDArray[np.float32]) -> Any:
+        return dali.types.Constant(array, device=self._device)
+
+    def log_mel(self, audio: Any, settings: FeatureSettings, window: NDArray[np.float32], floor: float) -> Any:
+        # DALI rounds the centre of an odd window down and feedline up; one more zero makes them agree.
+        weights = window.tolist() + [0.0] * (len(window) % 2)
+        power = dali.fn.spectrogram(
+            audio,
+            nfft=settings.fft_size,
+            window_fn=weights,
+            window_length=len(weights),
+            window_step=settings.hop,
+            reflect_padding=False,
+            layout="tf",
+        )
+        mels = dali.fn.mel_filter_bank(
+            power,
+            nfilter=settings.mels,
+            sample_rate=settings.sample_rate,
+            freq_low=settings.min_hz,
+            freq_high=settings.top_hz,
+        )
+        return dali.math.log(dali.math.max(mels, floor))
+
+
+def _converter(to: str | None) -> Callable[[Any], Any]:
+    if to is None:
+        return lambda tensor: tensor
+    if to == "numpy":
+        return lambda tensor: np.asarray(tensor.as_cpu())
+    if to not in ("tf", "torch", "jax"):
+        raise ConfigError(f"as_dali: `to` is {to!r}; use tf, torch, jax or numpy, or leave it out for DALI's tensors")
+    module = "tensorflow" if to == "tf" else to
+    require_extra(module, module, f"as_dali(to={to!r})")
+    framework = __import__(module)
+    if to == "tf":
+        return lambda tensor: framework.experimental.dlpack.from_dlpack(tensor.__dlpack__())
+    convert: Callable[[Any], Any] = framework.from_dlpack if to == "torch" else framework.numpy.from_dlpack
+    return convert

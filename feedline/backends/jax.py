@@ -1,0 +1,106 @@
+"""Batches as JAX arrays, on one device or with their rows shared among several."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from numpy.typing import NDArray
+
+from feedline.backends import devices
+from feedline.errors import ConfigError
+from feedline.feed import Batch, Finish
+from feedline.plan.plan import Rank
+from feedline.runtime.carrier import Carrier, Tensors
+
+
+def jax_carrier(name: Any, rank: Rank) -> Carrier:
+    if isinstance(name, NamedSharding):
+        return _ShardingCarrier(name, rank)
+    if isinstance(name, Sharding):
+        if len(name.device_set) > 1:
+            raise ConfigError(
+                "as_jax: for several devices pass a NamedSharding, such as NamedSharding(mesh, P('data'))"
+            )
+        (name,) = name.device_set
+    return _JaxCarrier(_resolve(name))
+
+
+class _JaxCarrier(Carrier):
+    def __init__(self, place: Any) -> None:
+        self._place, self.destination, self._compute = place, ("jax", place), None
+        first = next(iter(place.device_set)) if isinstance(place, Sharding) else place
+        self.work = devices.work_for(accelerator=first.platform != "cpu")
+
+    def carry(self, batch: Batch, finish: Finish | None) -> Tensors:
+        arrays = self._put(batch)
+        if finish:
+            compute = self._compute = self._compute or jax.jit(functools.partial(finish.compute, _Ops()))
+            arrays = finish.apply(arrays, compute)
+        jax.block_until_ready(arrays)
+        return arrays
+
+    def _put(self, batch: Batch) -> Tensors:
+        return dict(zip(batch, jax.device_put(list(batch.values()), self._place), strict=True))
+
+
+class _ShardingCarrier(_JaxCarrier):
+    """Each process gives its rank's rows of a global array."""
+
+    def __init__(self, sharding: Any, rank: Rank) -> None:
+        super().__init__(sharding)
+        if any(sharding.spec[1:]):
+            raise ConfigError(f"as_jax: only rows can be shared out, and {sharding.spec} names a later axis. Drop it.")
+        self._rows = NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec[:1]))
+        self._whole = NamedSharding(sharding.mesh, PartitionSpec())
+        probe = (len(sharding.device_set),)
+        here, everywhere = self._rows.addressable_devices_indices_map(probe), self._rows.devices_indices_map(probe)
+        self._parts, all_parts = (len({index[0].start for index in each.values()}) for each in (here, everywhere))
+        if not sharding.is_fully_addressable and self._parts * rank.world_size != all_parts:
+            raise ConfigError(
+                f"as_jax: this process holds {self._parts} of the sharding's {all_parts} parts, but the pipeline has "
+                f"world_size {rank.world_size}. Build it after jax.distributed.initialize(), "
+                "or pass rank= and world_size=."
+            )
+
+    def _put(self, batch: Batch) -> Tensors:
+        return {
+            key: jax.make_array_from_process_local_data(self._rows if array.ndim else self._whole, array)
+            for key, array in _filled_up(batch, self._parts).items()
+        }
+
+
+class _Ops:
+    def cast(self, array: Any, dtype: np.dtype[Any]) -> Any:
+        return array.astype(dtype)
+
+    def constant(self, array: NDArray[np.float32]) -> Any:
+        return array
+
+
+def _filled_up(batch: Batch, parts: int) -> Batch:
+    """With filler rows until they divide evenly. A copy of the last row is a valid row whatever the kind of data."""
+    rows = len(batch["index"])
+    if not rows % parts:
+        return batch
+    picks = np.minimum(np.arange(rows + -rows % parts), rows - 1)
+    batch = {key: array[picks] if array.ndim else array for key, array in batch.items()}
+    batch["weight"][rows:], batch["index"][rows:] = 0, -1
+    return batch
+
+
+def _resolve(name: Any) -> Any:
+    if isinstance(name, jax.Device):
+        return name
+    if name is None:
+        return jax.numpy.zeros(()).device
+    device = devices.parse_device(name)
+    accelerators = [each for each in jax.local_devices() if each.platform != "cpu"]
+    if device.kind == "gpu":
+        accelerators = [each for each in accelerators if each.platform == "gpu"]
+    advice = "it lacks CUDA support (pip install 'jax[cuda12]'), or JAX_PLATFORMS rules it out"
+    if (number := devices.choose_gpu(device, len(accelerators), "JAX", advice)) is not None:
+        return accelerators[number]
+    cpus = jax.local_devices(backend="cpu")
+    return cpus[devices.check_cpu(device, len(cpus), "JAX")]

@@ -1,0 +1,39 @@
+"""Picks a model's inputs and targets out of a batch."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from feedline.errors import ConfigError
+from feedline.wording import nearest
+
+Selection = str | Sequence[str] | Mapping[str, str]
+
+
+class Layout:
+    """The structure of an element: the batch's own dict, `(x,)` or `(x, y, weight)`."""
+
+    def __init__(self, keys: Sequence[str], x: Selection | None, y: Selection | None) -> None:
+        if x is None and y is not None:
+            raise ConfigError("y needs x; say which keys of the batch are the model's input")
+        # The weight keeps filler rows out of the loss.
+        self._parts: list[Selection] = [] if x is None else [x] if y is None else [x, y, "weight"]
+        self.selects = x is not None
+        for key in (key for part in self._parts for key in _keys_of(part)):
+            if key not in keys:
+                hint = f" Did you mean {match!r}?" if (match := nearest(str(key), keys)) else ""
+                raise ConfigError(f"batches have no key {key!r}; they have {', '.join(keys)}.{hint}")
+
+    def arrange(self, batch: Mapping[str, Any]) -> Any:
+        return tuple(_picked(part, batch) for part in self._parts) or dict(batch)
+
+
+def _keys_of(part: Selection) -> list[str]:
+    return [part] if isinstance(part, str) else list(part.values() if isinstance(part, Mapping) else part)
+
+
+def _picked(part: Selection, batch: Mapping[str, Any]) -> Any:
+    if isinstance(part, str):
+        return batch[part]
+    if isinstance(part, Mapping):
+        return {name: batch[key] for name, key in part.items()}
+    return tuple(batch[key] for key in part)

@@ -1,0 +1,155 @@
+"""Keras callbacks."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from feedline.errors import ConfigError, DataError, SetupError, require_keras
+from feedline.runtime.pipeline import Pipeline
+from feedline.store.atomic import commit
+
+require_keras("feedline.callbacks")
+
+import keras  # noqa: E402
+
+__all__ = ["Checkpoint"]
+
+_FORMAT_VERSION = 1
+_RECORD = "checkpoint.json"
+_AFRESH = "To start afresh, give Checkpoint another folder."
+
+
+class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
+    """Saves the model, its optimizer and the pipeline's position together, and restores them when `fit` starts.
+
+    It saves at the end of each epoch, and also after `every` steps if that is given. Only rank 0 writes.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], pipeline: Pipeline, *, every: int | None = None) -> None:
+        super().__init__()
+        if not isinstance(pipeline, Pipeline) or not pipeline._stream.resumable:
+            raise ConfigError(
+                "Checkpoint takes the train split's pipeline itself, as builder.pipeline('train') gives it"
+            )
+        if every is not None and (not isinstance(every, int) or every < 1):
+            raise ConfigError(f"Checkpoint: every is {every!r}; give a number of steps, or leave it out")
+        self._folder, self._pipeline, self._every = Path(folder).expanduser(), pipeline, every
+        self._stream = pipeline._stream
+        self._step = self._saved_step = self._epoch = self._first_batch = 0
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        with self._writing():  # Now, so that hours of training are not lost to a bad path.
+            self._folder.mkdir(parents=True, exist_ok=True)
+        if (self._folder / _RECORD).exists():
+            self._restore(self._folder / _RECORD)
+        self._step = self._saved_step = self._stream.position
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch = epoch
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._first_batch = batch
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        counted, reached = self._step + batch - self._first_batch + 1, self._stream.reached
+        # With steps_per_execution, Keras counts a whole group even where the epoch ended within it.
+        self._step = min(counted, reached) if reached > self._step else counted
+        if self._every and self._step - self._saved_step >= self._every and self._step % len(self._pipeline):
+            self._save(self._epoch)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        cut_short = self.model.stop_training and self._step % len(self._pipeline)
+        self._save(epoch if cut_short else epoch + 1)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._pipeline.load_state_dict(self._pipeline.state_dict(step=self._step))
+        self.model._initial_epoch = None
+
+    def _save(self, next_epoch: int) -> None:
+        self._saved_step = self._step
+        if self._stream.rank.number:
+            return
+        model, name = self.model, f"step-{self._step}.weights.h5"
+        record = {
+            "format_version": _FORMAT_VERSION,
+            "epoch": next_epoch,
+            "pipeline": self._pipeline.state_dict(step=self._step),
+            "build": model.get_build_config(),
+            "seeds": [keras.ops.convert_to_numpy(state).tolist() for state in _seed_states(model)],
+            "weights": name,
+        }
+        # The record names the weights and is replaced last, so a kill at any point leaves a whole checkpoint.
+        with self._writing():
+            model.save_weights(draft := self._folder / ".draft.weights.h5")
+            commit(draft, self._folder / name)
+            (draft := self._folder / ".draft.json").write_text(json.dumps(record, default=list))
+            commit(draft, self._folder / _RECORD)
+            for older in self._folder.glob("step-*.weights.h5"):
+                if older.name != name:
+                    older.unlink()
+
+    def _restore(self, path: Path) -> None:
+        record, model = _read_record(path), self.model
+        try:
+            self._pipeline.load_state_dict(record["pipeline"])
+        except ConfigError as error:
+            raise ConfigError(f"{path}: {error} {_AFRESH}") from None
+        weights = self._folder / record["weights"]
+        try:
+            with getattr(getattr(model, "distribute_strategy", None), "scope", contextlib.nullcontext)():
+                if not model.built:
+                    model.build_from_config(record["build"])
+                if not model.optimizer.built:
+                    model.optimizer.build(model.trainable_variables)
+            model.load_weights(weights)
+            for state, values in zip(_seed_states(model), record["seeds"], strict=True):
+                state.assign(keras.ops.convert_to_tensor(values, state.dtype))
+        except OSError:
+            raise DataError(f"{weights} is missing or damaged. Copy it again. {_AFRESH}") from None
+        except ValueError as error:
+            cause = str(error).splitlines()[0]
+            raise ConfigError(f"{weights} belongs to another model or optimizer: {cause} {_AFRESH}") from None
+        model._initial_epoch = record["epoch"]  # As Keras's own BackupAndRestore does.
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno else error
+            raise SetupError(f"cannot write to {self._folder}: {cause}. Check its space and permissions.") from None
+
+
+def _read_record(path: Path) -> dict[str, Any]:
+    try:
+        record = json.loads(path.read_bytes())
+        if record["format_version"] > _FORMAT_VERSION:
+            raise DataError(
+                f"{path} has format version {record['format_version']}, and this feedline reads up to "
+                f"{_FORMAT_VERSION}. Upgrade feedline."
+            )
+        return {
+            "epoch": int(record["epoch"]),
+            "pipeline": record["pipeline"],
+            "build": _as_shapes(record["build"]),
+            "seeds": record["seeds"],
+            "weights": Path(record["weights"]).name,
+        }
+    except (OSError, ValueError, KeyError, TypeError):
+        raise DataError(f"{path} is damaged, or is not a feedline checkpoint. {_AFRESH}") from None
+
+
+def _as_shapes(config: Any) -> Any:
+    """JSON has made lists of the tuples that Keras knows shapes by."""
+    if isinstance(config, dict):
+        return {key: _as_shapes(value) for key, value in config.items()}
+    return tuple(map(_as_shapes, config)) if isinstance(config, list) else config
+
+
+def _seed_states(model: Any) -> list[Any]:
+    """Those of dropout and the like, which Keras leaves out of a model's weights."""
+    weights = set(map(id, model.weights))
+    return [variable for variable in model.variables if id(variable) not in weights]
