@@ -1,9 +1,6 @@
 """A stream as a `tf.data.Dataset`. Large arrays become tensors without a copy."""
 
-import atexit
 import functools
-import threading
-import time
 from typing import Any
 
 import numpy as np
@@ -12,41 +9,10 @@ import tensorflow as tf
 from feedline.backends import tf_devices
 from feedline.backends.selection import Layout
 from feedline.backends.tf_graph import graph_batches
+from feedline.backends.tf_threads import calls, guard_iterators
 from feedline.runtime.carrier import Carrier
-from feedline.runtime.prefetch import stop_all
+from feedline.runtime.prefetch import ClosedError
 from feedline.runtime.stream import Stream
-
-_QUIET_SECONDS = 0.05
-_EXIT_SECONDS = 5.0
-
-
-class _Calls:
-    """Counts tf.data's calls into Python. One that is in flight when the interpreter shuts down hangs the exit."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._in_flight = 0
-        self._last = 0.0
-
-    def __enter__(self) -> None:
-        with self._lock:
-            self._in_flight += 1
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._in_flight -= 1
-            self._last = time.monotonic()
-
-    def drain(self) -> None:
-        """Make every call fail at once, then wait until tf.data has filled its buffers with those failures."""
-        stop_all()
-        deadline = time.monotonic() + _EXIT_SECONDS
-        while (now := time.monotonic()) < deadline and (self._in_flight or now < self._last + _QUIET_SECONDS):
-            time.sleep(_QUIET_SECONDS / 10)
-
-
-_calls = _Calls()
-atexit.register(_calls.drain)
 
 
 def to_dataset(
@@ -78,10 +44,12 @@ def to_dataset(
     if distributed:
         dataset = tf_devices.distribute(batches, finish, device, stream.rank, stream.depths.device)
         dataset._cardinality = stream.steps or tf.data.UNKNOWN_CARDINALITY  # Else it counts each replica's slices.
+        guard_iterators(dataset)
         return dataset
     if device is not None:
         # Anything after this, even options, would bring the batches back to the host.
         dataset = dataset.apply(tf.data.experimental.prefetch_to_device(device, stream.depths.device))
+        guard_iterators(dataset)
     if stream.steps:
         # Those stages lose the count, and without one Keras cuts every epoch to the length of a resumed first one.
         dataset.cardinality = functools.partial(tf.constant, stream.steps, tf.int64)
@@ -90,12 +58,14 @@ def to_dataset(
 
 def _from_stream(stream: Stream, specs: dict[str, Any], carrier: Carrier | None, *, hidden: bool) -> Any:
     def fetch(step_and_start: Any) -> list[Any]:
-        with _calls:
+        with calls:
             step, start = step_and_start.tolist()
             try:
                 batch = stream.hand_over(step, start, carrier, hidden)
             except Exception as error:
                 stream.failure = error
+                if isinstance(error, ClosedError):  # Reading ahead ends so, and TensorFlow logs all other errors.
+                    raise StopIteration(str(error)) from None
                 raise
             return [batch[key] for key in specs]
 
@@ -112,7 +82,7 @@ def _steps(stream: Stream) -> Any:
     """[step, first step of the loop], from wherever the stream stands when an iterator starts."""
 
     def begin() -> Any:
-        with _calls:
+        with calls:
             loop = stream.next_loop()
             return np.stack([np.arange(loop.start, loop.stop), np.full(len(loop), loop.start)], axis=1)
 

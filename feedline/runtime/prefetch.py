@@ -19,6 +19,11 @@ _STOP_SECONDS = 5.0
 _running: "weakref.WeakSet[Prefetcher]" = weakref.WeakSet()
 
 
+class ClosedError(ConfigError):
+    def __init__(self) -> None:
+        super().__init__("the pipeline is closed; make another with builder.pipeline()")
+
+
 class Prefetcher:
     """`make(step)` is pure, so any thread may make any step, and a jump to another step needs no handshake."""
 
@@ -97,7 +102,7 @@ class Prefetcher:
                 self._room.notify_all()
             while step not in self._ready:
                 if self._stopped:
-                    raise closed_error()
+                    raise ClosedError
                 self._batch_ready.wait()
         finally:
             self._set_waiting(False)
@@ -146,10 +151,6 @@ class Prefetcher:
             step, self._unclaimed = self._unclaimed, self._unclaimed + 1
             self._claims[step] = owner
             return step
-
-
-def closed_error() -> ConfigError:
-    return ConfigError("the pipeline is closed; make another with builder.pipeline()")
 
 
 @atexit.register

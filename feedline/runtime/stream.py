@@ -11,7 +11,7 @@ from feedline.metrics.stats import DEVICE_QUEUE, HOST_QUEUE
 from feedline.plan.plan import Rank
 from feedline.runtime.carrier import Carrier, Tensors
 from feedline.runtime.lane import Depths, Lane, Supply
-from feedline.runtime.prefetch import closed_error
+from feedline.runtime.prefetch import ClosedError
 
 
 class Stream(ABC):
@@ -61,7 +61,7 @@ class Stream(ABC):
         destination = carrier.destination if carrier else None
         if destination not in self._lanes:
             if self._closed:
-                raise closed_error()
+                raise ClosedError
             supply = self.supply(carrier.work if carrier else Work.NONE)
             self._lanes.setdefault(destination, Lane(supply, carrier, self.depths, self.meters))
         return self._lanes[destination]

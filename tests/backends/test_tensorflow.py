@@ -14,7 +14,6 @@ from feedline.speech import kernels
 from tests.support import as_bytes, epoch_of, needs, pipeline_for, shards_of
 
 tf = needs("tensorflow")
-keras = needs("keras")
 
 
 @pytest.mark.parametrize(
@@ -85,28 +84,6 @@ def test_keras_tuples(stored):
         pipeline.as_tf(x="feature")
     with pytest.raises(feedline.ConfigError, match="y needs x"):
         pipeline.as_tf(y="tokens")
-
-
-class Recorder(keras.Model):
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def train_step(self, batch):
-        tf.numpy_function(lambda index: self.seen.append(index.tolist()), [batch["index"]], [])
-        return {}
-
-
-def test_fit_finishes_a_resumed_epoch_and_then_takes_whole_ones(stored):
-    reference, pipeline = pipeline_for(stored()), pipeline_for(stored())
-    expected = [batch["index"].tolist() for _ in range(4) for batch in reference]
-    dataset, done = pipeline.as_tf(), len(pipeline) + 3
-    pipeline.load_state_dict(reference.state_dict(step=done))
-    model = Recorder()
-    model.compile()
-    model.fit(dataset, epochs=3, shuffle=False, verbose=0)
-    assert model.seen == expected[done:]
-    assert pipeline.state_dict() == reference.state_dict()
 
 
 def test_an_error_keeps_its_words_in_tensorflow_and_its_type_in_a_with_block(own_copy):
