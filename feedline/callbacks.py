@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,11 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         self._step = self._saved_step = self._epoch = self._first_batch = 0
 
     def on_train_begin(self, logs: Any = None) -> None:
+        if keras.backend.backend() == "torch" and self._every and self.model.steps_per_execution > 1:
+            raise ConfigError(
+                "on torch, Keras cannot take up an epoch midway with steps_per_execution above 1. "
+                "Set that to 1, or leave out Checkpoint's `every`."
+            )
         with self._writing():  # Now, so that hours of training are not lost to a bad path.
             self._folder.mkdir(parents=True, exist_ok=True)
         if (self._folder / _RECORD).exists():
@@ -79,6 +85,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             "pipeline": self._pipeline.state_dict(step=self._step),
             "build": model.get_build_config(),
             "seeds": [keras.ops.convert_to_numpy(state).tolist() for state in _seed_states(model)],
+            "torch_seeds": [module.get_rng_state().numpy().tobytes().hex() for module in _torch_generators()],
             "weights": name,
         }
         # The record names the weights and is replaced last, so a kill at any point leaves a whole checkpoint.
@@ -112,6 +119,9 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         except ValueError as error:
             cause = str(error).splitlines()[0]
             raise ConfigError(f"{weights} belongs to another model or optimizer: {cause} {_AFRESH}") from None
+        if not self._stream.rank.number:  # Other ranks keep streams of their own.
+            for module, state in zip(_torch_generators(), record["torch_seeds"], strict=False):
+                module.set_rng_state(sys.modules["torch"].ByteTensor(state))
         model._initial_epoch = record["epoch"]  # As Keras's own BackupAndRestore does.
 
     @contextlib.contextmanager
@@ -136,6 +146,7 @@ def _read_record(path: Path) -> dict[str, Any]:
             "pipeline": record["pipeline"],
             "build": _as_shapes(record["build"]),
             "seeds": record["seeds"],
+            "torch_seeds": [bytearray.fromhex(state) for state in record["torch_seeds"]],
             "weights": Path(record["weights"]).name,
         }
     except (OSError, ValueError, KeyError, TypeError):
@@ -153,3 +164,11 @@ def _seed_states(model: Any) -> list[Any]:
     """Those of dropout and the like, which Keras leaves out of a model's weights."""
     weights = set(map(id, model.weights))
     return [variable for variable in model.variables if id(variable) not in weights]
+
+
+def _torch_generators() -> list[Any]:
+    """On torch, Keras's dropout draws from these instead."""
+    if keras.backend.backend() != "torch":
+        return []
+    torch = sys.modules["torch"]
+    return [torch, torch.cuda] if torch.cuda.is_initialized() else [torch]

@@ -12,7 +12,7 @@ import numpy as np
 from feedline.wording import table
 
 # More than any side prefetches, so that none is timed on batches that it made during another's turn.
-_DRAINED = 6
+_DRAINED = 12
 
 
 def add_turn_options(parser: argparse.ArgumentParser) -> None:

@@ -29,7 +29,7 @@ def start_keras(builder: feedline.DatasetBuilder, source: feedline.Pipeline | fe
 
     if device in (None, "auto", "gpu"):
         return contextlib.nullcontext()
-    return keras.device(device if ":" in device else f"{device}:0")
+    return keras.device("cpu" if device == "cpu:0" else device)  # On torch, Keras takes cpu:0 for another device.
 
 
 def positive(text: str) -> int:

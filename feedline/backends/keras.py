@@ -67,7 +67,7 @@ class KerasBatches(data_adapter.DataAdapter):  # type: ignore[misc]
         )
 
     def _hand_over(self, carrier: Carrier | None) -> Iterator[Any]:
-        steps = self._stream.next_loop()
+        steps = self._epoch = self._stream.next_loop()
         for step in steps:
             yield self._layout.arrange(self._stream.hand_over(step, steps.start, carrier))
 

@@ -69,7 +69,9 @@ class _Batcher:
         self._shapes = {key: tf.constant([each[key].shape for each in specs], tf.int64) for key in sorted(keys)}
 
     def batches(self, items: Any, buckets: Any) -> Any:
-        groups = items.group_by_window(
+        # Under a tf.data service, group_by_window hides a worker's share of the shards from the shuffles before it, so
+        # that every worker reads them all. A zip holds on to that share.
+        groups = tf.data.Dataset.zip(items).group_by_window(
             lambda item, row: buckets[row],
             lambda bucket, window: window.batch(self._global_rows[bucket]),
             window_size_func=lambda bucket: self._global_rows[bucket],

@@ -58,7 +58,7 @@ class DQN(keras.Model):  # type: ignore[misc]
         """Inside the step, so that `fit` needs no callback."""
         due = self.updates % self.settings.target_every == 0
         for target, source in zip(self.target.weights, self.network.weights, strict=True):
-            target.assign(ops.where(due, source, target))
+            target.assign(ops.where(due, source.value, target.value))
         self.updates.assign(self.updates + 1)
 
     def get_config(self) -> dict[str, Any]:

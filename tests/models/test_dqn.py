@@ -90,7 +90,8 @@ def test_fit_takes_the_batches_that_are_due_and_the_model_saves(keras, models, s
     model, replay = models.DQN(builder.config), filled_replay(builder)
     model.compile("adam")
     due = replay.due
-    model.fit(replay.as_tf(), steps_per_epoch=due, shuffle=False, verbose=0)
+    model.train_on_batch(replay.sample())  # Else Keras spends a batch on building the model.
+    model.fit(replay.as_keras(), verbose=0)
     assert (int(model.updates.numpy()), replay.due) == (due, 0)
     model.save(tmp_path / "dqn.keras")
     batch, loaded = replay.sample(), keras.saving.load_model(tmp_path / "dqn.keras")

@@ -12,6 +12,7 @@ from feedline.speech import Vocabulary
 from tests.support import builder_for, needs
 
 keras = needs("keras")
+to_numpy = keras.ops.convert_to_numpy
 
 from feedline.models import SpeechRNN, error_rates, greedy_decode, score  # noqa: E402
 
@@ -42,11 +43,11 @@ def test_the_loss_is_ctc_over_true_lengths_without_fillers_or_unalignable_rows()
     tokens = [[3, 4], [4, 4, 3], [3, 3], []]
     batch = make_batch([7, 12, 4, 1], tokens, width=15) | {"global_weight": np.array(5, np.float32)}
     model = SpeechRNN(5, units=4, depth=1, stride=2)
-    output = model(batch)
-    logits = np.asarray(output["logits"])
-    assert np.asarray(output["lengths"]).tolist() == [4, 6, 2, 1]
+    output, tensors = model(batch), keras.tree.map_structure(keras.ops.convert_to_tensor, batch)
+    logits = to_numpy(output["logits"])
+    assert to_numpy(output["lengths"]).tolist() == [4, 6, 2, 1]
     expected = (ctc_by_listing_paths(logits[0, :4], tokens[0]) + ctc_by_listing_paths(logits[1, :6], tokens[1])) / 5
-    assert float(model.compute_loss(batch, None, output)) == pytest.approx(expected, rel=1e-4)
+    assert float(model.compute_loss(tensors, None, output)) == pytest.approx(expected, rel=1e-4)
     model.compile("sgd")
     model.train_on_batch(batch)
     assert all(np.isfinite(weights).all() for weights in model.get_weights())
@@ -57,11 +58,11 @@ def test_padding_changes_nothing_and_the_layers_qualify_for_cudnn(cell, bidirect
     from keras.src.backend.tensorflow.rnn import cudnn_ok
 
     model = SpeechRNN(5, cell=cell, units=4, depth=2, bidirectional=bidirectional, stride=stride)
-    alone = np.asarray(model(make_batch([10], [[3]]))["logits"])[0]
+    alone = to_numpy(model(make_batch([10], [[3]]))["logits"])[0]
     for width in (15, 16):
         padded = model(make_batch([10, 15], [[3], [3]], width))
         assert int(padded["lengths"][0]) == len(alone)
-        np.testing.assert_allclose(np.asarray(padded["logits"])[0, : len(alone)], alone, atol=1e-5)
+        np.testing.assert_allclose(to_numpy(padded["logits"])[0, : len(alone)], alone, atol=1e-5)
 
     recurrent = [layer for layer in model.layers if isinstance(layer, keras.layers.RNN)]
     assert len(recurrent) == (4 if bidirectional else 2)
@@ -81,12 +82,12 @@ def test_padding_changes_nothing_and_the_layers_qualify_for_cudnn(cell, bidirect
 @pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 def test_reversing_within_lengths_equals_keras_bidirectional_with_a_mask():
     batch, model = make_batch([5, 9], [[3], [3]]), SpeechRNN(5, units=4, depth=1)
-    logits, mask = np.asarray(model(batch)["logits"]), np.arange(9) < batch["feature_lengths"][:, None]
+    logits, mask = to_numpy(model(batch)["logits"]), np.arange(9) < batch["feature_lengths"][:, None]
     hidden = model.convolution(model.pad(batch["features"]))
     reference = keras.layers.Bidirectional(keras.layers.GRU(4, return_sequences=True))
     reference.build(hidden.shape)
     reference.set_weights(model.forward_layers[0].get_weights() + model.backward_layers[0].get_weights())
-    expected = np.asarray(model.classifier(reference(hidden, mask=keras.ops.convert_to_tensor(mask))))
+    expected = to_numpy(model.classifier(reference(hidden, mask=keras.ops.convert_to_tensor(mask))))
     np.testing.assert_allclose(logits[mask], expected[mask], atol=1e-5)
 
 
@@ -116,13 +117,11 @@ def test_it_fits_validates_saves_and_scores_through_a_pipeline(stored, tmp_path)
     keras.utils.set_random_seed(0)
     model = SpeechRNN(len(vocabulary), units=8, depth=1, bidirectional=False)
     model.compile(keras.optimizers.Adam(0.02))
-    history = model.fit(
-        builder.pipeline().as_tf(), validation_data=validation.as_tf(), epochs=3, shuffle=False, verbose=0
-    )
+    history = model.fit(builder.pipeline().as_keras(), validation_data=validation.as_keras(), epochs=3, verbose=0)
     assert history.history["val_loss"][-1] < history.history["val_loss"][0]
     model.save(tmp_path / "model.keras")
     restored, batch = keras.saving.load_model(tmp_path / "model.keras"), next(iter(validation))
-    assert np.array_equal(restored(batch)["logits"], model(batch)["logits"])
+    assert np.array_equal(restored.predict_on_batch(batch)["logits"], model.predict_on_batch(batch)["logits"])
     assert score(restored, validation, builder.prepare(), vocabulary).examples == 7
 
 

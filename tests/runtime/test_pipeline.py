@@ -16,6 +16,11 @@ from tests.support import as_bytes, build, builder_for, epoch_of, eventually, pi
 AUGMENTED = {"augment": ["spec_augment"], "normalize": "corpus", "shortest_first": True}
 
 
+def tf_config(kind, index, **counts):
+    cluster = {job: ["localhost:1"] * count for job, count in counts.items()}
+    return {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": kind, "index": index}})}
+
+
 def prefetch_threads():
     return {thread for thread in threading.enumerate() if thread.name == "feedline-prefetch"}
 
@@ -103,8 +108,8 @@ def test_a_newer_or_broken_state_is_refused(stored, change, message):
 @pytest.mark.parametrize("split", ["train", "validation"])
 def test_threads_run_on_across_the_epoch_end_even_if_the_queue_is_longer_than_the_epoch(stored, monkeypatch, split):
     pipeline, made = pipeline_for(stored(), split, batch={"size": 16, "buckets": 1}, prefetch=6), []
-    assemble = SpeechFeed.assemble
-    monkeypatch.setattr(SpeechFeed, "assemble", lambda feed, *rest: made.append(feed) or assemble(feed, *rest))
+    assemble = SpeechFeed.small_arrays
+    monkeypatch.setattr(SpeechFeed, "small_arrays", lambda feed, *rest: made.append(feed) or assemble(feed, *rest))
     for loops in (1, 2):
         assert len(list(pipeline)) == len(pipeline) <= 2
         eventually(lambda loops=loops: len(made) == loops * len(pipeline) + 6)
@@ -188,6 +193,11 @@ def test_an_absent_split_lists_those_there_are(stored):
         ({"SLURM_PROCID": "2", "SLURM_STEP_NUM_TASKS": "4"}, 2, 4),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}, 0, 1),
         ({"RANK": "3", "WORLD_SIZE": "4", "SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}, 3, 4),
+        (tf_config("worker", 1, worker=3) | {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2"}, 1, 3),
+        (tf_config("worker", 1, chief=1, worker=2, evaluator=1), 2, 3),
+        (tf_config("chief", 0, chief=1, worker=2), 0, 3),
+        (tf_config("evaluator", 0, worker=2, evaluator=1), 0, 1),
+        ({"TF_CONFIG": "{}"}, 0, 1),
     ],
 )
 def test_rank_and_world_size_come_from_the_launcher(stored, monkeypatch, environment, rank, world_size):
@@ -203,6 +213,14 @@ def test_rank_and_world_size_come_from_the_launcher(stored, monkeypatch, environ
 def test_a_rank_that_does_not_fit_is_refused(stored, ranks):
     with pytest.raises(feedline.ConfigError, match="world_size"):
         builder_for(stored()).pipeline(**ranks)
+
+
+@pytest.mark.parametrize(("name", "value"), [("TF_CONFIG", "{'cluster'"), ("TF_CONFIG", "[]"), ("RANK", "one")])
+def test_a_launchers_broken_variable_is_named(stored, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(feedline.ConfigError, match=name):
+        builder_for(stored()).pipeline()
 
 
 def test_a_loop_left_open_at_exit_ends_quietly(stored):

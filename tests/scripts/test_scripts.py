@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import feedline
+from tests.backends.routes import MODULES
 from tests.support import ROOT, needs, python
 
 SOURCES = {
@@ -57,9 +58,16 @@ def test_the_full_size_dqn_config_feeds_whole_batches(real_data, tmp_path):
     assert replay.sample()["frames"].shape == (48, 5, 45, 45, 45)
 
 
-def test_training_the_dqn(real_data, tmp_path):
+@pytest.mark.parametrize("backend", ["tf", "dali"])
+def test_training_the_dqn(real_data, tmp_path, backend):
     keras, config = needs("keras"), "hippocampus_dqn_cpu.yaml"
-    brief = [*overrides(config, real_data, tmp_path), "dqn.updates=5", "replay.warmup=64"]
+    brief = [
+        *overrides(config, real_data, tmp_path),
+        "dqn.updates=5",
+        "replay.warmup=64",
+        f"pipeline.backend={backend}",
+    ]
+    needs(MODULES[backend])
     options = [*(f"--set={setting}" for setting in brief), "--repeats=2", "--out", tmp_path / "run"]
     result = python(ROOT / "scripts/train_dqn.py", ROOT / "configs" / config, *options)
     guess = re.search(r"test: median error .* 40 episodes in 20 volumes; .* median ([\d.]+) mm", result.stdout)
@@ -77,6 +85,37 @@ def test_training_then_transcribing(real_data, tmp_path):
     audio = real_data / "spoken-digits/7_theo_0.wav"
     transcription = python(ROOT / "scripts/transcribe.py", tmp_path / "run", audio)
     assert transcription.stdout.startswith(f"{audio}\t"), transcription.stderr
+
+
+SAY_BACKEND = """
+import os, runpy, sys
+script = sys.argv.pop(1)
+sys.path.insert(0, os.path.dirname(script))
+runpy.run_path(script, run_name="__main__")
+print(sys.modules["keras"].backend.backend())
+"""
+
+
+def test_the_speech_script_follows_the_configs_backend_and_goes_on_from_its_checkpoint(stored, tmp_path):
+    needs("torch")
+    (tmp_path / "config.yaml").write_text(f"dataset: {stored()}\npipeline: {{backend: PyTorch, device: cpu}}")
+    command = ("-c", SAY_BACKEND, ROOT / "scripts/train_speech.py", tmp_path / "config.yaml", "--units=4", "--depth=1")
+    first = python(*command, "--epochs=1", "--out", tmp_path / "run")
+    assert first.stdout.endswith("on 7 examples\ntorch\n"), first.stderr
+    assert re.search(r"^device +2 ", first.stdout, re.MULTILINE)
+    (tmp_path / "run/model.keras").unlink()
+    assert re.findall(r"Epoch \d", python(*command, "--epochs=2", "--out", tmp_path / "run").stdout) == ["Epoch 2"]
+    missing = python(*command, "--set=pipeline.device=gpu:99")
+    assert (missing.returncode, missing.stderr[:30]) == (3, "error: the device is gpu:99, b")
+
+
+def test_the_gpu_benchmark_runs_on_a_cpu_too():
+    for module in MODULES.values():
+        needs(module)
+    result = python(ROOT / "scripts/benchmark_gpu.py", "--device=cpu", "--rounds=1", "--seconds=0", "--patch=16")
+    assert result.returncode == 0, result.stderr
+    assert len(re.findall(r"^feedline / bare copy: \d", result.stdout, re.MULTILINE)) == 4
+    assert len(re.findall(r"^feedline / already on the device: \d", result.stdout, re.MULTILINE)) == 4
 
 
 def test_the_speed_benchmark_runs(real_data):
