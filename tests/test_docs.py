@@ -33,6 +33,12 @@ def test_the_training_page_runs(project):
     assert run_page("docs/training.md", project, "print(state['epoch'])").endswith("2\n")
 
 
+def test_the_backends_page_runs(project):
+    needs("tensorflow")
+    needs("torch")
+    assert run_page("docs/backends.md", project, "print(type(features).__name__)").endswith("Tensor\n")
+
+
 def test_the_speech_page_runs(project):
     write_audio(project / "recording.flac")
     assert run_page("docs/speech.md", project, "print(features.shape)").endswith("(26, 80)\n")
