@@ -11,7 +11,6 @@ from feedline.backends.selection import Layout
 from feedline.backends.tf_graph import graph_batches
 from feedline.backends.tf_threads import calls, guard_iterators
 from feedline.runtime.carrier import Carrier
-from feedline.runtime.prefetch import ClosedError
 from feedline.runtime.stream import Stream
 
 
@@ -63,9 +62,9 @@ def _from_stream(stream: Stream, specs: dict[str, Any], carrier: Carrier | None,
             try:
                 batch = stream.hand_over(step, start, carrier, hidden)
             except Exception as error:
+                if calls.exiting:  # Nobody will see this batch of weight 0, but TensorFlow would log an error.
+                    return [np.zeros(*stream.specs[0][key]) for key in specs]
                 stream.failure = error
-                if isinstance(error, ClosedError):  # Reading ahead ends so, and TensorFlow logs all other errors.
-                    raise StopIteration(str(error)) from None
                 raise
             return [batch[key] for key in specs]
 

@@ -22,6 +22,7 @@ class _Calls:
         self._lock = threading.Lock()
         self._in_flight = 0
         self._last = 0.0
+        self.exiting = False
 
     def __enter__(self) -> None:
         with self._lock:
@@ -33,7 +34,8 @@ class _Calls:
             self._last = time.monotonic()
 
     def drain(self) -> None:
-        """Make every call fail at once, then wait until tf.data has filled its buffers with those failures."""
+        """Make every call return at once, then wait until tf.data has filled its buffers."""
+        self.exiting = True
         stop_all()
         deadline = time.monotonic() + _EXIT_SECONDS
         while (now := time.monotonic()) < deadline and (self._in_flight or now < self._last + _QUIET_SECONDS):

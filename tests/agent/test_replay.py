@@ -80,7 +80,7 @@ def test_it_equals_a_naive_replay_of_stored_frames(
     builder = builder_for(
         scans(),
         settings,
-        {"prefetch": prefetch},
+        {"prefetch": prefetch, "device_prefetch": 1},
         capacity=capacity,
         n_step=n_step,
         prioritized=prioritized,
@@ -103,7 +103,7 @@ def test_it_equals_a_naive_replay_of_stored_frames(
         assert len(replay) == min(whole, kept)
         for batch in replay:
             assert batch["frames"].shape[1] == history + (1 if n_step == 1 else history)
-            assert (batch["transition"] >= whole - kept - prefetch * agents).all()
+            assert (batch["transition"] >= whole - kept - (prefetch + 1) * agents).all()
             for slot, number in enumerate(batch["transition"]):
                 before, action, reward, following, discount = naive.transition(number)
                 assert np.array_equal(batch["frames"][slot, :history], before)

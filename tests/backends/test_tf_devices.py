@@ -93,7 +93,7 @@ def test_a_closed_pipeline_is_an_error_and_not_an_empty_epoch(stored):
     pipeline = pipeline_for(stored())
     dataset = pipeline.as_tf("/CPU:1")
     pipeline.close()
-    with pytest.raises(tf.errors.InvalidArgumentError, match="pipeline is closed"):
+    with pytest.raises(tf.errors.OpError, match="pipeline is closed"):
         list(dataset)
 
 
