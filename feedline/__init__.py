@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from feedline.agent.replay import Replay
     from feedline.builder import DatasetBuilder
     from feedline.dataset import Dataset
+    from feedline.doctor.diagnose import diagnose
     from feedline.runtime.pipeline import Pipeline
+    from feedline.runtime.watch import watch
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,7 +27,9 @@ __all__ = [
     "Pipeline",
     "Replay",
     "SetupError",
+    "diagnose",
     "plain_errors",
+    "watch",
 ]
 
 # In a checkout, feedline.preprocess lies beside this folder instead of inside it.
@@ -40,6 +44,8 @@ _HOMES = {
     "LandmarkEnvironment": "agent.environment",
     "Pipeline": "runtime.pipeline",
     "Replay": "agent.replay",
+    "diagnose": "doctor.diagnose",
+    "watch": "runtime.watch",
 }
 
 

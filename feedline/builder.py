@@ -65,7 +65,7 @@ class DatasetBuilder:
         """The batches of one split. `rank` and `world_size` default to the launcher's, else to 0 and 1."""
         store, settings = self._store(), self._config.pipeline
         feed = kind_of(store).open_feed(store, settings, split, resolve_rank(rank, world_size))
-        stream = EpochStream(feed, self._depths(only_copies=feed.only_copies), resumable=split == TRAIN)
+        stream = EpochStream(feed, self._depths(only_copies=feed.only_copies), split, resumable=split == TRAIN)
         identity = {"dataset": store.manifest.fingerprint, "split": split, **feed.plan.identity()}
         return Pipeline(stream, settings, identity)
 

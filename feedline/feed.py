@@ -96,6 +96,7 @@ class GraphSource(Protocol):
 class Feed(Protocol):
     """Makes the batches of one split for one rank."""
 
+    store: Store
     plan: Plan
     specs: list[dict[str, ArraySpec]]
     """The arrays that `assemble` returns, for each bucket."""
@@ -113,6 +114,9 @@ class Feed(Protocol):
 
         A feed whose plan deals parts of examples, not rows of the dataset, also returns `index`.
         """
+
+    def rows_in(self, draw: Draw) -> NDArray[np.int64]:
+        """The batch's `index`, without making the batch."""
 
     def defer(self, work: Work) -> Deferred | None:
         """None if such a device has nothing to take over."""

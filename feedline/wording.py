@@ -21,6 +21,8 @@ def byte_size(size: float) -> str:
 
 
 def duration(seconds: float) -> str:
+    if 0 < seconds < 1:
+        return f"{1000 * seconds:.{2 if seconds < 0.001 else 1 if seconds < 0.01 else 0}f} ms"
     if seconds >= 3600:
         return f"{seconds / 3600:.2f} h"
     return f"{seconds / 60:.1f} min" if seconds >= 120 else f"{seconds:.1f} s"

@@ -31,7 +31,17 @@ class NoMeters:
     """Takes the place of the meters and of their stage timers."""
 
     def __init__(self, capacities: dict[str, int]) -> None:
-        for name in ("set_queues", "set_depth", "set_waiting", "requested", "delivered", "pause", "enter", "finish"):
+        for name in (
+            "set_queues",
+            "retire",
+            "set_depth",
+            "set_waiting",
+            "requested",
+            "delivered",
+            "pause",
+            "enter",
+            "finish",
+        ):
             setattr(self, name, lambda *_: None)
 
     def stage_timer(self) -> "NoMeters":

@@ -89,6 +89,7 @@ def main(arguments: argparse.Namespace) -> None:
     replay = builder.replay(world_size=1)  # One process trains on everything, whatever launched it.
     if arguments.out:
         make_folder(arguments.out)
+        replay.record(arguments.out)
 
     # TensorFlow leaves oneDNN off on many processors, where Conv3D's gradient is then some hundred times slower.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")

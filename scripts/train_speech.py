@@ -30,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
 def train(builder: feedline.DatasetBuilder, pipeline: feedline.Pipeline, arguments: argparse.Namespace) -> Any:
     import keras
 
-    from feedline.callbacks import Checkpoint
+    from feedline.callbacks import Checkpoint, InputMeters
     from feedline.models import SpeechRNN
 
     keras.utils.set_random_seed(arguments.seed)
@@ -51,10 +51,11 @@ def train(builder: feedline.DatasetBuilder, pipeline: feedline.Pipeline, argumen
             gradient_accumulation_steps=arguments.accumulate if arguments.accumulate > 1 else None,
         )
         model.compile(optimizer)
-        saving = (
-            [Checkpoint(arguments.out / "checkpoint", pipeline, every=arguments.save_every)] if arguments.out else []
-        )
-        model.fit(pipeline.as_keras(), epochs=arguments.epochs, callbacks=saving, verbose=2)
+        callbacks = [InputMeters(pipeline)]
+        if arguments.out:
+            pipeline.record(arguments.out)
+            callbacks.append(Checkpoint(arguments.out / "checkpoint", pipeline, every=arguments.save_every))
+        model.fit(pipeline.as_keras(), epochs=arguments.epochs, callbacks=callbacks, verbose=2)
     print(f"\n{pipeline.stats()}\n")
     return model
 

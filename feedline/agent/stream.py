@@ -3,7 +3,7 @@
 import functools
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from feedline.agent.crops import Cropper
 from feedline.agent.memory import Memory
 from feedline.errors import ConfigError
 from feedline.feed import Allocate, ArraySpec, Batch, EnterStage, Work, common_specs
+from feedline.metrics.recorder import Origin
 from feedline.plan.plan import Rank
 from feedline.runtime.carrier import Carrier, Tensors
 from feedline.runtime.lane import Depths, Supply
@@ -33,7 +34,7 @@ class ReplayStream(Stream):
             **common_specs(memory.rows),
         }
         self._supply = Supply(functools.partial(_cut_frames, cropper, self._drawn, specs["frames"]), [specs])
-        super().__init__([specs], depths, rank)
+        super().__init__([specs], depths, Origin("replay", rank))
 
     def supply(self, work: Work) -> Supply:
         return self._supply  # Frames stay uint8; the model widens them.
@@ -50,10 +51,11 @@ class ReplayStream(Stream):
         return list(self._drawn.values())
 
     def restart(self, updates: int, drawn: list[Batch]) -> None:
-        self.updates = updates
-        self._ticket += self._ahead + 1  # Past all that the threads have begun.
-        self._drawn.clear()
-        self._drawn.update(enumerate(drawn, self._ticket))
+        with self.lock:
+            self.updates = updates
+            self._ticket += self._ahead + 1  # Past all that the threads have begun.
+            self._drawn.clear()
+            self._drawn.update(enumerate(drawn, self._ticket))
 
     def take(self, carrier: Carrier | None = None, hidden: bool = False) -> Tensors:
         with self.lock:
@@ -73,6 +75,9 @@ class ReplayStream(Stream):
                 yield self.take(carrier)
         finally:
             self.meters.pause()
+
+    def mark(self) -> Callable[[], None]:
+        return functools.partial(self.restart, self.updates, self.drawn)
 
     def next_loop(self) -> range:
         return range(self.updates, self.updates + self.due)

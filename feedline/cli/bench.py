@@ -1,15 +1,16 @@
 """`feedline bench`"""
 
 import enum
-import math
-import time
-from collections.abc import Iterable, Iterator
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from feedline.cli.common import AsJson, DatasetOrConfig, Overrides, names_config, report
-from feedline.wording import byte_size
+from feedline.wording import byte_size, duration
+
+if TYPE_CHECKING:
+    from feedline.cli.bench_trials import Trial
 
 
 class Backend(enum.StrEnum):
@@ -26,64 +27,46 @@ def bench(
         Backend | None, typer.Option(help="Instead of the config's `pipeline.backend`, or numpy.")
     ] = None,
     step_ms: Annotated[float, typer.Option(min=0, max=3.6e6, help="Pretend that a training step takes this long.")] = 0,
-    seconds: Annotated[float, typer.Option(min=0, help="How long to run.")] = 3,
+    seconds: Annotated[float, typer.Option(min=0, help="How long each trial runs.")] = 3,
     split: Annotated[str, typer.Option(help="The split to read.")] = "train",
+    record: Annotated[Path | None, typer.Option(help="Write the meters to this folder, for `feedline report`.")] = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure how fast a pipeline delivers batches, with no model."""
+    """Measure how fast a pipeline delivers batches, with no model, and whether it can feed a step of some length."""
     from feedline.builder import DatasetBuilder
-    from feedline.metrics.stats import STEPS_BEFORE_VERDICT
+    from feedline.cli.bench_trials import run_trial, suggest
 
-    builder = DatasetBuilder(target if names_config(target) else {"dataset": target}, overrides=overrides or ())
+    config, given = target if names_config(target) else {"dataset": target}, overrides or []
+    builder = DatasetBuilder(config, overrides=given)
     builder.prepare()
-    backend = backend or Backend(builder.config["pipeline"]["backend"] or "numpy")
-    with builder.pipeline(split) as pipeline:
-        batches = _endless(pipeline if backend is Backend.numpy else getattr(pipeline, f"as_{backend}")())
-        next(batches)  # Start-up is not part of the rate.
-        steps, size, weights = 0, 0, []
-        started = time.perf_counter()
-        while steps < STEPS_BEFORE_VERDICT or time.perf_counter() - started < seconds:
-            if step_ms:
-                time.sleep(step_ms / 1000)
-            batch = next(batches)
-            steps += 1
-            size += sum(map(_bytes_of, batch.values()))
-            weights.append(batch["weight"])  # Summed later, since reading from a GPU would wait for it.
-        elapsed = time.perf_counter() - started
-        stats = pipeline.stats()
-
-    examples = sum(map(_total, weights))
-    rates = {
-        "batches_per_second": steps / elapsed,
-        "examples_per_second": examples / elapsed,
-        "bytes_per_second": size / elapsed,
-    }
-    text = (
-        f"{steps / elapsed:,.1f} batches, {examples / elapsed:,.0f} examples and {byte_size(size / elapsed)} a second "
-        f"through {backend}\n\n{stats}"
-    )
+    name = str(backend or builder.config["pipeline"]["backend"] or "numpy")
+    pipeline = builder.pipeline(split)
+    current = run_trial(pipeline.record(record) if record else pipeline, name, step_ms, seconds)
+    batches, examples, size = current.rates.values()
+    facts = {"backend": name, "step_ms": step_ms, **current.rates, **current.stats.to_dict()}
+    text = f"{batches:,.1f} batches, {examples:,.0f} examples and {byte_size(size)} a second through {name}"
+    text += f"\n\n{current.stats}\n\n"
     if not step_ms:
-        text += "\n\nWith no step to hide behind, the consumer always waits. Pass --step-ms to test a real step time."
-    report({"backend": backend, "step_ms": step_ms, **rates, **stats.to_dict()}, text, as_json)
+        text += "With no step to hide behind, the consumer always waits. Pass --step-ms to test a real step time."
+        return report(facts, text, as_json)
+
+    def run_with(threads: int, prefetch: int) -> "Trial":
+        settings = [*given, f"pipeline.threads={threads}", f"pipeline.prefetch={prefetch}"]
+        return run_trial(DatasetBuilder(config, overrides=settings).pipeline(split), name, step_ms, seconds)
+
+    best = suggest(current, step_ms, run_with)
+    suggested = {"threads": best.threads, "prefetch": best.prefetch, "wait_fraction": best.stats.wait_fraction}
+    report(facts | {"can_feed": best.feeds, "suggested": suggested}, text + _answer(current, best, step_ms), as_json)
 
 
-def _bytes_of(tensor: Any) -> int:
-    if hasattr(tensor, "nbytes"):
-        return int(tensor.nbytes)
-    if hasattr(tensor, "as_cpu"):  # DALI
-        interface = getattr(tensor, "__cuda_array_interface__", None) or tensor.__array_interface__
-        return int(math.prod(interface["shape"]) * int(interface["typestr"][2:]))
-    return int(math.prod(tensor.shape) * tensor.dtype.size)
-
-
-def _total(tensor: Any) -> float:
-    import numpy as np
-
-    on_host = tensor.as_cpu() if hasattr(tensor, "as_cpu") else tensor.tolist() if hasattr(tensor, "tolist") else tensor
-    return float(np.sum(np.asarray(on_host)))
-
-
-def _endless(epoch: Iterable[Any]) -> Iterator[Any]:
-    while True:
-        yield from epoch
+def _answer(current: "Trial", best: "Trial", step_ms: float) -> str:
+    settings = f"`threads: {best.threads}` and `prefetch: {best.prefetch}`"
+    if not best.feeds:
+        shortest = duration(1 / best.rates["batches_per_second"])
+        return f"No: this machine cannot feed a {step_ms:g} ms step. At best, with {settings}, it takes {shortest}."
+    answer = f"Yes: this machine can feed a {step_ms:g} ms step"
+    if best is current:
+        return f"{answer}. Keep {settings}."
+    tried = f"{settings} under `pipeline`, which waited {best.stats.wait_fraction:.1%} of the time"
+    return f"{answer}. To leave more cores free, set {tried}." if current.feeds else f"{answer}, if you set {tried}."

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from feedline.metrics.stats import QueueStats, StageStats, Stats
+from feedline.metrics.trace import Trace
 
 Clock = Callable[[], float]
 
@@ -16,8 +17,8 @@ LONGEST_PAUSE = 1.0
 class StageTimer:
     """Where one producing thread spends its time. Only that thread calls `enter` and `finish`."""
 
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
+    def __init__(self, clock: Clock, meters: "Meters") -> None:
+        self._clock, self._meters = clock, meters
         self._seconds: dict[str, float] = {}
         self._current: tuple[str | None, float] = (None, 0.0)
         self.batches = 0
@@ -28,6 +29,8 @@ class StageTimer:
         self._current = (stage, now)
         if previous is not None:
             self._seconds[previous] = self._seconds.get(previous, 0.0) + now - since
+            if trace := self._meters.trace:
+                trace.stage(previous, since, now)
 
     def finish(self) -> None:
         self.enter(None)
@@ -67,12 +70,14 @@ class Meters:
 
     def __init__(self, capacities: dict[str, int], clock: Clock = time.perf_counter) -> None:
         self._clock = clock
+        self.trace: Trace | None = None
         # Re-entrant, because the garbage collector may close an abandoned loop at any point.
         self._lock = threading.RLock()
         self._queues = {name: _Level(capacity) for name, capacity in capacities.items()}
         self._hidden: dict[str, int] = {}
         self._waiting = _Level(1)
         self._timers: list[StageTimer] = []
+        self._retired: dict[str, StageStats] = {}
         self._steps = 0
         self._origin = clock()
         self._paused_at = 0.0
@@ -81,11 +86,17 @@ class Meters:
 
     def after_fork(self) -> None:
         """The lock and the timers belonged to threads that the child does not have."""
-        self._lock, self._timers = threading.RLock(), []
+        self._lock, self._timers, self.trace = threading.RLock(), [], None
 
     def stage_timer(self) -> StageTimer:
-        self._timers.append(timer := StageTimer(self._clock))
+        self._timers.append(timer := StageTimer(self._clock, self))
         return timer
+
+    def retire(self, timer: StageTimer) -> None:
+        """Its thread has ended. A run of days may see many do so."""
+        with self._lock:
+            _add_stages(self._retired, timer)
+            self._timers.remove(timer)
 
     def set_queues(self, capacities: dict[str, int], hidden: dict[str, int]) -> None:
         """The queues that batches pass from now on. The `hidden` ones belong to a framework."""
@@ -99,12 +110,18 @@ class Meters:
         with self._lock:
             if level := self._queues.get(queue):
                 level.set(depth, self._now())
+                if self.trace:
+                    self.trace.depth(queue, depth, self._clock())
 
     def set_waiting(self, waiting: bool) -> None:
         with self._lock:
             self._waiting.set(waiting, self._now())
+            if self.trace:
+                self.trace.waiting(waiting, self._clock())
 
     def requested(self) -> None:
+        if self.trace:
+            self.trace.requested(self._clock())
         if self._paused is None:
             return
         with self._lock:
@@ -113,7 +130,9 @@ class Meters:
             if not self._steps:
                 self._restart(now)
 
-    def delivered(self) -> None:
+    def delivered(self, step: int = 0) -> None:
+        if self.trace:
+            self.trace.delivered(step, self._clock(), counts=self._steps > 0)
         self._steps += 1
         if self._steps == 1:
             # Nothing can prefetch the first batch, so the wait for it says nothing about the run.
@@ -133,11 +152,9 @@ class Meters:
                 return self._paused
             now = self._now()
             working, waiting = self._waiting.read(now)
-            stages: dict[str, StageStats] = {}
+            stages = self._retired.copy()
             for timer in self._timers:
-                for stage, seconds in timer.read().items():
-                    others = stages.get(stage, StageStats(0.0, 0))
-                    stages[stage] = StageStats(others.seconds + seconds, others.batches + timer.batches)
+                _add_stages(stages, timer)
             queues = {name: _summarise(level.read(now)) for name, level in self._queues.items()}
             for name, capacity in self._hidden.items():
                 # A framework asks only when its queue has room. The worst case is that the queue is empty by then.
@@ -151,6 +168,12 @@ class Meters:
     def _restart(self, now: float) -> None:
         for level in (self._waiting, *self._queues.values()):
             level.restart(now)
+
+
+def _add_stages(stages: dict[str, StageStats], timer: StageTimer) -> None:
+    for stage, seconds in timer.read().items():
+        others = stages.get(stage, StageStats(0.0, 0))
+        stages[stage] = StageStats(others.seconds + seconds, others.batches + timer.batches)
 
 
 def _summarise(seconds_at_depth: list[float], *, estimate: bool = False) -> QueueStats:

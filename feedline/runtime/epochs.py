@@ -1,11 +1,12 @@
 """The stream of a plan: epoch after epoch, with a position."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from feedline.feed import Allocate, ArraySpec, Assemble, Batch, EnterStage, Feed, GraphSource, Work, common_specs
+from feedline.metrics.recorder import Origin
 from feedline.plan.plan import Plan
 from feedline.runtime.carrier import Carrier, Tensors
 from feedline.runtime.lane import Depths, Supply
@@ -17,8 +18,9 @@ class EpochStream(Stream):
 
     steps: int
 
-    def __init__(self, feed: Feed, depths: Depths, *, resumable: bool) -> None:
-        super().__init__(_with_common(feed.specs, feed.plan), depths, feed.plan.rank)
+    def __init__(self, feed: Feed, depths: Depths, split: str, *, resumable: bool) -> None:
+        origin = Origin(split, feed.plan.rank, feed.describe()["padding"], functools.partial(_examples_at, feed))
+        super().__init__(_with_common(feed.specs, feed.plan), depths, origin)
         self._feed, self.steps, self.resumable = feed, feed.plan.steps, resumable
         self.read_ahead = False
         """A backend has taken batches that `position` does not count."""
@@ -61,12 +63,25 @@ class EpochStream(Stream):
             self.meters.pause()
         return batch
 
+    def mark(self) -> Callable[[], None]:
+        marked = self.position, self.read_ahead
+
+        def go_back() -> None:
+            self.position, self.read_ahead = marked
+
+        return go_back
+
     def graph_source(self) -> GraphSource:
         return self._feed.graph_source()
 
 
 def _with_common(specs: list[dict[str, ArraySpec]], plan: Plan) -> list[dict[str, ArraySpec]]:
     return [own | common_specs(bucket.rows) for own, bucket in zip(specs, plan.buckets, strict=True)]
+
+
+def _examples_at(feed: Feed, step: int) -> list[dict[str, str]]:
+    index, rows = feed.store.index, feed.rows_in(feed.plan.draw(step)).tolist()
+    return [{key: index.value(key, row) for key in ("id", "text") if key in index} for row in rows if row >= 0]
 
 
 def _compile(feed: Feed, assemble: Assemble, allocate: Allocate) -> None:

@@ -69,7 +69,7 @@ class Prefetcher:
             self.head += 1
             self._claim_limit += 1
             if self._last:
-                self._meters.delivered()
+                self._meters.delivered(step)
             self._report_depth()
             self._room.notify()
             return result
@@ -141,6 +141,7 @@ class Prefetcher:
                     if step == self.head:
                         self._batch_ready.notify()
                 del result  # Else this thread would hold the buffer while it sleeps.
+        self._meters.retire(timer)
 
     def _claim(self, owner: object) -> int | None:
         with self._room:

@@ -1,5 +1,6 @@
 """What a pipeline and a replay have in common: backends, meters and closing."""
 
+import os
 from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, Literal, Self
@@ -70,6 +71,14 @@ class BatchSource:
     def stats(self) -> Stats:
         """Queue depth, wait and time per stage. Print it, or call `.to_dict()`. Safe from any thread."""
         return self._stream.meters.read()
+
+    def record(self, folder: str | os.PathLike[str], *, name: str | None = None) -> Self:
+        """Write the meters to a folder from now on, for `feedline report`, Prometheus and Perfetto.
+
+        The files are named after the split, or `name`.
+        """
+        self._stream.record(folder, name)
+        return self
 
     def close(self) -> None:
         """Stop the threads and free the buffers now; else that happens when this object is dropped."""

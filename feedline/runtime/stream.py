@@ -1,17 +1,21 @@
 """Prefetched, metered batches, as the backends see them."""
 
+import os
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 from feedline.errors import ConfigError
 from feedline.feed import ArraySpec, GraphSource, Work
 from feedline.metrics.meters import Meters
+from feedline.metrics.recorder import Origin, Recorder
 from feedline.metrics.stats import DEVICE_QUEUE, HOST_QUEUE
-from feedline.plan.plan import Rank
 from feedline.runtime.carrier import Carrier, Tensors
 from feedline.runtime.lane import Depths, Lane, Supply
 from feedline.runtime.prefetch import ClosedError
+
+live_streams: "weakref.WeakSet[Stream]" = weakref.WeakSet()
+"""So that a diagnosis finds a pipeline however it is wrapped."""
 
 
 class Stream(ABC):
@@ -22,8 +26,8 @@ class Stream(ABC):
     position = 0
     """The step that the next loop of a resumable stream starts at."""
 
-    def __init__(self, specs: list[dict[str, ArraySpec]], depths: Depths, rank: Rank) -> None:
-        self.specs, self.depths, self.rank = specs, depths, rank
+    def __init__(self, specs: list[dict[str, ArraySpec]], depths: Depths, origin: Origin) -> None:
+        self.specs, self.depths, self.origin, self.rank = specs, depths, origin, origin.rank
         self.failure: Exception | None = None
         """The last error that a backend could only pass on as text."""
         self.reached = 0
@@ -32,7 +36,9 @@ class Stream(ABC):
         self._lanes: dict[Hashable, Lane] = {}
         self._current: tuple[Lane | None, bool] = (None, False)
         self._closed = False
+        self._recorder: Recorder | None = None
         weakref.finalize(self, _stop, self._lanes)
+        live_streams.add(self)
 
     @abstractmethod
     def supply(self, work: Work) -> Supply:
@@ -50,6 +56,10 @@ class Stream(ABC):
     def hand_over(self, step: int, loop_start: int, carrier: Carrier | None = None, hidden: bool = False) -> Tensors:
         """A batch for a framework that may be reading ahead of the trainer, if `hidden` into a queue on a device."""
 
+    @abstractmethod
+    def mark(self) -> Callable[[], None]:
+        """A function that undoes the taking of batches from now on."""
+
     @property
     def loop_length(self) -> int:
         return self.steps or len(self.next_loop())
@@ -66,11 +76,17 @@ class Stream(ABC):
             self._lanes.setdefault(destination, Lane(supply, carrier, self.depths, self.meters))
         return self._lanes[destination]
 
+    def record(self, folder: str | os.PathLike[str], name: str | None) -> None:
+        self._recorder = Recorder(self.meters, self.origin, folder, name)
+        weakref.finalize(self, self._recorder.stop)
+
     def close(self) -> None:
         self._closed = True
         self.meters.pause()
         for lane in list(self._lanes.values()):
             lane.close()
+        if self._recorder:
+            self._recorder.close()
 
     def _take(self, step: int, carrier: Carrier | None, hidden: bool = False) -> Tensors:
         lane = self.lane(carrier)

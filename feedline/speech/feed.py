@@ -26,15 +26,15 @@ _TOO_SHORT = "too short for CTC to align their text"
 
 class SpeechFeed:
     def __init__(self, speech: StoredSpeech, settings: PipelineSettings, split: str, rank: Rank) -> None:
-        self.speech, self._store = speech, speech.store
-        _refuse_volume_keys(settings, self._store)
+        self.speech, self.store = speech, speech.store
+        _refuse_volume_keys(settings, self.store)
         self.waveform = settings.output == "audio"
         if self.waveform and speech.stored_as == "logmel":
             raise ConfigError(
-                f"{self._store.folder} stores log-mels, so `pipeline.output: audio` has no waveform to give. "
+                f"{self.store.folder} stores log-mels, so `pipeline.output: audio` has no waveform to give. "
                 "Preprocess with `store: pcm` or `store: flac`."
             )
-        features, index = speech.feature_settings, self._store.index
+        features, index = speech.feature_settings, self.store.index
         self._left_out: dict[str, int] = {}
         self.plan = self._make_plan(settings, split, rank, features.sample_rate / features.hop)
 
@@ -56,17 +56,17 @@ class SpeechFeed:
         self.mask_fill = (np.zeros_like(mean) if normalize else mean).astype(settings.dtype)
 
     def _make_plan(self, settings: PipelineSettings, split: str, rank: Rank, frames_per_second: float) -> Plan:
-        rows = self._store.rows_of(split)
+        rows = self.store.rows_of(split)
         order = Order()
         if split == TRAIN:
             order = Order(settings.seed, settings.shuffle, settings.shortest_first)
             if self.speech.transcribed:
                 rows = self._alignable(rows, settings.ctc_stride)
-        frames = self._store.index.numbers("frames")[rows]
+        frames = self.store.index.numbers("frames")[rows]
         seconds = settings.batch.seconds
         if seconds and (oversized := int((frames > round(seconds * frames_per_second)).sum())):
             warn(
-                f"{self._store.folder}: {counted(oversized, 'example')} of {split} exceed `pipeline.batch.seconds` "
+                f"{self.store.folder}: {counted(oversized, 'example')} of {split} exceed `pipeline.batch.seconds` "
                 f"({seconds:g}), and each gets a batch to itself. "
                 f"The longest has {frames.max() / frames_per_second:.1f} s."
             )
@@ -74,13 +74,13 @@ class SpeechFeed:
         return Plan(rows, frames, limit, settings.batch.buckets, order, rank)
 
     def _alignable(self, rows: NDArray[np.int64], stride: int) -> NDArray[np.int64]:
-        index = self._store.index
+        index = self.store.index
         fits = index.numbers("ctc_frames")[rows] <= -(-index.numbers("frames")[rows] // stride)
         if fits.all():
             return rows
         self._left_out[_TOO_SHORT] = count = int((~fits).sum())
         message = (
-            f"{self._store.folder}: {count:,} of {len(rows):,} training examples are {_TOO_SHORT} at "
+            f"{self.store.folder}: {count:,} of {len(rows):,} training examples are {_TOO_SHORT} at "
             f"`pipeline.ctc_stride` {stride}, such as {index.value('id', int(rows[~fits][0]))!r}. "
             "Lower the stride, or check the transcripts."
         )
@@ -125,6 +125,9 @@ class SpeechFeed:
             self.mask(raw, draw, batch[self.length_key], for_kernel(self.mask_fill))
         return batch
 
+    def rows_in(self, draw: Draw) -> NDArray[np.int64]:
+        return draw.rows
+
     def defer(self, work: Work) -> Deferred | None:
         return defer_speech(self, work)
 
@@ -158,20 +161,20 @@ class SpeechFeed:
 
     def _gather(self, rows: NDArray[np.int64], out: NDArray[Any]) -> None:
         """The shards already hold what the batch needs: one compiled call."""
-        files = self._store.files
+        files = self.store.files
         if self.as_stored:
             failed = kernels.gather_as_stored(files, self.places, rows, out)
         else:
             like = np.empty(0, np.int16 if self.waveform else np.uint16)
             failed = kernels.gather_converted(files, self.places, rows, like, self.mean, self.scale, out)
-        self._store.check_read(failed)
+        self.store.check_read(failed)
 
     def _compute(self, rows: NDArray[np.int64], out: NDArray[Any], enter: EnterStage) -> None:
         for row, target in zip(rows.tolist(), out, strict=True):
             values = _NOTHING
             if row >= 0:
                 enter("read")
-                stored = self._store.read(self.speech.array, row)
+                stored = self.store.read(self.speech.array, row)
                 enter("decode")
                 values = self.speech.decode(stored, row)
                 if not self.waveform:

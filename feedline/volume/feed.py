@@ -23,9 +23,9 @@ _FLOAT32, _INT32 = np.dtype(np.float32), np.dtype(np.int32)
 
 class VolumeFeed:
     def __init__(self, volumes: StoredVolumes, settings: PipelineSettings, split: str, rank: Rank) -> None:
-        self._volumes, self._store = volumes, volumes.store
+        self._volumes, self.store = volumes, volumes.store
         _check_settings(volumes, settings)
-        rows, training, patch = self._store.rows_of(split), split == TRAIN, settings.patch
+        rows, training, patch = self.store.rows_of(split), split == TRAIN, settings.patch
         self._size = _patch_size(volumes, settings)
         self._sampler: Sampler
         if patch and training and patch.sampling == "random":
@@ -67,7 +67,7 @@ class VolumeFeed:
             specs["label"] = ArraySpec((count, *size), volumes.label_dtype)
         elif labelled.any():
             warn(
-                f"{self._store.folder}: batches of {split} have no `label`, because some of its volumes, such as "
+                f"{self.store.folder}: batches of {split} have no `label`, because some of its volumes, such as "
                 f"{volumes.id_of(rows[~labelled][0])!r}, have none. Give the labelled ones a split of their own."
             )
         if volumes.landmark_counts[rows].any():
@@ -86,6 +86,9 @@ class VolumeFeed:
 
     def assemble(self, draw: Draw, allocate: Allocate, enter: EnterStage) -> Batch:
         return self._assemble(self.specs[0], self._conversion, draw, allocate, enter)
+
+    def rows_in(self, draw: Draw) -> Rows:
+        return self._sampler.locate(draw.rows, draw.epoch)[0]
 
     def defer(self, work: Work) -> Deferred | None:
         image, stored = self.specs[0]["image"], self._volumes.dtype
@@ -107,7 +110,7 @@ class VolumeFeed:
     def _assemble(
         self, specs: dict[str, ArraySpec], conversion: Conversion, draw: Draw, allocate: Allocate, enter: EnterStage
     ) -> Batch:
-        volumes, files = self._volumes, self._store.files
+        volumes, files = self._volumes, self.store.files
         rows, corners = self._sampler.locate(draw.rows, draw.epoch)
         matrices, tone = self._augmented(draw, rows, corners)
         batch: Batch = {
@@ -127,10 +130,10 @@ class VolumeFeed:
 
         enter("warp" if any(name == "affine" for name, _ in self._steps) else "read")
         image = for_kernel(batch["image"])
-        self._store.check_read(cut_images(files, volumes.images, rows, matrices, tone, conversion, image))
+        self.store.check_read(cut_images(files, volumes.images, rows, matrices, tone, conversion, image))
         if "label" in specs:
             batch["label"] = allocate(specs["label"])
-            self._store.check_read(cut_labels(files, volumes.labels, rows, matrices, batch["label"]))
+            self.store.check_read(cut_labels(files, volumes.labels, rows, matrices, batch["label"]))
         return batch
 
     def _augmented(self, draw: Draw, rows: Rows, corners: Rows) -> tuple[augment.Numbers, Tone]:

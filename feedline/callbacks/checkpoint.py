@@ -1,4 +1,4 @@
-"""Keras callbacks."""
+"""Saves a model and a pipeline's position together. docs/format.md describes the files."""
 
 import contextlib
 import json
@@ -8,15 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from feedline.errors import ConfigError, DataError, SetupError, require_keras
+import keras
+
+from feedline.errors import ConfigError, DataError, SetupError
 from feedline.runtime.pipeline import Pipeline
 from feedline.store.atomic import commit
-
-require_keras("feedline.callbacks")
-
-import keras  # noqa: E402
-
-__all__ = ["Checkpoint"]
 
 _FORMAT_VERSION = 1
 _RECORD = "checkpoint.json"

@@ -1,0 +1,35 @@
+"""`feedline report`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from feedline.cli import common
+from feedline.errors import ConfigError, SetupError
+
+
+def report(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder that record() wrote to.")],
+    out: Annotated[Path | None, typer.Option(help="Where the page goes, instead of RUN/report.html.")] = None,
+    as_json: common.AsJson = False,
+) -> None:
+    """Turn a recorded run into one HTML page: the verdict, queue depths, waits, stages and padding."""
+    from feedline.metrics.report import report_page
+    from feedline.metrics.run import read_run
+
+    recordings = read_run(run)
+    out = out or (run.with_suffix(".html") if run.is_file() else run / "report.html")
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise ConfigError(f"--out is {out}, and the report is a web page; give a name that ends in .html")
+    try:
+        out.write_text(report_page(run.resolve().name, recordings), encoding="utf-8")
+    except OSError as error:
+        raise SetupError(f"cannot write {out}: {error.strerror}. Give --out another place.") from None
+    sources = {
+        each.name: each.total.to_dict() | {"padding": each.padding, "unreadable_lines": each.unreadable_lines}
+        for each in recordings
+    }
+    lines = [f"{each.name}: {each.total.headline}" for each in recordings]
+    facts = {"verdict": recordings[0].total.verdict, "page": str(out), "sources": sources}
+    common.report(facts, "\n".join([*lines, f"Wrote {out}"]), as_json)

@@ -1,0 +1,107 @@
+"""Undoes training. A step function may train anything, so this looks at every object in the process."""
+
+import contextlib
+import copy
+import functools
+import gc
+import random
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import warn
+
+Undo = Callable[[], Any]
+
+
+@contextlib.contextmanager
+def state_kept() -> Iterator[None]:
+    """Keeps weights, optimisers, metrics and the global random states."""
+    undo: list[Undo] = [functools.partial(random.setstate, random.getstate())]
+    undo.append(functools.partial(np.random.set_state, np.random.get_state()))
+    gc.collect()
+    keepers, known = (_keep_keras, _keep_tensorflow, _keep_torch), set[int]()
+    unbuilt = _unbuilt_layers()
+    steps = [*undo, *(step for keep in keepers for step in keep(known))]
+    try:
+        yield
+    finally:
+        for step in steps:
+            step()
+        if trained := [layer.name for layer in unbuilt if layer.trainable_weights]:
+            warn(f"diagnose built {trained[0]!r}, whose new weights have had some steps. Build the model beforehand.")
+
+
+def _instances(*kinds: type) -> list[Any]:
+    # Not isinstance, which would wake lazy modules and proxies.
+    return [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+
+
+def _unbuilt_layers() -> list[Any]:
+    keras = sys.modules.get("keras")
+    layers = _instances(keras.Layer) if keras else []
+    return [layer for layer in layers if "_trainable_variables" in vars(layer) and not layer.weights]
+
+
+def _keep_keras(known: set[int]) -> Iterator[Undo]:
+    if not (keras := sys.modules.get("keras")):
+        return
+    for variable in _instances(keras.Variable):
+        try:
+            value = np.array(keras.ops.convert_to_numpy(variable.value))
+        except Exception:  # It has no value, as after a failed trace.
+            continue
+        known.add(id(variable.value))
+        if getattr(variable, "synchronization", None) != "on_read" or not hasattr(variable.value, "values"):
+            yield functools.partial(variable.assign, value)
+    for optimizer in _instances(keras.optimizers.Optimizer):
+        if not getattr(optimizer, "built", True):
+            yield functools.partial(_as_new, optimizer, len(optimizer.variables))
+
+
+def _as_new(optimizer: Any, kept: int) -> None:
+    """Its first step has built it. Not all slots start at zero, so a twin shows what they should be."""
+    if optimizer.built:
+        twin = type(optimizer).from_config(optimizer.get_config())
+        twin.build(optimizer._trainable_variables)
+        for variable, fresh in list(zip(optimizer.variables, twin.variables, strict=True))[kept:]:
+            variable.assign(fresh)
+
+
+def _keep_tensorflow(known: set[int]) -> Iterator[Undo]:
+    if not (tf := sys.modules.get("tensorflow")):
+        return
+    for variable in _instances(tf.Variable):
+        if id(variable) not in known and type(variable).__name__ == "ResourceVariable":
+            with contextlib.suppress(Exception):  # It belongs to a graph.
+                yield functools.partial(variable.assign, np.array(variable.numpy()))
+
+
+def _keep_torch(known: set[int]) -> Iterator[Undo]:
+    if not (torch := sys.modules.get("torch")):
+        return
+    modules, optimizers = _instances(torch.nn.Module), _instances(torch.optim.Optimizer)
+    tensors = [
+        *_instances(torch.nn.Parameter),
+        *(buffer for module in modules for buffer in vars(module).get("_buffers", {}).values()),
+        *(tensor for each in optimizers for group in getattr(each, "param_groups", ()) for tensor in group["params"]),
+    ]
+    for tensor in {id(tensor): tensor for tensor in tensors if tensor is not None}.values():
+        if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_inference():
+            continue
+        if id(tensor) not in known:
+            yield functools.partial(tensor.data.copy_, tensor.detach().to("cpu", copy=True))
+        if tensor.is_leaf and tensor.requires_grad:
+            yield functools.partial(setattr, tensor, "grad", copy.deepcopy(tensor.grad))
+    for module in modules:
+        if "training" in vars(module):
+            yield functools.partial(vars(module).__setitem__, "training", module.training)
+    for holder in (*optimizers, *_instances(torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)):
+        with contextlib.suppress(AttributeError):  # Its constructor failed.
+            if state := holder.state_dict():
+                yield functools.partial(holder.load_state_dict, copy.deepcopy(state))
+    yield functools.partial(torch.set_rng_state, torch.get_rng_state())
+    if torch.cuda.is_initialized():
+        yield functools.partial(torch.cuda.set_rng_state, torch.cuda.get_rng_state())

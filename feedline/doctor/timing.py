@@ -1,0 +1,74 @@
+"""Times a loop until its rate is known."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from feedline.doctor.tensors import completion
+
+_FEWEST_TICKS = 3
+
+
+class Timing(NamedTuple):
+    seconds: float
+    """The mean of a step."""
+    error: float
+    """The standard error of that mean."""
+    steps: int
+
+
+class Stopwatch:
+    """Wants `seconds` and `least` steps, and settles for fewer steps after `longest` seconds."""
+
+    def __init__(self, seconds: float, least: int, longest: float, most: int = 3000) -> None:
+        self._seconds, self._least, self._longest, self.most = seconds, least, longest, most
+        self._intervals: list[tuple[float, bool]] = []
+        self._last, self._elapsed, self._opens_pass = time.perf_counter(), 0.0, True
+        self._pending: Callable[[], Any] = lambda: None
+
+    @property
+    def done(self) -> bool:
+        ticks = len(self._intervals)
+        enough = ticks >= self._least and self._elapsed >= self._seconds
+        return enough or ticks >= self.most or (ticks >= _FEWEST_TICKS and self._elapsed >= self._longest)
+
+    def begin_pass(self) -> None:
+        self._opens_pass = True
+
+    def tick(self, result: Any = None, steps: int = 1) -> None:
+        # Waiting for the step before, not this one, lets the host run ahead of the device as it does in training.
+        self._pending()
+        self._pending = completion(result)
+        now = time.perf_counter()
+        self._elapsed += now - self._last if self._intervals else 0  # The first step may compile.
+        self._intervals.append(((now - self._last) / steps, self._opens_pass))
+        self._last, self._opens_pass = now, False
+
+    def read(self) -> Timing | None:
+        """Of the later steps, when queues have settled. The start of a pass counts only if there is nothing else."""
+        self._pending()
+        later = self._intervals[-(-len(self._intervals) // 3) :]
+        times = [seconds for seconds, opens_pass in later if not opens_pass] or [seconds for seconds, _ in later]
+        if not times:
+            return None
+        error = statistics.stdev(times) / math.sqrt(len(times)) if len(times) > 1 else 0.0
+        return Timing(statistics.fmean(times), error, len(self._intervals))
+
+
+def pooled(turns: Sequence[Timing]) -> Timing:
+    """The error is that within the turns or that between them, whichever is larger."""
+    means = [turn.seconds for turn in turns]
+    error = max(statistics.fmean(turn.error for turn in turns), statistics.stdev(means) if len(means) > 1 else 0)
+    return Timing(statistics.fmean(means), error / math.sqrt(len(turns)), sum(turn.steps for turn in turns))
+
+
+def seconds_of(work: Callable[[], Any], repeats: int = 3, longest: float = 1.0) -> float:
+    """The quickest of some calls, after one to warm up. A slow call is made only twice."""
+    times: list[float] = []
+    while len(times) < 2 or (len(times) <= repeats and sum(times[1:]) < longest):
+        started = time.perf_counter()
+        completion(work())()
+        times.append(time.perf_counter() - started)
+    return min(times)

@@ -1,0 +1,28 @@
+"""A reading in Prometheus's text format."""
+
+from collections.abc import Sequence
+
+from feedline.metrics.gpus import Gpu
+from feedline.metrics.stats import Stats
+
+
+def prometheus_text(source: str, total: Stats, latest: Stats, gpus: Sequence[Gpu]) -> str:
+    """`source` needs no escaping. Counters cover the whole run, and gauges the `latest` interval."""
+    queues = {f',queue="{name}"': queue for name, queue in latest.queues.items()}
+    busy = {f',gpu="{number}"': gpu.utilization for number, gpu in enumerate(gpus) if gpu.utilization is not None}
+    stages = {f',stage="{name}"': stage.seconds for name, stage in total.stages.items()}
+    families: list[tuple[str, str, dict[str, float]]] = [
+        ("steps_total", "Batches delivered.", {"": total.steps}),
+        ("loop_seconds_total", "Time in loops over the batches.", {"": total.seconds}),
+        ("wait_seconds_total", "Time that the consumer waited for input.", {"": total.wait_seconds}),
+        ("stage_seconds_total", "Time of the prefetch threads in each stage.", stages),
+        ("queue_depth", "Mean number of batches ready.", {key: queue.mean_depth for key, queue in queues.items()}),
+        ("queue_capacity", "Most batches that a queue holds.", {key: queue.capacity for key, queue in queues.items()}),
+        ("gpu_utilization_ratio", "Share of the time in which a kernel ran.", busy),
+    ]
+    lines = []
+    for name, meaning, samples in families:
+        kind = "counter" if name.endswith("_total") else "gauge"
+        lines += [f"# HELP feedline_{name} {meaning}", f"# TYPE feedline_{name} {kind}"]
+        lines += [f'feedline_{name}{{source="{source}"{labels}}} {value}' for labels, value in samples.items()]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,132 @@
+"""Writes a source's meters into a run folder while it runs. docs/meters.md describes the files."""
+
+import atexit
+import json
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from feedline.errors import ConfigError, SetupError, warn
+from feedline.metrics.gpus import read_gpus
+from feedline.metrics.meters import Meters
+from feedline.metrics.prometheus import prometheus_text
+from feedline.metrics.trace import Trace
+from feedline.plan.plan import Rank
+
+RUN_VERSION = 1
+LONGEST_WAITS = 5
+
+# Intervals grow with the run, so that a short one has enough points and a long one a small file.
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL, _INTERVAL_SHARE = 0.1, 10.0, 0.01
+_TRACE_EVERY = 300.0
+_EXAMPLES_NAMED = 8
+
+_recording: set["Recorder"] = set()
+
+
+class Origin(NamedTuple):
+    """What a recording can say of its batches. It must not refer to the stream, which would then never be dropped."""
+
+    name: str
+    rank: Rank
+    padding: float | None = None
+    examples_at: Callable[[int], list[dict[str, str]]] | None = None
+
+
+class Recorder:
+    def __init__(self, meters: Meters, origin: Origin, folder: str | os.PathLike[str], name: str | None) -> None:
+        if name is not None and not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII):
+            raise ConfigError(f"record: the name {name!r} becomes a file's; use letters, digits, _, . and -")
+        if meters.trace:
+            raise ConfigError("record: this is being recorded already; call it once")
+        self._meters, self._origin, self._folder = meters, origin, Path(folder).expanduser().absolute()
+        self._name = (name or origin.name) + (f"-rank{origin.rank.number}" if origin.rank.world_size > 1 else "")
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._end_last_line(self._folder / f"{self._name}.jsonl")
+        except OSError as error:
+            raise SetupError(f"cannot record to {self._folder}: {error.strerror}. Give another folder.") from None
+        self._previous, self._longest, self._warned = meters.read(), [0.0] * LONGEST_WAITS, False
+        self._trace = meters.trace = Trace()
+        self._stopping, self._process = threading.Event(), os.getpid()
+        self._thread = threading.Thread(target=self._run, name="feedline-record", daemon=True)
+        self._thread.start()
+        _recording.add(self)
+
+    def stop(self) -> None:
+        """The thread then writes the rest."""
+        self._stopping.set()
+
+    def close(self) -> None:
+        self.stop()
+        if self._process == os.getpid():
+            self._thread.join()
+
+    def _run(self) -> None:
+        started = traced = time.monotonic()
+        stopping = False
+        while not stopping:
+            interval = (time.monotonic() - started) * _INTERVAL_SHARE
+            stopping = self._stopping.wait(min(max(interval, _SHORTEST_INTERVAL), _LONGEST_INTERVAL))
+            try:
+                self._sample()
+                if stopping or time.monotonic() - traced > _TRACE_EVERY:
+                    traced = time.monotonic()
+                    self._replace("trace.json", self._trace.pieces(self._name))
+            except OSError as error:
+                if not self._warned:
+                    self._warned = True
+                    warn(f"cannot record to {self._folder}: {error.strerror}. Training goes on; check the disk.")
+        _recording.discard(self)
+
+    def _sample(self) -> None:
+        total = self._meters.read()
+        latest = total.since(self._previous)
+        if not total.steps or not latest.seconds:
+            return
+        gpus, longest = read_gpus(), self._trace.take_longest_wait()
+        facts = latest.to_dict()
+        line: dict[str, Any] = {
+            "format_version": RUN_VERSION,
+            "time": round(time.time(), 3),
+            **{key: facts[key] for key in ("steps", "seconds", "wait_fraction", "queues")},
+            "stages": {name: stage._asdict() for name, stage in latest.stages.items()},
+            "longest_wait": longest._asdict(),
+            "padding": self._origin.padding,
+            "gpus": [gpu._asdict() for gpu in gpus],
+        }
+        if self._origin.examples_at and longest.seconds > self._longest[0]:
+            self._longest = sorted([longest.seconds, *self._longest[1:]])
+            line["longest_wait"]["examples"] = self._origin.examples_at(longest.step)[:_EXAMPLES_NAMED]
+        path = self._folder / f"{self._name}.jsonl"
+        self._end_last_line(path)
+        with path.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+        self._previous = total
+        self._replace("prom", [prometheus_text(self._name, total, latest, gpus)])
+
+    def _replace(self, suffix: str, pieces: Iterable[str]) -> None:
+        draft = self._folder / f".{self._name}.{self._thread.native_id}"
+        try:
+            with draft.open("w") as file:
+                file.writelines(pieces)
+            os.replace(draft, self._folder / f"{self._name}.{suffix}")
+        finally:
+            draft.unlink(missing_ok=True)
+
+    @staticmethod
+    def _end_last_line(path: Path) -> None:
+        """A kill or a full disk may have left half of one."""
+        with path.open("ab+") as file:
+            if file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
+                file.write(b"\n")
+
+
+@atexit.register
+def _close_all() -> None:
+    for recorder in list(_recording):
+        recorder.close()
