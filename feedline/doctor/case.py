@@ -94,7 +94,7 @@ class Case:
 
     def time_cached(self) -> Timing:
         self.subject.run_cached(self.cached, stopwatch := Stopwatch(_TURN_SECONDS, 9, 3))
-        return cast(Timing, stopwatch.read())
+        return cast(Timing, stopwatch.read(steady=True))
 
     def time_together(self) -> None:
         """The machine's speed drifts, so where the input may matter, the two loops take turns."""

@@ -10,7 +10,7 @@ from feedline.doctor import checks, loaders
 from feedline.doctor.case import Case
 from feedline.doctor.checks.input import judge_input
 from feedline.doctor.findings import Diagnosis, Finding, NotMade, first_line
-from feedline.doctor.snapshot import state_kept
+from feedline.doctor.snapshot import randomness_kept, state_kept
 from feedline.doctor.subject import FunctionSubject, Subject
 from feedline.errors import ConfigError
 from feedline.runtime.source import BatchSource
@@ -66,7 +66,8 @@ def examine(subject: Subject) -> Diagnosis:
     case = Case(subject)
     findings: list[Finding] = []
     not_made = {}
-    case.time_input()
+    with randomness_kept():
+        case.time_input()
     subject.build(case.kept[0])
     with state_kept():
         case.time_step()

@@ -6,6 +6,7 @@ import functools
 import gc
 import random
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,41 +15,53 @@ import numpy as np
 from feedline.errors import warn
 
 Undo = Callable[[], Any]
+Finder = Callable[..., list[Any]]
+
+
+@contextlib.contextmanager
+def randomness_kept() -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        if torch := sys.modules.get("torch"):
+            undo.callback(torch.set_rng_state, torch.get_rng_state())
+            if torch.cuda.is_initialized():
+                undo.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state())
+        yield
 
 
 @contextlib.contextmanager
 def state_kept() -> Iterator[None]:
     """Keeps weights, optimisers, metrics and the global random states."""
-    undo: list[Undo] = [functools.partial(random.setstate, random.getstate())]
-    undo.append(functools.partial(np.random.set_state, np.random.get_state()))
-    gc.collect()
-    keepers, known = (_keep_keras, _keep_tensorflow, _keep_torch), set[int]()
-    unbuilt = _unbuilt_layers()
-    steps = [*undo, *(step for keep in keepers for step in keep(known))]
-    try:
-        yield
-    finally:
-        for step in steps:
-            step()
-        if trained := [layer.name for layer in unbuilt if layer.trainable_weights]:
-            warn(f"diagnose built {trained[0]!r}, whose new weights have had some steps. Build the model beforehand.")
-
-
-def _instances(*kinds: type) -> list[Any]:
-    # Not isinstance, which would wake lazy modules and proxies.
-    return [each for each in gc.get_objects() if issubclass(type(each), kinds)]
-
-
-def _unbuilt_layers() -> list[Any]:
+    find, known = _finder(), set[int]()
     keras = sys.modules.get("keras")
-    layers = _instances(keras.Layer) if keras else []
-    return [layer for layer in layers if "_trainable_variables" in vars(layer) and not layer.weights]
+    layers = find(keras.Layer) if keras else []
+    unbuilt = [layer for layer in layers if "_trainable_variables" in vars(layer) and not layer.weights]
+    steps = [step for keep in (_keep_keras, _keep_tensorflow, _keep_torch) for step in keep(find, known)]
+    del find, layers
+    with randomness_kept():
+        try:
+            yield
+        finally:
+            for step in steps:
+                step()
+    if trained := [layer.name for layer in unbuilt if layer.trainable_weights]:
+        warn(f"diagnose built {trained[0]!r}, whose new weights have had some steps. Build the model beforehand.")
 
 
-def _keep_keras(known: set[int]) -> Iterator[Undo]:
+def _finder() -> Finder:
+    """A function from classes to their live instances."""
+    gc.collect()
+    by_type = defaultdict[type, list[Any]](list)
+    for each in gc.get_objects():
+        by_type[type(each)].append(each)  # Not isinstance, which would wake lazy modules and proxies.
+    return lambda *kinds: [each for kind, members in by_type.items() if issubclass(kind, kinds) for each in members]
+
+
+def _keep_keras(find: Finder, known: set[int]) -> Iterator[Undo]:
     if not (keras := sys.modules.get("keras")):
         return
-    for variable in _instances(keras.Variable):
+    for variable in find(keras.Variable):
         try:
             value = np.array(keras.ops.convert_to_numpy(variable.value))
         except Exception:  # It has no value, as after a failed trace.
@@ -56,7 +69,7 @@ def _keep_keras(known: set[int]) -> Iterator[Undo]:
         known.add(id(variable.value))
         if getattr(variable, "synchronization", None) != "on_read" or not hasattr(variable.value, "values"):
             yield functools.partial(variable.assign, value)
-    for optimizer in _instances(keras.optimizers.Optimizer):
+    for optimizer in find(keras.optimizers.Optimizer):
         if not getattr(optimizer, "built", True):
             yield functools.partial(_as_new, optimizer, len(optimizer.variables))
 
@@ -70,21 +83,21 @@ def _as_new(optimizer: Any, kept: int) -> None:
             variable.assign(fresh)
 
 
-def _keep_tensorflow(known: set[int]) -> Iterator[Undo]:
+def _keep_tensorflow(find: Finder, known: set[int]) -> Iterator[Undo]:
     if not (tf := sys.modules.get("tensorflow")):
         return
-    for variable in _instances(tf.Variable):
+    for variable in find(tf.Variable):
         if id(variable) not in known and type(variable).__name__ == "ResourceVariable":
             with contextlib.suppress(Exception):  # It belongs to a graph.
                 yield functools.partial(variable.assign, np.array(variable.numpy()))
 
 
-def _keep_torch(known: set[int]) -> Iterator[Undo]:
+def _keep_torch(find: Finder, known: set[int]) -> Iterator[Undo]:
     if not (torch := sys.modules.get("torch")):
         return
-    modules, optimizers = _instances(torch.nn.Module), _instances(torch.optim.Optimizer)
+    modules, optimizers = find(torch.nn.Module), find(torch.optim.Optimizer)
     tensors = [
-        *_instances(torch.nn.Parameter),
+        *find(torch.nn.Parameter),
         *(buffer for module in modules for buffer in vars(module).get("_buffers", {}).values()),
         *(tensor for each in optimizers for group in getattr(each, "param_groups", ()) for tensor in group["params"]),
     ]
@@ -98,10 +111,7 @@ def _keep_torch(known: set[int]) -> Iterator[Undo]:
     for module in modules:
         if "training" in vars(module):
             yield functools.partial(vars(module).__setitem__, "training", module.training)
-    for holder in (*optimizers, *_instances(torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)):
+    for holder in (*optimizers, *find(torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)):
         with contextlib.suppress(AttributeError):  # Its constructor failed.
             if state := holder.state_dict():
                 yield functools.partial(holder.load_state_dict, copy.deepcopy(state))
-    yield functools.partial(torch.set_rng_state, torch.get_rng_state())
-    if torch.cuda.is_initialized():
-        yield functools.partial(torch.cuda.set_rng_state, torch.cuda.get_rng_state())

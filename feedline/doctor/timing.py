@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from feedline.doctor.tensors import completion
 
 _FEWEST_TICKS = 3
+_DEVIATIONS_PER_MAD = 1.48
+_STALL = 10
 
 
 class Timing(NamedTuple):
@@ -46,22 +48,29 @@ class Stopwatch:
         self._intervals.append(((now - self._last) / steps, self._opens_pass))
         self._last, self._opens_pass = now, False
 
-    def read(self) -> Timing | None:
-        """Of the later steps, when queues have settled. The start of a pass counts only if there is nothing else."""
+    def read(self, *, steady: bool = False) -> Timing | None:
+        """Of the later steps, when queues have settled. The start of a pass counts only if there is nothing else.
+
+        A `steady` loop has no bursts of its own, so a step far longer than the rest is the machine's fault.
+        """
         self._pending()
         later = self._intervals[-(-len(self._intervals) // 3) :]
         times = [seconds for seconds, opens_pass in later if not opens_pass] or [seconds for seconds, _ in later]
         if not times:
             return None
+        if steady:
+            limit = _STALL * statistics.median_high(times)
+            times = [seconds for seconds in times if seconds <= limit]
         error = statistics.stdev(times) / math.sqrt(len(times)) if len(times) > 1 else 0.0
         return Timing(statistics.fmean(times), error, len(self._intervals))
 
 
 def pooled(turns: Sequence[Timing]) -> Timing:
-    """The error is that within the turns or that between them, whichever is larger."""
-    means = [turn.seconds for turn in turns]
-    error = max(statistics.fmean(turn.error for turn in turns), statistics.stdev(means) if len(means) > 1 else 0)
-    return Timing(statistics.fmean(means), error / math.sqrt(len(turns)), sum(turn.steps for turn in turns))
+    """Medians, since a busy machine may stall any one turn. The error is that within turns or between, if larger."""
+    middle = statistics.median(turn.seconds for turn in turns)
+    between = _DEVIATIONS_PER_MAD * statistics.median(abs(turn.seconds - middle) for turn in turns)
+    error = max(statistics.median(turn.error for turn in turns), between)
+    return Timing(middle, error / math.sqrt(len(turns)), sum(turn.steps for turn in turns))
 
 
 def seconds_of(work: Callable[[], Any], repeats: int = 3, longest: float = 1.0) -> float:

@@ -16,13 +16,16 @@ TESTS = [
     "tests/test_callbacks.py::test_a_killed_run_ends_with_the_same_weights[1-13-13]",
     "tests/test_callbacks.py::test_several_steps_in_one_execution_are_counted",
     "tests/test_callbacks.py::test_a_look_at_the_last_batch_of_an_epoch_does_not_lose_it",
+    "tests/doctor/test_keras_models.py::test_training_afterwards_gives_the_same_model",
+    "tests/doctor/test_keras_models.py::test_masks_that_rule_out_cudnn[post-None]",
 ]
 
 
 @pytest.mark.parametrize("backend", ["torch", "jax"])
-def test_the_models_train_and_resume(backend, tmp_path):
+def test_the_models_train_resume_and_are_diagnosed(backend, tmp_path):
     needs(backend)
     needs("keras")
     options = ("-q", "-p", "no:cacheprovider", "--basetemp", tmp_path / "inner")
-    result = python("-m", "pytest", *options, *TESTS, cwd=ROOT, env=os.environ | {"KERAS_BACKEND": backend})
+    environment = os.environ | {"KERAS_BACKEND": backend, "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    result = python("-m", "pytest", *options, *TESTS, cwd=ROOT, env=environment)
     assert re.search(rf"^{len(TESTS)} passed", result.stdout, re.MULTILINE), result.stdout

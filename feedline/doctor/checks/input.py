@@ -39,7 +39,9 @@ def judge_input(case: Case) -> tuple[str, float | None]:
             else ("compute-bound", most)
         )
     wait = min(max(together.seconds - step.seconds, least), most)
-    certain = matters(least) or wait > 2 * math.hypot(together.error, step.error)
+    # Quicker input than the step costs about its own time or nothing, so a small part of it is more likely noise.
+    plausible = alone.seconds > 0.8 * step.seconds or wait > 0.5 * alone.seconds
+    certain = matters(least) or (plausible and wait > 2.5 * math.hypot(together.error, step.error))
     return "input-bound" if matters(wait) and certain else "compute-bound", wait
 
 

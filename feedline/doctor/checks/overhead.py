@@ -60,7 +60,7 @@ def _quicker_on_the_cpu(case: Case) -> Iterator[tuple[float, str, str]]:
     subject, model = case.keras, case.keras.model
     case.need(_COMPILE_SECONDS + 2)
     batch = map_arrays(to_numpy, case.cached[len(case.cached) // 2])
-    with keras.device("cpu"):
+    with keras.device("cpu" if keras.backend.backend() == "torch" else "cpu:0"):
         try:
             twin = keras.models.clone_model(model)
             if subject.training:

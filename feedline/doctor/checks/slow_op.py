@@ -10,7 +10,7 @@ from feedline.wording import duration
 
 # In times the machine's limit. Narrow convolutions reach the first in sound libraries too, so between the two it takes
 # another kernel that is measurably quicker.
-_SUSPECT, _CERTAIN, _QUICKER = 5, 30, 2.5
+_SUSPECT, _CERTAIN, _QUICKER = 4, 30, 2.5
 _SHORTEST_STEP = 0.02
 _TRACE_SECONDS, _PROCESS_SECONDS = 2, 20
 

@@ -1,22 +1,17 @@
-"""A tf.data pipeline that reads from a slow disk between steps. Repaired, it reads during them."""
+"""A tf.data pipeline reads from a slow disk between steps. Repaired, it reads during them. Sleeps stand in for both."""
 
 import sys
 import time
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 
-def read(number):
-    time.sleep(0.025)
-    return np.ones((128, 1024), np.float32)
+def slowly(seconds):
+    return lambda x: tf.ensure_shape(tf.numpy_function(lambda x: time.sleep(seconds) or x, [x], x.dtype), x.shape)
 
 
-dataset = tf.data.Dataset.range(1000).map(
-    lambda n: tf.ensure_shape(tf.numpy_function(read, [n], "float32"), (128, 1024))
-)
-dataset = dataset.map(lambda x: (x, x))
+dataset = tf.data.Dataset.from_tensors(tf.ones((32, 8))).repeat(1000).map(slowly(0.02)).map(lambda x: (x, x))
 if "--repaired" in sys.argv:
     dataset = dataset.prefetch(4)
 else:
@@ -24,6 +19,6 @@ else:
     options.experimental_optimization.inject_prefetch = options.autotune.enabled = False
     dataset = dataset.with_options(options)
 
-model = keras.Sequential([keras.layers.Dense(width, activation="relu") for width in (2048, 1024)])
-model.compile("sgd", "mse")
+model = keras.Sequential([keras.Input((8,)), keras.layers.Lambda(slowly(0.03), (8,)), keras.layers.Dense(8)])
+model.compile("sgd", "mse", jit_compile=False)
 model.fit(dataset, epochs=100)

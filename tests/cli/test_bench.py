@@ -1,0 +1,39 @@
+import json
+import time
+
+import pytest
+from typer.testing import CliRunner
+
+from feedline.cli import app
+from feedline.speech import kernels
+
+
+@pytest.fixture
+def bench(stored, monkeypatch):
+    """On a machine of two cores, whose disk takes 60 ms a batch."""
+    gather = kernels.gather_converted
+    monkeypatch.setattr(kernels, "gather_converted", lambda *arguments: time.sleep(0.06) or gather(*arguments))
+    monkeypatch.setattr("loky.cpu_count", lambda: 2)
+
+    def run(step_ms, threads, *options):
+        settings = [f"--set=pipeline.{each}" for each in (f"threads={threads}", "prefetch=8", "batch.size=2")]
+        arguments = ["bench", str(stored()), f"--step-ms={step_ms}", "--seconds=0.8", *settings, *options]
+        return CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+
+    return run
+
+
+def test_too_few_threads_get_a_number_that_was_seen_to_work(bench, tmp_path):
+    facts = json.loads(bench(25, 1, "--json", f"--record={tmp_path}"))
+    assert (facts["verdict"], facts["can_feed"]) == ("input-bound", True)
+    assert 3 <= facts["suggested"]["threads"] <= min(5, facts["suggested"]["prefetch"])
+    assert facts["suggested"]["wait_fraction"] < 0.05
+    assert (tmp_path / "train.jsonl").stat().st_size
+
+
+def test_too_many_threads_are_cut(bench):
+    assert "Yes: this machine can feed a 150 ms step. To leave more cores free, set `threads: 1`" in bench(150, 6)
+
+
+def test_a_step_that_cannot_be_fed(bench):
+    assert "No: this machine cannot feed a 1 ms step. At best, with `threads: 8`" in bench(1, 1)

@@ -1,0 +1,19 @@
+import pytest
+
+from feedline.doctor import case
+from feedline.doctor.checks import accelerator
+from feedline.metrics.gpus import Gpu
+
+
+@pytest.fixture(autouse=True)
+def _short_turns(monkeypatch):
+    monkeypatch.setattr(case, "_TURN_SECONDS", 0.2)
+
+
+@pytest.fixture(autouse=True)
+def machine_gpus(monkeypatch, tmp_path):
+    """None, whatever this machine has, until a test adds one."""
+    gpus: list[Gpu] = []
+    monkeypatch.setattr(accelerator, "read_gpus", lambda: gpus)
+    monkeypatch.setattr(accelerator, "_PCI_DEVICES", tmp_path / "pci")
+    return gpus

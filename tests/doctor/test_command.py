@@ -1,0 +1,82 @@
+import json
+
+import pytest
+
+from tests.support import cli, needs
+
+SCRIPT = """
+import atexit, os, pathlib, sys
+os.environ["KERAS_BACKEND"] = "torch"
+import keras, numpy as np, neighbour
+print("chatter", sys.argv[1:], __name__)
+os.system("echo native chatter")
+atexit.register(pathlib.Path("at-exit").touch)
+model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+x = np.ones((320, 4), "float32")
+try:
+    {}
+finally:
+    model.save("finally.keras")
+"""
+
+
+@pytest.fixture
+def script(tmp_path):
+    needs("keras")
+    needs("torch")
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/neighbour.py").touch()
+
+    def run(line, *arguments, status=0):
+        (tmp_path / "project/train.py").write_text(SCRIPT.format(line))
+        result = cli("doctor", "project/train.py", *arguments, status=status, cwd=tmp_path)
+        assert status == 1 or [path.name for path in tmp_path.iterdir()] == ["project"]
+        return result
+
+    return run
+
+
+def test_it_stops_at_fit_with_only_json_on_stdout_and_nothing_saved(script):
+    line = "model.predict(x[:1]); model.fit(x, x[:, 0], 16, callbacks=[keras.callbacks.ModelCheckpoint('m.keras')])"
+    result = script(line, "--epochs", "3", "--json", "-v", "--fit-only", "--", "--json")
+    found = json.loads(result.stdout)
+    assert found["together_seconds"] > 0
+    assert "torch.compile" in found["not_made"]["not-compiled"]
+    assert "chatter ['--epochs', '3', '-v', '--json'] __main__" in result.stderr
+    assert "native chatter" in result.stderr
+
+
+def test_a_loop_of_train_on_batch_is_diagnosed_without_its_input(script):
+    text = script("model.train_on_batch(x, x[:, 0])").stdout
+    assert text.startswith("unknown")
+    assert "input-bound: train_on_batch shows only one batch" in text
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("model.optimizer.apply([w * 0 for w in model.weights], model.weights)", 2, "loop of its own"),
+        ("import torch; torch.optim.SGD(model.parameters()).step()", 2, "loop of its own"),
+        ("model.fit(x[:, :3], x[:, 0])", 1, "fails in fit, at line 12: ValueError"),
+    ],
+)
+def test_what_cannot_be_diagnosed_is_explained_and_not_trained(script, line, status, message):
+    assert message in script(line, status=status).stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "status", "message"),
+    [
+        (None, 2, "train.py does not exist"),
+        ("print('hello')", 2, "without calling a Keras model's fit"),
+        ("\nopen('data.csv')", 1, "at line 2: FileNotFoundError"),
+        ("def (", 1, "SyntaxError"),
+        ("import argparse; p = argparse.ArgumentParser(); p.add_argument('data'); p.parse_args()", 1, "exited with 2"),
+    ],
+)
+def test_a_script_that_never_gets_to_fit(tmp_path, content, status, message):
+    if content:
+        (tmp_path / "train.py").write_text(content)
+    result = cli("doctor", "--json", tmp_path / "train.py", status=status)
+    assert (result.stdout, message in result.stderr) == ("", True)

@@ -1,0 +1,164 @@
+import itertools
+import json
+import time
+
+import numpy as np
+import pytest
+
+import feedline
+from feedline.doctor import checks
+from feedline.doctor.checks import accelerator, padding
+from tests.backends.routes import filled_replay
+from tests.support import as_bytes, epoch_of, needs, pipeline_for
+
+
+def sleeping(seconds, slept=None):
+    def sleep(*arguments):
+        started = time.perf_counter()
+        time.sleep(seconds)
+        if slept is not None:
+            slept.append(time.perf_counter() - started)
+
+    return sleep
+
+
+def slow_batches(seconds, slept=None):
+    return (sleeping(seconds, slept)() or np.ones((4, 3)) for _ in itertools.count())
+
+
+def codes(diagnosis):
+    assert not any("failed" in reason for reason in diagnosis.not_made.values()), diagnosis
+    return [finding.code for finding in diagnosis.findings]
+
+
+@pytest.mark.parametrize(
+    ("load", "step", "prefetch"), [(0.01, 0.03, 0), (0.03, 0.01, 0), (0.03, 0.02, 2), (0.015, 0.03, 2), (0, 0.02, 0)]
+)
+def test_the_wait_is_within_five_points_of_planted_delays(load, step, prefetch):
+    loads, steps = [], []
+    found = feedline.diagnose(sleeping(step, steps), feedline.watch(slow_batches(load, loads), prefetch=prefetch))
+    load, step = np.median(loads), np.median(steps)  # A busy machine oversleeps.
+    truth = max(1 - step / load, 0) if prefetch else load / (load + step)
+    assert found.wait_fraction == pytest.approx(truth, abs=0.05)
+    assert found.most_speedup == pytest.approx(1 / (1 - found.wait_fraction))
+    assert (found.verdict, codes(found)) == (("input-bound", ["input-bound"]) if truth > 0.2 else ("compute-bound", []))
+    assert ("take turns" in str(found)) == (truth > 0.2 and not prefetch)
+
+
+def test_checks_that_cannot_be_made_say_so_and_the_rest_stand(monkeypatch):
+    monkeypatch.setitem(checks.CHECKS, "padding", lambda case: 1 / 0)
+    found = feedline.diagnose(sleeping(0.005), slow_batches(0.01))
+    assert [finding.code for finding in found.findings] == ["input-bound"]
+    assert "ZeroDivisionError" in found.not_made["padding"]
+    assert {"not-compiled", "no-cudnn", "cpu-fallback", "slow-op", "call-overhead"} < found.not_made.keys()
+    assert "Checks not made" in str(found)
+    assert json.loads(json.dumps(found.to_dict(), allow_nan=False))["findings"][0]["code"] == "input-bound"
+
+
+def test_findings_are_ranked_by_cost():
+    padded = np.arange(100) < np.array([[8], [12], [10]])
+    for load, expected in ((0.004, ["padding", "input-bound"]), (0.03, ["input-bound", "padding"])):
+        batches = (padded * np.arange(1, 101) for _ in slow_batches(load))
+        assert codes(feedline.diagnose(sleeping(0.01), batches)) == expected
+
+
+def test_a_short_generator_gives_no_false_verdict_and_a_long_one_stays_usable():
+    short = feedline.diagnose(sleeping(0.02), itertools.islice(slow_batches(0.01), 5))
+    assert (short.verdict, short.wait_fraction, codes(short)) == ("unknown", None, [])
+    assert "ran out" in short.not_made["input-bound"]
+    numbers = (np.array([number]) for number in itertools.count())
+    feedline.diagnose(sleeping(0.001), numbers)
+    assert next(numbers) + 1 == next(numbers) > 12
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "message"),
+    [(print, [], "no batch"), (print, slow_batches, "generator that has been called"), ("model", [1], "step function")],
+)
+def test_wrong_arguments(model, data, message):
+    with pytest.raises(feedline.ConfigError, match=message):
+        feedline.diagnose(model, data)
+
+
+def test_a_pipeline_and_a_replay_go_on_as_if_untouched(stored, scans):
+    pipeline, reference = pipeline_for(stored()), pipeline_for(stored())
+    assert as_bytes(next(iter(pipeline))) == as_bytes(next(iter(reference)))
+    feedline.diagnose(sleeping(0.001), feedline.watch(pipeline))
+    assert epoch_of(pipeline) == epoch_of(reference)
+    replay = filled_replay(scans())
+    feedline.diagnose(sleeping(0.001), replay)
+    assert epoch_of(replay) == epoch_of(filled_replay(scans()))
+
+
+def test_a_pipelines_padding_is_the_plans(stored):
+    found = feedline.diagnose(sleeping(0.002), pipeline_for(stored(), batch={"size": 64, "buckets": 1}))
+    assert "pipeline.batch.buckets" in {finding.code: finding.fix for finding in found.findings}["padding"]
+
+
+RANDOM = np.random.default_rng(0)
+LENGTHS = np.arange(50) < RANDOM.integers(5, 16, (200, 1))
+
+
+@pytest.mark.parametrize(
+    ("batch", "share"),
+    [
+        (RANDOM.integers(1, 99, (200, 50)) * LENGTHS, 1 - LENGTHS.mean()),
+        (np.where(LENGTHS[..., None], RANDOM.random((200, 50, 3)), -1), 1 - LENGTHS.mean()),
+        (np.eye(50)[RANDOM.integers(0, 20, 200)], 0),
+        (RANDOM.random((200, 500)) < 0.02, 0),
+        (np.zeros((200, 50)), 0),
+    ],
+    ids=["tokens", "padded with -1", "one-hot", "bag of words", "fake data"],
+)
+def test_padding_is_told_from_sparse_data(batch, share):
+    assert padding._share([batch * 1]) == pytest.approx(share)
+
+
+def test_a_card_without_a_driver(tmp_path):
+    (card := tmp_path / "pci/0000:01:00.0").mkdir(parents=True)
+    (card / "class").write_text("0x030200\n")
+    for vendor, present in (("0x8086\n", False), ("0x10de\n", True)):
+        (card / "vendor").write_text(vendor)
+        assert accelerator._card_on_the_bus() == present
+
+
+def test_a_torch_loop_is_left_as_it_was():
+    torch = needs("torch")
+
+    def trained(diagnosing):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout())
+        optimizer = torch.optim.Adam(model.parameters())
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+        rows = torch.utils.data.TensorDataset(torch.randn(64, 8), torch.randn(64, 4))
+        loader = torch.utils.data.DataLoader(rows, 8, shuffle=True)
+
+        def step(x, y):
+            (loss := ((model(x) - y) ** 2).mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+            return loss
+
+        for _ in range(2):
+            if diagnosing:
+                assert feedline.diagnose(step, loader).step_seconds > 0
+            for batch in loader:
+                step(*batch)
+        return as_bytes(model.state_dict())
+
+    assert trained(diagnosing=True) == trained(diagnosing=False)
+
+
+def test_a_tensorflow_loop_is_left_as_it_was_and_its_retracing_is_found():
+    tf = needs("tensorflow")
+    weight = tf.Variable(np.ones(3))
+
+    @tf.function
+    def step(x):
+        time.sleep(0.1)  # Only while it is traced.
+        weight.assign_add(tf.reduce_sum(x, 0))
+
+    found = feedline.diagnose(step, (np.ones((rows, 3)) for rows in itertools.count(1)))
+    assert codes(found) == ["recompiles"]
+    assert weight.numpy().tolist() == [1, 1, 1]
