@@ -91,7 +91,7 @@ def main(arguments: argparse.Namespace) -> None:
         make_folder(arguments.out)
         replay.record(arguments.out)
 
-    # TensorFlow leaves oneDNN off on many processors, where Conv3D's gradient is then some hundred times slower.
+    # TensorFlow leaves oneDNN off on many processors, where Conv3D is then several times slower.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     with start_keras(builder, replay):
         model = train(builder, replay, arguments)

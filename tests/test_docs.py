@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+import feedline
 from tests.support import ROOT, build, needs, python, write_audio
 from tests.volumes import write_scans
 
@@ -37,6 +38,12 @@ def test_the_backends_page_runs(project):
     needs("tensorflow")
     needs("torch")
     assert run_page("docs/backends.md", project, "print(type(features).__name__)").endswith("Tensor\n")
+
+
+def test_the_meters_page_runs(project):
+    feedline.DatasetBuilder(project / "config.yaml").prepare()
+    assert "100 steps" in run_page("docs/meters.md", project, "")
+    assert (project / "runs/first/train.prom").exists()
 
 
 def test_the_speech_page_runs(project):

@@ -28,6 +28,8 @@ th[scope=row] { width: 6rem; font-weight: normal; } .number, .short { white-spac
 .number { text-align: right; width: 9rem; }
 .bar i { display: block; height: 1rem; margin-top: .25rem; min-width: 1px; background: #0072b2; }
 .rows tr + tr { border-top: 1px solid #8883; } .rows ul { margin: 0; padding: 0; list-style: none; font-size: .9rem; }
+.rows { table-layout: fixed; } .rows th:not(:last-child) { width: 5rem; }
+.rows li { overflow: hidden; white-space: nowrap; text-overflow: ellipsis; }
 """
 _TITLES = {
     "input-bound": "The model waits for its input",
@@ -79,11 +81,13 @@ def _section(recording: Recording, *, alone: bool) -> str:
     waits = {
         "mean wait": [1000 * each.stats.wait_seconds / max(each.stats.steps, 1) for each in intervals],
         "longest wait": [1000 * each.longest_wait for each in intervals],
-        "rest of the step": [
-            1000 * (each.stats.seconds - each.stats.wait_seconds) / max(each.stats.steps, 1) for each in intervals
-        ],
     }
-    add("Wait per step", "In milliseconds.", charts.over_time("Wait per step", ends, waits))
+    rest = duration((total.seconds - total.wait_seconds) / max(total.steps, 1))
+    add(
+        "Wait per step",
+        f"In milliseconds. The rest of a step takes {rest}.",
+        charts.over_time("Wait per step", ends, waits),
+    )
     stages = total.to_dict()["stages"]
     rows = [(name, stage["share"], f"{stage['ms_per_batch']:,.2f} ms") for name, stage in stages.items()]
     add("Time per stage", "For each batch. Stages on several threads overlap.", charts.bars(rows))

@@ -58,7 +58,7 @@ def assert_only(found, code, words):
         ("no_prefetch", "input-bound", r"\.prefetch\("),
         ("not_compiled", "not-compiled", r"eagerly, .* as a graph, .* with XLA.*run_eagerly=False.* [\d.]+ times"),
         ("no_cudnn", "no-cudnn", r"'encoder' has recurrent_dropout=0\.2"),
-        ("cpu_fallback", "cpu-fallback", r"weights are on cpu:1.*2 of Minimum"),
+        ("cpu_fallback", "cpu-fallback", r"weights are on cpu:1.*CPU: 2 of M..imum, 2 of M..imum\."),
         ("recompiles", "recompiles", r"batches have \d\d shapes"),
         ("padding", "padding", r"8\d% of the first batches"),
         ("call_overhead", "call-overhead", r"`predict` on 1 example.*In a batch of 256"),

@@ -42,6 +42,7 @@ def check(case: Case) -> Iterator[tuple[float, str, str]]:
 
 def _on_the_host(case: Case) -> Counter[str]:
     """Operations that are heavy, large, or as big as a kernel of the model. Counters and checks belong on the host."""
+    import tensorflow as tf
     from tensorflow.python.eager import context
 
     from feedline.doctor import tf_steps
@@ -51,6 +52,8 @@ def _on_the_host(case: Case) -> Counter[str]:
     # Partitions are recorded only when a function is first placed, which is why it has to be a fresh one.
     context.enable_run_metadata()
     try:
+        tf.function(lambda: tf.zeros(()))()
+        context.export_run_metadata()  # The first export also holds every function that was placed before.
         step(batch)
         metadata = context.export_run_metadata()
     finally:
