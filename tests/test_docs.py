@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 import feedline
+from feedline.doctor.checks import CHECKS
 from tests.support import ROOT, build, needs, python, write_audio
 from tests.volumes import write_scans
 
@@ -44,6 +45,12 @@ def test_the_meters_page_runs(project):
     feedline.DatasetBuilder(project / "config.yaml").prepare()
     assert "100 steps" in run_page("docs/meters.md", project, "")
     assert (project / "runs/first/train.prom").exists()
+
+
+def test_the_page_on_slow_training_runs_and_has_every_code(tmp_path):
+    needs("tensorflow")
+    assert run_page("docs/slow.md", tmp_path, "print(diagnosis.step_seconds > 0)").endswith("True\n")
+    assert set(re.findall(r"^## (.*)", (ROOT / "docs/slow.md").read_text(), re.MULTILINE)) == set(CHECKS)
 
 
 def test_the_speech_page_runs(project):

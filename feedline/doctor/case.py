@@ -81,10 +81,10 @@ class Case:
                     stream.origin.padding,
                     len(stream.specs),
                 )
-        by_size = sorted({shapes_of(batch): batch for batch in self.kept}.values(), key=size_of)
+        by_size = sorted(self.kept, key=size_of)
         # Of two shapes, the second is usually only the short last batch.
-        picks = sorted({len(by_size) * sixths // 6 for sixths in (1, 3, 5)})
-        self.cached = [by_size[pick] for pick in picks] if len(by_size) > 2 else self.kept[:1]
+        varied = len(set(map(shapes_of, self.kept))) > 2
+        self.cached = [by_size[len(by_size) * sixths // 6] for sixths in (1, 3, 5)] if varied else self.kept[:1]
 
     def time_step(self) -> None:
         if len(self.cached) > 1:
