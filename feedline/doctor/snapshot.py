@@ -110,7 +110,7 @@ def _keep_torch(find: Finder, known: set[int]) -> Iterator[Undo]:
             yield functools.partial(setattr, tensor, "grad", copy.deepcopy(tensor.grad))
     for module in modules:
         if "training" in vars(module):
-            yield functools.partial(vars(module).__setitem__, "training", module.training)
+            yield functools.partial(setattr, module, "training", module.training)
     for holder in (*optimizers, *find(torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)):
         with contextlib.suppress(AttributeError):  # Its constructor failed.
             if state := holder.state_dict():
