@@ -124,7 +124,9 @@ class KerasSubject(Subject):
         kept = {"history": vars(self.model).get("history"), "_initial_epoch": None, "stop_training": False}
         with attributes_set(self.model, **kept), warnings.catch_warnings(action="ignore"):
             if self.training:
-                keras.Model.fit(self.model, adapter, epochs=2**31, callbacks=ticker, verbose=0)
+                # Swapping in the moving average would, on JAX, leave two variables with one buffer for the next run.
+                with attributes_set(self.model.optimizer or ticker, finalize_variable_values=lambda variables: None):
+                    keras.Model.fit(self.model, adapter, epochs=2**31, callbacks=ticker, verbose=0)
             while not self.training and not ticker.finished:
                 stopwatch.begin_pass()
                 keras.Model.predict(self.model, adapter, callbacks=ticker, verbose=0)

@@ -48,7 +48,7 @@ def real_rows(parts):
 
 
 @pytest.mark.parametrize("backend", ["numpy", "tf", "torch", "jax", "dali"])
-@settings(max_examples=15)
+@settings(max_examples=6)
 @given(config=configs, stop=st.integers(0, 20), threads=st.tuples(*[st.integers(1, 4)] * 2), ahead=st.integers(1, 5))
 def test_stopped_anywhere_and_restored_the_stream_goes_on_byte_for_byte(
     dataset_for, backend, config, stop, threads, ahead

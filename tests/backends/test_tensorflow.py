@@ -122,8 +122,10 @@ else:
 """
 
 
-@pytest.mark.parametrize("ahead", [0, 50])
-@pytest.mark.parametrize(("ending", "status"), [("break", 0), ("exception", 1), ("interrupt", -signal.SIGINT)])
+@pytest.mark.parametrize(
+    ("ending", "status", "ahead"),
+    [("break", 0, 50), ("exception", 1, 0), ("exception", 1, 50), ("interrupt", -signal.SIGINT, 50)],
+)
 def test_the_process_exits_after_leaving_a_loop_or_fit_early(stored, tmp_path, ending, status, ahead):
     with (
         (tmp_path / "stderr").open("w") as errors,

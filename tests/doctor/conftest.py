@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from feedline.doctor import case
@@ -8,6 +10,14 @@ from feedline.metrics.gpus import Gpu
 @pytest.fixture(autouse=True)
 def _short_turns(monkeypatch):
     monkeypatch.setattr(case, "_TURN_SECONDS", 0.2)
+
+
+@pytest.fixture(autouse=True)
+def _only_this_tests_objects():
+    """A diagnosis looks at every object, and earlier tests have left millions."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

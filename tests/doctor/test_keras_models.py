@@ -34,7 +34,9 @@ def test_training_afterwards_gives_the_same_model():
     def trained(diagnosing):
         keras.utils.set_random_seed(0)
         stack = layers.Dense(4), layers.BatchNormalization(), layers.Dropout(0.5)
-        model = compiled(*stack, optimizer=keras.optimizers.Nadam(use_ema=True), metrics=["mae"])
+        model = compiled(*stack, optimizer=keras.optimizers.Nadam(use_ema=BACKEND != "jax"), metrics=["mae"])
+        if BACKEND == "torch":  # There, the look that Keras takes at a batch to build a model draws a random number.
+            model.train_on_batch(X, Y)
         for _ in range(2):  # Unbuilt, and then with moments.
             if diagnosing:
                 findings(model, (X, Y))

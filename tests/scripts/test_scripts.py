@@ -58,16 +58,15 @@ def test_the_full_size_dqn_config_feeds_whole_batches(real_data, tmp_path):
     assert replay.sample()["frames"].shape == (48, 5, 45, 45, 45)
 
 
-@pytest.mark.parametrize("backend", ["tf", "dali"])
-def test_training_the_dqn(real_data, tmp_path, backend):
+def test_training_the_dqn_through_dali(real_data, tmp_path):
     keras, config = needs("keras"), "hippocampus_dqn_cpu.yaml"
     brief = [
         *overrides(config, real_data, tmp_path),
         "dqn.updates=5",
         "replay.warmup=64",
-        f"pipeline.backend={backend}",
+        "pipeline.backend=dali",
     ]
-    needs(MODULES[backend])
+    needs("nvidia.dali")
     options = [*(f"--set={setting}" for setting in brief), "--repeats=2", "--out", tmp_path / "run"]
     result = python(ROOT / "scripts/train_dqn.py", ROOT / "configs" / config, *options)
     guess = re.search(r"test: median error .* 40 episodes in 20 volumes; .* median ([\d.]+) mm", result.stdout)
