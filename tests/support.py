@@ -18,6 +18,11 @@ ROOT = Path(__file__).parent.parent
 WORDS = ["ONE", "TWO", "THREE", "IT'S", "ALL", "GOOD"]
 
 
+def on_a_busy_machine():
+    """Marks a test of a measurement, which other tests on the same cores can spoil."""
+    return pytest.mark.flaky(reruns=2, only_rerun="AssertionError")
+
+
 def needs(module):
     """Import a framework. Without it a test skips, except in CI, where it fails."""
     return importlib.import_module(module) if os.environ.get("CI") else pytest.importorskip(module)

@@ -10,7 +10,7 @@ from feedline.wording import duration
 
 # In times the machine's limit. Narrow convolutions reach the first in sound libraries too, so between the two it takes
 # another kernel that is measurably quicker.
-_SUSPECT, _CERTAIN, _QUICKER = 4, 30, 2.5
+_SUSPECT, _CERTAIN, _QUICKER = 4, 30, 3
 _SHORTEST_STEP = 0.02
 _TRACE_SECONDS, _PROCESS_SECONDS = 2, 20
 
@@ -66,7 +66,8 @@ def check(case: Case) -> Iterator[tuple[float, str, str]]:
         seconds = kernel.forward + kernel.backward
         if seconds < max(step / 2, _SUSPECT * kernel.at_best):
             continue
-        quicker = _other_onednn_setting(case, own, kernel)
+        # A thin matrix product is far from the limit with either setting, and noise would pick the winner.
+        quicker = None if kind == "Dense" else _other_onednn_setting(case, own, kernel)
         if quicker or seconds > _CERTAIN * kernel.at_best:
             gradient = f", {duration(kernel.backward)} of that for the gradient" if kernel.backward else ""
             yield (
