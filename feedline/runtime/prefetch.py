@@ -6,13 +6,11 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 from feedline.errors import ConfigError
 from feedline.feed import EnterStage
 from feedline.metrics.meters import Meters
-
-Batch = dict[str, Any]
+from feedline.runtime.carrier import Tensors
 
 _STOP_SECONDS = 5.0
 
@@ -29,7 +27,7 @@ class Prefetcher:
 
     def __init__(
         self,
-        make: Callable[[int, EnterStage], Batch],
+        make: Callable[[int, EnterStage], Tensors],
         name: str,
         capacity: int,
         threads: int,
@@ -49,12 +47,12 @@ class Prefetcher:
         self._batch_ready, self._room = threading.Condition(lock), threading.Condition(lock)
         self._one_consumer = threading.Lock()
         self._threads: list[threading.Thread] = []
-        self._ready: dict[int, Batch | BaseException] = {}
+        self._ready: dict[int, Tensors | BaseException] = {}
         self._claims: dict[int, object] = {}
         self._unclaimed = self._claim_limit = 0
         self.head = 0
 
-    def take(self, step: int) -> Batch:
+    def take(self, step: int) -> Tensors:
         with self._one_consumer, self._batch_ready:
             if self._last:
                 self._meters.requested()
@@ -126,7 +124,7 @@ class Prefetcher:
 
     def _work(self) -> None:
         timer = self._meters.stage_timer()
-        result: Batch | BaseException
+        result: Tensors | BaseException
         while (step := self._claim(timer)) is not None:
             try:
                 result = self._make(step, timer.enter)
