@@ -14,12 +14,14 @@ from feedline.runtime.epochs import EpochStream
 from feedline.runtime.lane import Depths
 from feedline.runtime.launcher import resolve_rank
 from feedline.runtime.pipeline import Pipeline
+from feedline.runtime.transformed import with_transforms
 from feedline.store.manifest import MANIFEST
 from feedline.store.reader import Store
 
 if TYPE_CHECKING:
     from feedline.agent.environment import LandmarkEnvironment
     from feedline.agent.replay import Replay
+    from feedline.series import Scaler
     from feedline.speech import LogMel, Vocabulary
 
 
@@ -65,6 +67,7 @@ class DatasetBuilder:
         """The batches of one split. `rank` and `world_size` default to the launcher's, else to 0 and 1."""
         store, settings = self._store(), self._config.pipeline
         feed = kind_of(store).open_feed(store, settings, split, resolve_rank(rank, world_size))
+        feed = with_transforms(feed, settings.transforms, split)
         stream = EpochStream(feed, self._depths(only_copies=feed.only_copies), split, resumable=split == TRAIN)
         identity = {"dataset": store.manifest.fingerprint, "split": split, **feed.plan.identity()}
         return Pipeline(stream, settings, identity)
@@ -97,7 +100,13 @@ class DatasetBuilder:
         """A function from one audio file to the features that this config's pipelines give, less augmentation."""
         from feedline.speech.stored import StoredSpeech
 
-        return StoredSpeech(self._store()).feature_extractor(normalize=self._config.pipeline.normalize == "corpus")
+        return StoredSpeech(self._store()).feature_extractor(self._config.pipeline)
+
+    def scaler(self) -> "Scaler":
+        """What this config's pipelines do to each column of a series, and its inverse."""
+        from feedline.series.stored import scaler_for
+
+        return scaler_for(self._store(), self._config.pipeline)
 
     def _depths(self, *, only_copies: bool) -> Depths:
         # Copying on every core gains little, and makes the consumer queue for one.

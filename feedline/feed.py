@@ -1,12 +1,14 @@
 """What a kind of data hands to the runtime."""
 
 import enum
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.errors import ConfigError
 from feedline.plan.plan import Draw, Plan
 from feedline.store.reader import Store
 
@@ -100,6 +102,8 @@ class Feed(Protocol):
     plan: Plan
     specs: list[dict[str, ArraySpec]]
     """The arrays that `assemble` returns, for each bucket."""
+    padded: dict[str, str]
+    """The arrays whose rows end in padding, each with the key of their true lengths."""
     only_copies: bool
     """Stored bytes go into batches as they are, so memory, not the processor, sets the rate."""
 
@@ -122,3 +126,32 @@ class Feed(Protocol):
         """None if such a device has nothing to take over."""
 
     def graph_source(self) -> GraphSource: ...
+
+
+class HostFeed(ABC):
+    """A `Feed` that leaves nothing to a device or a graph."""
+
+    store: Store
+    plan: Plan
+    specs: list[dict[str, ArraySpec]]
+    padded: dict[str, str]
+    only_copies = False
+    not_in_graph: str
+
+    def describe(self) -> dict[str, Any]:
+        return self.plan.describe()
+
+    def compile(self) -> None:  # noqa: B027
+        """Filler rows reach every kernel."""
+
+    @abstractmethod
+    def assemble(self, draw: Draw, allocate: Allocate, enter: EnterStage) -> Batch: ...
+
+    def rows_in(self, draw: Draw) -> NDArray[np.int64]:
+        return draw.rows
+
+    def defer(self, work: Work) -> Deferred | None:
+        return None
+
+    def graph_source(self) -> GraphSource:
+        raise ConfigError(f"in_graph=True cannot serve {self.not_in_graph}. Leave in_graph out.")

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from feedline.plan.plan import Rank
     from feedline.preview import Strip
 
-_MODULES = {"speech": "feedline.speech.kind", "volume": "feedline.volume.kind"}
+_MODULES = {name: f"feedline.{name}.kind" for name in ("speech", "volume", "series", "arrays")}
 
 
 class Kind(Protocol):

@@ -1,6 +1,7 @@
 """Small helpers for messages and reports."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
 
 
@@ -38,3 +39,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     cells = [list(header), *([str(cell) for cell in row] for row in rows)]
     first, *others = (max(map(len, column)) for column in zip(*cells, strict=True))
     return "\n".join("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in cells)
+
+
+def column_name(cell: str) -> str:
+    """What all spellings of a column's name have in common."""
+    return re.sub(r"[\s-]+", "_", cell.strip().lower())

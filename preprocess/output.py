@@ -17,6 +17,7 @@ from feedline.store.formats import WRITERS
 from feedline.store.manifest import MANIFEST, REJECTED, Manifest, StoredFile, read_manifest
 
 _WORK = ".feedline"
+SCRATCH = Path(_WORK, "scratch")
 _NAMED_BY_CONTENT = re.compile(rf"[\w-]+-[0-9a-f]{{16}}\.(feather|{'|'.join(WRITERS)})(\.idx)?")
 
 
@@ -24,7 +25,8 @@ class Output:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._receipts = folder / _WORK / "receipts"
-        self._drafts = folder / _WORK / "drafts"
+        self.scratch = folder / SCRATCH
+        """Emptied before and after each job."""
 
     def refuse_if_foreign(self) -> None:
         if not self.folder.exists() or (self.folder / _WORK).is_dir():
@@ -51,14 +53,15 @@ class Output:
             print(f"Waiting for another job that is writing {self.folder}", file=sys.stderr)
             lock.acquire()
         try:
-            self._drafts.mkdir(exist_ok=True)
+            shutil.rmtree(self.scratch, ignore_errors=True)
+            self.scratch.mkdir()
             yield
         finally:
-            shutil.rmtree(self._drafts, ignore_errors=True)
+            shutil.rmtree(self.scratch, ignore_errors=True)
             lock.release()
 
     def draft(self, name: str) -> Path:
-        return self._drafts / name
+        return self.scratch / name
 
     def receipt_path(self, shard_name: str) -> Path:
         return self._receipts / f"{shard_name}.receipt"

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.config.splits import TRAIN
+from feedline.errors import DataError
 from feedline.preprocess.output import Output
 from feedline.preprocess.receipts import STAMP, Receipt
 from feedline.preprocess.recipe import CHECK, Recipe, Totals, add_totals
@@ -16,12 +17,21 @@ from feedline.store.manifest import Manifest
 
 
 def write_index(
-    output: Output, recipe: Recipe, receipts: list[Receipt], fitted_earlier: dict[str, Any], **job_facts: Any
+    output: Output,
+    recipe: Recipe,
+    receipts: list[Receipt],
+    fitted_earlier: dict[str, Any],
+    source_notes: Counter[str],
+    **job_facts: Any,
 ) -> Manifest:
     """Commit the index and return the manifest that would publish it. `job_facts` are further manifest fields."""
     receipts = sorted(receipts, key=lambda receipt: (receipt.facts.shard.split, receipt.rows["id"][0].as_py()))
     shards = [receipt.facts.shard for receipt in receipts]
     numbers = np.repeat(np.arange(len(shards)), [shard.examples for shard in shards])
+    if len({(str(receipt.facts.arrays), *receipt.rows.column_names) for receipt in receipts}) > 1:
+        raise DataError(
+            f"new examples have other keys or types than those in {output.folder}. Make them alike, or start anew."
+        )
     table = pa.concat_tables([receipt.rows for receipt in receipts]).drop_columns(STAMP)
     table = table.append_column("shard", pa.array(numbers)).sort_by("id")
     split_of_row = np.array([shard.split for shard in shards], object)[table["shard"].to_numpy()]
@@ -29,7 +39,7 @@ def write_index(
     # A dataset with no train split, such as a test set, is fitted to all that it has.
     training = {TRAIN} if TRAIN in split_of_row else set(split_of_row)
     totals: Totals = {}
-    notes: Counter[str] = Counter()
+    notes = source_notes.copy()
     first_with = {note: name for receipt in reversed(receipts) for note, name in receipt.facts.first_with.items()}
     for receipt in receipts:
         for note, count in receipt.facts.notes.items():

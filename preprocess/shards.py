@@ -9,7 +9,7 @@ import pyarrow as pa
 from feedline.preprocess.output import Output
 from feedline.preprocess.receipts import STAMP, Receipt, ShardFacts
 from feedline.preprocess.recipe import Converted, Source, Totals, add_totals
-from feedline.store.example import dtype_of, shape_of, size_of
+from feedline.store.example import DoesNotFit, Example, dtype_of, shape_of, size_of
 from feedline.store.formats import WRITERS
 from feedline.store.manifest import Shard
 
@@ -18,38 +18,56 @@ _FRAMING_BYTES = 2048
 
 
 class ShardPacker:
-    """Cuts a new shard at the size limit and at each change of split, so the same input gives the same files."""
+    """Fills one shard for each split and cuts it at the size limit, so the same input gives the same files."""
 
     def __init__(self, output: Output, shard_format: str, shard_size: int, settings_digest: str) -> None:
         self._output, self._format, self._limit, self._digest = output, shard_format, shard_size, settings_digest
-        self._open: _OpenShard | None = None
+        self._open: dict[str, _OpenShard] = {}
+        self._layout: tuple[str, dict[str, str]] | None = None
         self.receipts: list[Receipt] = []
 
-    def add(self, source: Source, split: str, converted: Converted) -> None:
-        shard = self._open
-        size = converted.example.size + _FRAMING_BYTES * len(converted.example.arrays)
-        if shard and (shard.split != split or shard.writer.size + size > self._limit):
-            self.flush()
-        if self._open is None:
-            self._open = _OpenShard(self._output, self._format, split)
-        self._open.add(source, converted)
+    def add(self, source: Source, converted: Converted) -> None:
+        split, example = str(source.split), converted.example
+        self._check_layout(example)
+        size = example.size + _FRAMING_BYTES * len(example.arrays)
+        if split in self._open and self._open[split].writer.size + size > self._limit:
+            self._finish(split)
+        if split not in self._open:
+            self._open[split] = _OpenShard(self._output, self._format, split)
+        self._open[split].add(source, converted)
 
     def flush(self) -> None:
-        if self._open and self._open.columns:
-            self.receipts.append(self._open.commit(self._digest))
-        self.close()
+        for split in list(self._open):
+            self._finish(split)
 
     def close(self) -> None:
-        """Drop the unfinished shard, if there is one."""
-        shard, self._open = self._open, None
-        if shard:
-            shard.writer.close()
+        """Drop the unfinished shards."""
+        while self._open:
+            self._open.popitem()[1].writer.close()
+
+    def _finish(self, split: str) -> None:
+        if self._open[split].columns:
+            self.receipts.append(self._open[split].commit(self._digest))
+        self._open.pop(split).writer.close()
+
+    def _check_layout(self, example: Example) -> None:
+        """The user's own code may give anything, and all examples of a dataset have the same columns."""
+        layout = dict.fromkeys(example.labels, "present") | {
+            name: f"{dtype_of(payload)} with {len(shape_of(payload))} axes" for name, payload in example.arrays.items()
+        }
+        first_id, first = self._layout = self._layout or (example.id, layout)
+        for key in first | layout:
+            if layout.get(key) != first.get(key):
+                raise DoesNotFit(
+                    f"{key!r} is {layout.get(key, 'absent')} in {example.id!r}, and {first.get(key, 'absent')} in "
+                    f"{first_id!r}; give every example the same keys and types"
+                )
 
 
 class _OpenShard:
     def __init__(self, output: Output, shard_format: str, split: str) -> None:
         self._output, self._format, self.split = output, shard_format, split
-        self._draft = output.draft("shard")
+        self._draft = output.draft(f"{split}.shard")
         self.writer = WRITERS[shard_format](self._draft)
         self.columns: defaultdict[str, list[Any]] = defaultdict(list)
         self._arrays: dict[str, str] = {}

@@ -9,10 +9,8 @@ from itertools import accumulate
 
 from feedline.config.splits import TRAIN, Splits
 from feedline.errors import ConfigError
-from feedline.preprocess.recipe import Source
+from feedline.preprocess.recipe import Cuts, Source
 from feedline.wording import counted
-
-Cuts = dict[str, str]
 
 
 def assign_splits(sources: list[Source], rules: Splits | None, earlier: Cuts) -> tuple[list[str], Cuts]:
@@ -23,9 +21,12 @@ def assign_splits(sources: list[Source], rules: Splits | None, earlier: Cuts) ->
     splits = [source.split or TRAIN for source in sources]
     if rules is None:
         return splits, {}
+    if rules.by == "time" or rules.starts:
+        raise ConfigError("`preprocess.splits`: only series are split by time. Write an id like a date in [brackets].")
+    rules = rules.model_copy(update={"by": rules.by or "id"})
     if TRAIN not in splits:  # A corpus with no train part of its own is one pool.
         splits = [TRAIN] * len(sources)
-    groups = [_group_of(source, rules.by) for source in sources]
+    groups = [_group_of(source, str(rules.by)) for source in sources]
     named = _match_patterns(groups, rules)
     hashes = {
         group: hashlib.sha256(group.encode()).hexdigest()[:16]
@@ -46,7 +47,7 @@ def assign_splits(sources: list[Source], rules: Splits | None, earlier: Cuts) ->
 def _group_of(source: Source, by: str) -> str:
     if by == "id":
         return source.id
-    if by not in source.labels:
+    if not source.labels.get(by):
         raise ConfigError(
             f"`preprocess.splits.by` is {by}, but {source.path} has no {by}. "
             f"Say where ids hold it, as in `preprocess.source.id_pattern: '{{{by}}}/*'`."
@@ -83,7 +84,7 @@ def _cut(sizes: Counter[str], rules: Splits) -> Cuts:
     shares, hashes = rules.shares, sorted(sizes)
     if shares and len(hashes) <= len(shares):
         raise ConfigError(
-            f"`preprocess.splits`: {counted(len(hashes), rules.by)} cannot fill train and {', '.join(shares)}. "
+            f"`preprocess.splits`: {counted(len(hashes), str(rules.by))} cannot fill train and {', '.join(shares)}. "
             "Add data, remove a split, or change `by`."
         )
     reached = [0, *accumulate(sizes[group] for group in hashes)]

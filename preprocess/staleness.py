@@ -3,31 +3,36 @@
 from collections.abc import Iterator
 from typing import Any
 
-from feedline.config.schema import Config
+from feedline.config.schema import Config, PreprocessSettings
 from feedline.errors import FeedlineError
-from feedline.preprocess.kinds import recipe_for, recorded_settings
+from feedline.preprocess.kinds import recipe_of, recorded_settings
+from feedline.preprocess.sources import current_digest
 from feedline.store.manifest import read_manifest
 
 
 def staleness(config: Config) -> str | None:
     """Why the dataset is stale, or None."""
-    manifest = read_manifest(config.dataset)
-    if config.preprocess.source is None:
+    manifest, settings = read_manifest(config.dataset), config.preprocess
+    if not settings.source:
         return None
-    if changes := list(_changes(manifest.settings, recorded_settings(config, manifest.kind), "preprocess")):
+    wanted, defaults = (recorded_settings(each, manifest.kind) for each in (settings, PreprocessSettings()))
+    if changes := list(_changes(manifest.settings, wanted, defaults, "preprocess")):
         return "; ".join(changes)
     try:
-        found = recipe_for(config).discover()
+        if current_digest(config, recipe_of(manifest.kind, settings)) == manifest.source_digest:
+            return None
     except FeedlineError:  # Training machines often hold the shards without the corpus.
         return None
-    if found.sources and found.digest() != manifest.source_digest:
-        return f"files under {config.preprocess.source.root} were added, changed or removed"
-    return None
+    cause = f"files under {' or '.join(map(str, settings.source))} were added, changed or removed"
+    return f"{cause}, or the code of a transform changed" if settings.transforms else cause
 
 
-def _changes(stored: Any, wanted: Any, key: str) -> Iterator[str]:
+def _changes(stored: Any, wanted: Any, default: Any, key: str) -> Iterator[str]:
     if isinstance(stored, dict) and isinstance(wanted, dict):
+        # A key that the dataset's release did not know counts as its default.
+        defaults = default if isinstance(default, dict) else {}
         for name in stored | wanted:
-            yield from _changes(stored.get(name), wanted.get(name), f"{key}.{name}")
+            own = defaults.get(name)
+            yield from _changes(stored.get(name, own), wanted.get(name), own, f"{key}.{name}")
     elif stored != wanted:
         yield f"`{key}` was {stored!r:.60} and is now {wanted!r:.60}"

@@ -18,6 +18,8 @@ class Summary:
     rejected: list[Rejection]
     converted: int
     seconds: float
+    stages: dict[str, float]
+    """Seconds, summed over the workers."""
     superseded_bytes: int
 
     def to_dict(self) -> dict[str, Any]:
@@ -34,6 +36,7 @@ class Summary:
             "superseded_bytes": self.superseded_bytes,
             "notes": self.manifest.notes,
             "seconds": self.seconds,
+            "stages": self.stages,
         }
 
     def warnings(self) -> list[str]:
@@ -51,6 +54,7 @@ class Summary:
             f"{byte_size(facts['bytes'])} of {self.manifest.format}",
             "  " + ", ".join(f"{split} {count:,}" for split, count in self.manifest.splits.items()),
             f"  {self.converted:,} converted and {facts['reused']:,} already done, in {duration(self.seconds)}",
+            "  " + ", ".join(f"{stage} {duration(seconds)}" for stage, seconds in self.stages.items()),
             *(f"  {note}: {count:,}" for note, count in self.manifest.notes.items()),
         ]
         if self.superseded_bytes:

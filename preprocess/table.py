@@ -3,15 +3,18 @@
 import csv
 import io
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from feedline.errors import BadFile
 from feedline.textfile import read_text
+from feedline.wording import column_name
 
-_DELIMITERS = ",;\t|"
+DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 20
+_MOST_LINES_A_CELL = 50
+_WHOLLY_QUOTED = re.compile(r'^\s*"([^"]*)"\s*$')
 
 
 class Row(NamedTuple):
@@ -27,23 +30,39 @@ class Table(NamedTuple):
     rows: list[Row]
 
 
-def column_name(cell: str) -> str:
-    return re.sub(r"[\s-]+", "_", cell.strip().lower())
+class Header(NamedTuple):
+    number: int
+    """Of its line, from 0."""
+    delimiter: str
+    columns: list[str]
 
 
-def read_table(path: Path, is_header: Callable[[list[str]], bool]) -> Table | None:
-    """The table below the first line that `is_header` accepts, or None. That line also tells the delimiter."""
-    lines = read_text(path).split("\n")
-    for start, line in enumerate(lines[:_MOST_TITLE_LINES]):
+def find_header(lines: list[str], is_header: Callable[[list[str]], bool]) -> Header | None:
+    """The first line that `is_header` accepts. That line also tells the delimiter."""
+    for number, line in enumerate(lines[:_MOST_TITLE_LINES]):
         # A line of one cell reads the same with every delimiter; the comma then wins.
-        for delimiter in sorted(_DELIMITERS, key=lambda delimiter: -line.count(delimiter)):
-            columns = [column_name(cell) for _, cells in _records(path, [line], delimiter, 0) for cell in cells]
-            if is_header(columns):
-                if repeated := [name for name in columns if name and columns.count(name) > 1]:
-                    raise BadFile(path, f"line {start + 1} has two columns named {repeated[0]!r}; rename one")
-                records = _records(path, lines[start + 1 :], delimiter, start + 1)
-                return Table(columns, [_row(*record, columns) for record in records if any(map(str.strip, record[1]))])
+        for delimiter in sorted(DELIMITERS, key=lambda delimiter: -line.count(delimiter)):
+            if is_header(columns := list(map(column_name, cells_of(line, delimiter)))):
+                return Header(number, delimiter, columns)
     return None
+
+
+def read_table(path: Path, is_header: Callable[[list[str]], bool], *, quoting: bool = True) -> Table | None:
+    """The table below the first line that `is_header` accepts, or None."""
+    lines = read_text(path).split("\n")
+    if not (header := find_header(lines, is_header)):
+        return None
+    columns = header.columns
+    if repeated := [name for name in columns if name and columns.count(name) > 1]:
+        raise BadFile(path, f"line {header.number + 1} has two columns named {repeated[0]!r}; rename one")
+    rows = (_row(line, cells, columns) for line, cells in _records(path, lines, header, quoting))
+    # Files that were joined repeat their header.
+    return Table(columns, [row for row in rows if row.surplus or (row.cells and not _is_header(row))])
+
+
+def cells_of(line: str, delimiter: str) -> list[str]:
+    """Quotes that are not valid CSV are part of the text."""
+    return _quoted_cells(line, delimiter) or [_WHOLLY_QUOTED.sub(r"\1", cell) for cell in line.split(delimiter)]
 
 
 def parse_number(text: str) -> float:
@@ -53,18 +72,39 @@ def parse_number(text: str) -> float:
     return float(text.replace(",", ".").replace("\u2212", "-"))
 
 
-def _records(path: Path, lines: list[str], delimiter: str, lines_before: int) -> list[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO("\n".join(lines)), delimiter=delimiter, skipinitialspace=True)
-    records, line = [], lines_before + 1
+def _quoted_cells(text: str, delimiter: str) -> list[str] | None:
+    if '"' not in text:
+        return text.split(delimiter)
     try:
-        for cells in reader:
-            if any("\n" in cell.strip() for cell in cells):
-                raise BadFile(path, f"line {line} has a cell that runs over several lines; close its quotes")
-            records.append((line, cells))
-            line = lines_before + reader.line_num + 1
-    except csv.Error as error:
-        raise BadFile(path, f"line {line} is not valid CSV ({error}); check its quotes") from None
-    return records
+        return next(csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return None
+
+
+def _records(path: Path, lines: list[str], header: Header, quoting: bool) -> Iterator[tuple[int, list[str]]]:
+    delimiter, width, number = header.delimiter, len(header.columns), header.number + 1
+    while number < len(lines):
+        line, taken = lines[number], 1
+        cells = _quoted_cells(line, delimiter) if quoting else line.split(delimiter)
+        # A quoted cell may run over several lines, but never swallows one that could be a row.
+        while cells is None and taken < _MOST_LINES_A_CELL and number + taken < len(lines):
+            following = lines[number + taken]
+            if following.strip() and not following.count('"') % 2 and following.count(delimiter) >= width - 1:
+                break
+            if following.count(delimiter) >= width - 1 and delimiter in following.partition('"')[0]:
+                break
+            taken += 1
+            cells = _quoted_cells("\n".join(lines[number : number + taken]), delimiter)
+        if cells is None:
+            cells, taken = cells_of(line, delimiter), 1
+            if delimiter != "\t" and line.count('"') % 2:
+                raise BadFile(path, f"line {number + 1} has a cell that runs over several lines; close its quotes")
+        yield number + 1, cells
+        number += taken
+
+
+def _is_header(row: Row) -> bool:
+    return len(row.cells) > 1 and all(column_name(cell) == name for name, cell in row.cells.items())
 
 
 def _row(line: int, cells: list[str], columns: list[str]) -> Row:

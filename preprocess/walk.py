@@ -15,7 +15,7 @@ _LITTER = ("__MACOSX", "$RECYCLE.BIN", "@eaDir", "lost+found")
 def list_files(root: Path, found: Discovery) -> list[Path]:
     """In a fixed order, following links. A folder that cannot be read is rejected in `found`."""
     if not root.is_dir():
-        cause = "is a file; give the folder that holds the corpus, unpacked" if root.exists() else "does not exist"
+        cause = "is not a folder or a regular file" if root.exists() else "does not exist"
         raise ConfigError(f"the source {root} {cause}. Check `preprocess.source.path`, or --source.")
     return list(_walk(root, found, frozenset()))
 

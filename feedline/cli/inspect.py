@@ -51,6 +51,7 @@ def inspect(
             "batch": {"size": _PREVIEW_ROWS, "buckets": config.pipeline.batch.buckets},
             "prefetch": 1,
             "threads": 1,
+            "transforms": [],  # What they return may have no picture.
         }
         with DatasetBuilder(small).pipeline(split or next(iter(manifest.splits)), world_size=1) as pipeline:
             batch = next(iter(pipeline))

@@ -11,7 +11,9 @@ from feedline.errors import ConfigError
 
 def preprocess(
     config: Annotated[Path | None, typer.Argument(help="A YAML config; not needed with --source and --out.")] = None,
-    source: Annotated[Path | None, typer.Option(help="The corpus folder.")] = None,
+    source: Annotated[
+        list[Path] | None, typer.Option(help="A corpus folder, manifest, table or archive. Repeatable.")
+    ] = None,
     out: Annotated[Path | None, typer.Option(help="The dataset folder to write.")] = None,
     workers: Annotated[int | None, typer.Option(min=1, help="Processes. Default: one a core.")] = None,
     refit: Annotated[bool, typer.Option("--refit", help="Fit the vocabulary and statistics again.")] = False,
@@ -26,8 +28,10 @@ def preprocess(
     if config is None and not overrides and not (source and out):
         raise ConfigError("give a config, or both folders: feedline preprocess --source CORPUS --out DATASET")
     document = read_document(config or {}, overrides or ())
-    if source:
-        document.put("preprocess.source.path", source, "--source")
+    if source and len(source) > 1:
+        document.put("preprocess.source", source, "--source")
+    elif source:
+        document.put("preprocess.source.path", source[0], "--source")
     if out:
         document.put("dataset", out, "--out")
     summary = Job(load_config(document), workers=workers, refit=refit, prune=prune).run()

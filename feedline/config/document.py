@@ -4,7 +4,9 @@ Scalars stay text until the schema gives them a type. YAML's own guessing would 
 transcript `no` into False.
 """
 
+import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +19,8 @@ from feedline.textfile import read_text
 
 KeyPath = tuple[str | int, ...]
 
-# Far above any real config, and a quick stop for aliases that expand without end.
+# Far above any real config, and a quick stop for a wrong file and for aliases that expand without end.
+_MAX_BYTES = 4_000_000
 _MAX_VALUES = 1_000_000
 _MAX_DEPTH = 32
 
@@ -26,6 +29,20 @@ class Scalar(str):
     """Text from a config, with the folder that it is relative to if it turns out to be a path."""
 
     folder: Path
+    quoted: bool
+
+
+def typed(value: Any) -> Any:
+    """For values that no schema describes: unquoted numbers, `true` and `false` become what they spell."""
+    if isinstance(value, dict):
+        return {key: typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [typed(item) for item in value]
+    if not isinstance(value, Scalar):
+        return value
+    if not value.quoted and re.fullmatch(r"-?(0|[1-9]\d{0,99})(\.\d+)?(e[-+]?\d+)?|true|false", value.lower()):
+        return json.loads(value.lower())
+    return str(value)
 
 
 @dataclass
@@ -37,7 +54,7 @@ class Document:
     @classmethod
     def read(cls, path: Path) -> "Document":
         try:
-            text = read_text(path)
+            text = read_text(path, most_bytes=_MAX_BYTES)
         except BadFile as error:
             raise ConfigError(str(error)) from None
         document = cls(str(path))
@@ -68,18 +85,29 @@ class Document:
 
     def put(self, dotted: str, value: Any, place: str) -> None:
         keys = tuple(dotted.split("."))
-        section = self.data
-        for depth, key in enumerate(keys[:-1], start=1):
-            if not isinstance(section.get(key), dict):
-                section[key] = {}
+        section: Any = self.data
+        for depth, key in enumerate(keys, start=1):
+            slot: Any = key
+            if isinstance(section, list):
+                if not key.isdecimal() or int(key) >= len(section):
+                    parent = ".".join(keys[: depth - 1])
+                    raise ConfigError(f"{place}: `{parent}` is a list; say which entry, from `{parent}.0`")
+                slot = int(key)
+            elif key not in section:
+                section[key] = None
+            if depth == len(keys):
+                section[slot] = value
+            elif not isinstance(section[slot], dict | list):
+                section[slot] = {}
                 self._places[keys[:depth]] = place
-            section = section[key]
-        section[keys[-1]] = value
+            section = section[slot]
         self._places = {known: at for known, at in self._places.items() if known[: len(keys)] != keys}
         self._places[keys] = place
 
 
 def _copy_mappings(value: Any) -> Any:
+    if type(value) is list:
+        return [_copy_mappings(item) for item in value]
     return {key: _copy_mappings(item) for key, item in value.items()} if isinstance(value, Mapping) else value
 
 
@@ -88,7 +116,7 @@ class _Reader:
     name: str
     folder: Path
     places: dict[KeyPath, str]
-    values_read: int = 0
+    sizes: dict[int, int] = field(default_factory=dict)
 
     def parse(self, text: str) -> Any:
         try:
@@ -107,15 +135,32 @@ class _Reader:
             ) from None
         except (yaml.YAMLError, RecursionError) as error:
             raise ConfigError(f"{self.name}: not valid YAML ({str(error).splitlines()[0]})") from None
-        return None if node is None else self._value(node, ())
+        if node is None:
+            return None
+        self._size(node, 0)
+        return self._value(node, ())
+
+    def _size(self, node: yaml.Node, depth: int) -> int:
+        """Values in the node once its aliases are expanded, counted without expanding them."""
+        if id(node) not in self.sizes and depth <= _MAX_DEPTH:
+            children = [] if isinstance(node, yaml.ScalarNode) else node.value
+            values = (child[1] if isinstance(child, tuple) else child for child in children)
+            self.sizes[id(node)] = 1 + sum(self._size(value, depth + 1) for value in values)
+        if depth > _MAX_DEPTH or self.sizes[id(node)] > _MAX_VALUES:
+            raise self._too_much(node)
+        return self.sizes[id(node)]
+
+    def _too_much(self, node: yaml.Node) -> ConfigError:
+        return ConfigError(
+            f"{self._place(node)}: more than {_MAX_VALUES:,} values or {_MAX_DEPTH} levels; check the YAML aliases"
+        )
 
     def _place(self, node: yaml.Node) -> str:
         return f"{self.name}:{node.start_mark.line + 1}"
 
     def _value(self, node: yaml.Node, keys: KeyPath, depth: int = 0) -> Any:
-        self.values_read += 1
-        if self.values_read > _MAX_VALUES or depth > _MAX_DEPTH:
-            raise ConfigError(f"{self._place(node)}: too many or too deeply nested values; check the YAML aliases")
+        if depth > _MAX_DEPTH:
+            raise self._too_much(node)
         if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
             raise ConfigError(f"{self._place(node)}: the YAML tag {node.tag} is not supported; write a plain value")
         if isinstance(node, yaml.MappingNode):
@@ -127,7 +172,7 @@ class _Reader:
         if node.tag.endswith(":null"):
             return None
         scalar = Scalar(node.value)
-        scalar.folder = self.folder
+        scalar.folder, scalar.quoted = self.folder, bool(getattr(node, "style", None))
         return scalar
 
     def _mapping(self, node: yaml.MappingNode, keys: KeyPath, depth: int) -> dict[str, Any]:

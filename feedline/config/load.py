@@ -48,6 +48,7 @@ def validate(schema: type[SectionT], document: Document) -> SectionT:
 def _describe(fault: ErrorDetails, schema: type[Section], document: Document) -> str:
     # Pydantic adds the name of a union's member to the location; no key of ours has brackets or dashes there.
     keys = tuple(key for key in fault["loc"] if not str(key).startswith(("literal[", "function-", "constrained-")))
+    keys = _as_written(keys, document.data)
     context = fault.get("ctx", {})
     if fault["type"] == "unknown_key":
         keys = (*keys, context["key"])
@@ -63,8 +64,19 @@ def _describe(fault: ErrorDetails, schema: type[Section], document: Document) ->
     return f"{document.place(keys)}: `{_dotted(keys) or 'settings'}`{given}: {cause}"
 
 
+def _as_written(keys: KeyPath, data: Any) -> KeyPath:
+    """Without the position in a list, where one value was given in place of the list."""
+    written: list[str | int] = []
+    for key in keys:
+        if isinstance(key, int) and not isinstance(data, list | tuple):
+            continue
+        written.append(key)
+        data = data[key] if isinstance(key, int) else data.get(key) if isinstance(data, dict) else None
+    return tuple(written)
+
+
 def _advise(key: str, valid: list[str], schema: type[Section]) -> str:
-    homes = [keys for keys in all_keys(schema) if keys[-1] == key]
+    homes = sorted((keys for keys in all_keys(schema) if keys[-1] == key), key=len)
     if homes:
         return f"Did you mean `{_dotted(homes[0])}`?"
     match = nearest(key, valid)

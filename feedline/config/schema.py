@@ -1,15 +1,17 @@
 """The config's sections. docs/config.md describes every key."""
 
-from pathlib import Path
-from typing import Annotated, Any, Literal, Self, cast
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_serializer, model_validator
 
 from feedline.config.agent import DQNSettings, EnvironmentSettings, ReplaySettings
+from feedline.config.code import RunTimeTransform, Transform
 from feedline.config.device import Device
-from feedline.config.speech import SpecAugment, SpeechSettings
+from feedline.config.series import SeriesSettings, WindowSettings
+from feedline.config.source import Sources
+from feedline.config.speech import Deltas, Gain, Noise, SpecAugment, SpeechSettings, Speed, Stacking
 from feedline.config.splits import Splits
-from feedline.config.values import ByteSize, Count, LocalPath, Positive, Section, Share
+from feedline.config.values import ByteSize, Count, LocalPath, OneOrMore, Positive, Section, Share
 from feedline.config.volume import (
     Affine,
     Flip,
@@ -20,48 +22,36 @@ from feedline.config.volume import (
     QuarterTurn,
     VolumeSettings,
 )
+from feedline.errors import ConfigError
 
 _DEFAULT_BATCH_SIZE = 32
 _BACKEND_NAMES = {"tensorflow": "tf", "tf.data": "tf", "pytorch": "torch"}
-
-
-class SourceSettings(Section):
-    path: LocalPath | None = None
-    images: LocalPath | None = None
-    labels: LocalPath | None = None
-    landmarks: LocalPath | None = None
-    landmark_space: Literal["voxel", "ras", "lps"] | None = None
-    layout: str | None = None
-    id_pattern: str | None = None
-    text_map: dict[str, str] = Field(default_factory=dict)
-
-    @property
-    def root(self) -> Path:
-        return cast(Path, self.path or self.images)
-
-    @model_validator(mode="after")
-    def _check_root(self) -> Self:
-        if self.path and self.images:
-            raise ValueError("`path` (or --source) and `images` both say where the examples are; keep one")
-        if not self.path and not self.images:
-            raise ValueError("`path` is required; add it, or for volumes `images`")
-        return self
+_KIND_KEYS = {
+    "speech": {
+        *("shortest_first", "output", "ctc_stride", "batch.seconds", "deltas", "stack"),
+        *("min_seconds", "max_seconds", "max_tokens", "spec_augment", "speed", "gain", "noise"),
+        *("normalize: corpus", "normalize: utterance", "dtype: float16"),
+    },
+    "volumes": {
+        *("patch", "flip", "quarter_turn", "affine", "intensity_scale", "intensity_shift", "gaussian_noise"),
+        *("normalize: corpus", "dtype: float16", "dtype: uint8", "dtype: int16", "dtype: uint16"),
+    },
+    "series": {"window", "normalize: corpus", "normalize: minmax"},
+    "arrays": {"shortest_first"},
+}
 
 
 class PreprocessSettings(Section):
-    source: SourceSettings | None = None
-    kind: Literal["speech", "volume"] | None = None
+    source: Sources = Field(default_factory=list)
+    kind: Literal["speech", "volume", "series", "arrays"] | None = None
     format: Literal["arrow", "tfrecord"] = "arrow"
     shard_size: ByteSize = 256_000_000
     max_rejected: Share = 0.01
     speech: SpeechSettings = SpeechSettings()
     volume: VolumeSettings = VolumeSettings()
+    series: SeriesSettings = SeriesSettings()
+    transforms: Annotated[list[Transform], OneOrMore] = Field(default_factory=list)
     splits: Splits | None = None
-
-    @field_validator("source", mode="before")
-    @classmethod
-    def _allow_bare_path(cls, given: Any) -> Any:
-        return given if isinstance(given, dict) else {"path": given}
 
     @field_validator("shard_size")
     @classmethod
@@ -91,6 +81,9 @@ class AugmentStep(Section):
     """One entry of `augment`: a name, or a name with settings."""
 
     spec_augment: SpecAugment | None = None
+    speed: Speed | None = None
+    gain: Gain | None = None
+    noise: Noise | None = None
     flip: Flip | None = None
     quarter_turn: QuarterTurn | None = None
     affine: Affine | None = None
@@ -126,10 +119,17 @@ class PipelineSettings(Section):
     shortest_first: bool = False
     batch: BatchSettings = BatchSettings(size=_DEFAULT_BATCH_SIZE)
     patch: PatchSettings | None = None
+    window: WindowSettings | None = None
     output: Literal["features", "audio"] = "features"
     dtype: Literal["float32", "float16", "uint8", "int16", "uint16"] = "float32"
-    normalize: Literal["none", "corpus"] = "none"
+    normalize: Literal["none", "corpus", "utterance", "minmax"] = "none"
+    deltas: Deltas = 0
+    stack: Stacking = Stacking(frames=1)
+    min_seconds: Annotated[float, Field(ge=0)] = 0
+    max_seconds: Annotated[float, Field(gt=0)] | None = None
+    max_tokens: Positive | None = None
     augment: list[AugmentStep] = Field(default_factory=list)
+    transforms: Annotated[list[RunTimeTransform], OneOrMore] = Field(default_factory=list)
     ctc_stride: Positive = 1
     prefetch: Annotated[Positive, Field(le=1024)] = 4
     threads: Positive | None = None
@@ -160,15 +160,35 @@ class PipelineSettings(Section):
             raise ValueError(f"each thread fills one place in the queue; raise prefetch to at least {self.threads}")
         if self.backend == "numpy" and (self.device or "").startswith("gpu"):
             raise ValueError("`backend: numpy` leaves batches on the host; remove `device`, or choose another backend")
+        if self.max_seconds and self.min_seconds > self.max_seconds:
+            raise ValueError("min_seconds is above max_seconds, which leaves nothing; correct one")
         for_features = {
             "dtype": self.dtype != "float32",
             "normalize": self.normalize != "none",
-            "augment": any(step.spec_augment for step in self.augment),
+            "spec_augment": any(step.spec_augment for step in self.augment),
+            "deltas": self.deltas > 0,
+            "stack": bool(self.changed("stack")),
         }
         if self.output == "audio" and any(for_features.values()):
             keys = " and ".join(key for key, used in for_features.items() if used)
             raise ValueError(f"`output: audio` gives the plain float32 waveform; remove {keys}, which act on features")
         return self
+
+    def refuse_other_kinds(self, kind: str, folder: object) -> None:
+        """A key that this kind of data would ignore is a mistake."""
+        used = [
+            *self.changed(*type(self).model_fields),
+            *(f"batch.{key}" for key in self.batch.changed("seconds")),
+            *(step.name for step in self.augment),
+            f"normalize: {self.normalize}",
+            f"dtype: {self.dtype}",
+        ]
+        for key in used:
+            owners = [name for name, keys in _KIND_KEYS.items() if key in keys]
+            if owners and kind not in owners:
+                raise ConfigError(
+                    f"{folder} holds {kind}, and `{key}` is for {' or '.join(owners)}. Remove it from `pipeline`."
+                )
 
 
 class Config(Section):

@@ -1,20 +1,23 @@
 """The `splits` section, whose keys are the user's own split names."""
 
+import datetime
 import math
 import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, PlainValidator, model_validator
 
-from feedline.config.values import Section, parse_share
+from feedline.config.values import Section, check_name, parse_share
 
 TRAIN = "train"
 
 
-def _parse_rule(value: Any) -> float | list[str]:
+def _parse_rule(value: Any) -> float | list[str] | str:
+    if isinstance(value, datetime.date) or re.fullmatch(r"\d{4}-\d\d-\d\d([ T][\d:.]+\S*)?", str(value)):
+        return datetime.datetime.fromisoformat(str(value)).isoformat()
     if isinstance(value, list | tuple) and value and all(isinstance(item, str | int) for item in value):
         return [str(item) for item in value]
-    if value in ("id", "speaker", "subject"):
+    if value in ("id", "speaker", "subject", "time"):
         raise ValueError(f"did you mean `by: {value}`?")
     if isinstance(value, str) and not re.fullmatch(r"[-\d.,\s]*%?", value):
         return [str(value)]
@@ -30,7 +33,7 @@ class Splits(Section):
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, Annotated[Any, PlainValidator(_parse_rule)]] = Field(init=False)
 
-    by: Literal["id", "speaker", "subject"] = "id"
+    by: Literal["id", "speaker", "subject", "time"] | None = None
 
     @property
     def shares(self) -> dict[str, float]:
@@ -42,12 +45,15 @@ class Splits(Section):
     def patterns(self) -> dict[str, list[str]]:
         return {name: rule for name, rule in self.__pydantic_extra__.items() if isinstance(rule, list)}
 
+    @property
+    def starts(self) -> dict[str, str]:
+        """The date and time at which each split of a series begins."""
+        return {name: rule for name, rule in self.__pydantic_extra__.items() if isinstance(rule, str)}
+
     @model_validator(mode="after")
     def _check_rules(self) -> Self:
         for name in self.__pydantic_extra__:
-            # The name becomes part of a file name.
-            if not re.fullmatch(r"\w[\w-]{0,63}", name):
-                raise ValueError(f"{name!r} cannot name a split; use letters, digits, - and _")
+            check_name(name)
         rest = 1 - sum(self.shares.values())
         if rest < 1e-9:
             raise ValueError("the shares leave nothing to train on; keep their sum below 100%")

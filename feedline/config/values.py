@@ -5,10 +5,22 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    SerializationInfo,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
 from feedline.config.document import Scalar
+
+PORTABLE = "portable"
+"""The context of a dump that names files without saying where they lie."""
 
 _BYTE_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
@@ -76,13 +88,33 @@ def _parse_bytes(value: Any) -> int:
     return int(float(match[1]) * base ** _BYTE_UNITS[match[2] or ""])
 
 
+def folder_of(value: Any) -> Path:
+    """What a path in this value is relative to."""
+    return value.folder if isinstance(value, Scalar) else Path.cwd()
+
+
+def check_name(name: str) -> str:
+    # It becomes part of a file name.
+    if not re.fullmatch(r"\w[\w-]{0,63}", name):
+        raise ValueError(f"{name!r} cannot name a split or a source; use letters, digits, - and _")
+    return name
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _write_path(path: Path, info: SerializationInfo) -> str:
+    return path.name if info.context == PORTABLE else str(path)
+
+
 def _parse_path(value: Any) -> Path:
     if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
         raise ValueError("write a path")
     text = os.fspath(value)
     if "://" in text:
         raise ValueError("URLs are not supported; copy the folder to a local or mounted disk and give its path")
-    folder = value.folder if isinstance(value, Scalar) else Path.cwd()
+    folder = folder_of(value)
     path = folder / os.path.expanduser(text)
     if "\\" in text and not os.path.exists(path):
         path = folder / os.path.expanduser(text.replace("\\", "/"))
@@ -100,6 +132,9 @@ Switch = BeforeValidator(_switch_section)
 Probability = Annotated[float, BeforeValidator(_parse_probability)]
 Share = Annotated[float, BeforeValidator(parse_share)]
 ByteSize = Annotated[int, BeforeValidator(_parse_bytes)]
-LocalPath = Annotated[Path, BeforeValidator(_parse_path)]
+LocalPath = Annotated[Path, BeforeValidator(_parse_path), PlainSerializer(_write_path)]
+Name = Annotated[str, AfterValidator(check_name)]
+OneOrMore = BeforeValidator(_listed)
+Names = Annotated[list[str], OneOrMore, Field(min_length=1)]
 Count = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_refuse_bool)]
 Positive = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_refuse_bool)]

@@ -7,6 +7,8 @@ from feedline.wording import counted, duration, table
 
 HOST_QUEUE, DEVICE_QUEUE, TRANSFER_STAGE = "host", "device", "transfer"
 LOADER_STAGE = "loader"
+USER_STAGE = "user:"
+"""Begins the name of a stage that runs the user's own code."""
 STEPS_BEFORE_VERDICT = 5
 # Below this share of the time, even instant input would gain next to nothing.
 WAIT_THAT_MATTERS = 0.05
@@ -16,6 +18,8 @@ _ADVICE = {
     "read": "Use a faster disk, more memory for the page cache, or a smaller `dtype`.",
     "decode": "Audio is decoded in every epoch. Preprocess with `store: logmel`.",
     "features": "Log-mels are computed in every epoch. Preprocess with `store: logmel`.",
+    "perturb": "Lower the `probability` of `noise`, or raise `threads`.",
+    "context": "Raise `threads`, or leave deltas and stacking to the model.",
     "augment": "Use fewer or narrower masks.",
     "warp": "Lower the `probability` of `affine`, or use smaller patches.",
     "crop": "Use a smaller `crop`, or more memory for the page cache.",
@@ -69,6 +73,8 @@ class Stats:
 
     @property
     def advice(self) -> str | None:
+        if (self.slow_stage or "").startswith(USER_STAGE):
+            return "That is your own code. Use `per: batch`, or do its work once, in `preprocess.transforms`."
         return _ADVICE.get(self.slow_stage or "")
 
     @property

@@ -10,7 +10,8 @@ from rapidfuzz.distance import Levenshtein
 from feedline.dataset import Dataset
 from feedline.errors import ConfigError
 from feedline.feed import Batch
-from feedline.speech.vocabulary import Vocabulary, composed
+from feedline.speech.text import composed
+from feedline.speech.vocabulary import Vocabulary
 
 
 class ErrorRates(NamedTuple):
@@ -42,7 +43,7 @@ def error_rates(references: Sequence[str], hypotheses: Sequence[str]) -> ErrorRa
 
 
 def score(model: Any, batches: Iterable[Batch], dataset: Dataset, vocabulary: Vocabulary) -> ErrorRates:
-    """Transcribe one loop of a pipeline and compare with the dataset's own text, unknown characters included."""
+    """Transcribe one loop of a pipeline and compare with the dataset's normalised text, unknown characters included."""
     references, hypotheses = [], []
     for batch in batches:
         output = model.predict_on_batch({key: batch[key] for key in ("features", "feature_lengths")})
@@ -50,7 +51,7 @@ def score(model: Any, batches: Iterable[Batch], dataset: Dataset, vocabulary: Vo
             batch["index"], greedy_decode(output["logits"], output["lengths"], vocabulary), strict=True
         ):
             if row >= 0:
-                references.append(dataset[row]["text"])
+                references.append(vocabulary.normalize(dataset[row]["text"]))
                 hypotheses.append(text)
     return error_rates(references, hypotheses)
 

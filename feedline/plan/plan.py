@@ -1,6 +1,7 @@
 """The batch at any step, for any rank, in constant time."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
@@ -56,9 +57,10 @@ class Plan:
         buckets: int,
         order: Order,
         rank: Rank,
+        basis: Mapping[str, Any] | None = None,
     ) -> None:
-        """`rows` are the dataset rows to serve, ascending, and `lengths` theirs."""
-        self.order, self.rank, self.limit = order, rank, limit
+        """`rows` are the rows to serve, ascending, and `lengths` theirs. `basis` is the settings behind them."""
+        self.order, self.rank, self.limit, self._basis = order, rank, limit, basis or {}
         self.examples, self._most_buckets = len(rows), buckets
         self._real_cells = int(lengths.sum())
         edges = best_edges(lengths, buckets, limit)
@@ -116,6 +118,7 @@ class Plan:
             "batch.seconds": self.limit.seconds,
             "batch.buckets": self._most_buckets,
             "examples": self.examples,
+            **self._basis,
         }
 
     def describe(self) -> dict[str, Any]:

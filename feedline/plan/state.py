@@ -25,9 +25,9 @@ def decode_state(state: Mapping[str, Any], steps: int, identity: Mapping[str, An
     if not isinstance(saved, Mapping):
         raise _not_a_state("plan")
     differences = [
-        f"{key} was {saved.get(key)!r} and is now {value!r}"
-        for key, value in identity.items()
-        if saved.get(key) != value
+        f"{key} was {saved.get(key)!r} and is now {identity.get(key)!r}"
+        for key in {**identity, **saved}
+        if saved.get(key) != identity.get(key)
     ]
     if differences:
         raise ConfigError(

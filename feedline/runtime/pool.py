@@ -48,7 +48,9 @@ class BufferPool:
     def allocate(self, spec: ArraySpec) -> NDArray[Any]:
         """An uninitialised, writable, aligned array."""
         count = math.prod(spec.shape)
-        size = next(size for size in self._free if size >= count * spec.dtype.itemsize)
+        size = next((size for size in self._free if size >= count * spec.dtype.itemsize), 0)
+        if not size:  # Larger than any array of the batch, as what a transform is given may be.
+            return np.empty(spec.shape, spec.dtype)
         self._take_back()
         try:
             buffer = self._free[size].pop()

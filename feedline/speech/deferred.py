@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from feedline.compiled.floats import PCM_SCALE, for_kernel
 from feedline.feed import Allocate, ArraySpec, Batch, Deferred, EnterStage, Finish, Work
 from feedline.plan.plan import Draw
-from feedline.speech import kernels
 from feedline.speech.mel import POWER_FLOOR, hann_window
+from feedline.store.gather import gather_as_stored
 
 if TYPE_CHECKING:
     from feedline.speech.feed import SpeechFeed
@@ -19,7 +19,7 @@ _FLOAT32 = np.dtype(np.float32)
 
 def defer_speech(feed: "SpeechFeed", work: Work) -> Deferred | None:
     needs_spectra = feed.speech.stored_as != "logmel" and not feed.waveform
-    if feed.as_stored or (needs_spectra and work < Work.SPECTRA):
+    if feed.as_stored or feed.host_only or (needs_spectra and work < Work.SPECTRA):
         return None
     compact = _CompactSpeech(feed, needs_spectra)
     return Deferred(compact.specs, compact.assemble, Finish(feed.key, compact.inputs, compact.compute))
@@ -49,7 +49,7 @@ class _CompactSpeech:
             self._decode(draw.rows, sound, enter)
         else:
             flat = for_kernel(sound).reshape(len(sound), -1)
-            store.check_read(kernels.gather_as_stored(store.files, feed.places, draw.rows, flat))
+            store.check_read(gather_as_stored(store.files, feed.places, draw.rows, flat))
         if "real_frames" not in self.inputs:
             return batch
 

@@ -1,5 +1,6 @@
-"""Plans and assembles speech batches."""
+"""Assembles speech batches."""
 
+import threading
 from typing import Any
 
 import numpy as np
@@ -8,26 +9,26 @@ from numpy.typing import NDArray
 from feedline.compiled.floats import for_kernel
 from feedline.config.schema import PipelineSettings
 from feedline.config.splits import TRAIN
-from feedline.errors import ConfigError, warn
+from feedline.errors import ConfigError
 from feedline.feed import Allocate, ArraySpec, Batch, Deferred, EnterStage, GraphSource, Work
-from feedline.plan.buckets import BatchLimit
-from feedline.plan.plan import Draw, Order, Plan, Rank
+from feedline.plan.plan import Draw, Rank
 from feedline.speech import kernels
+from feedline.speech.context import Context, normalize_each
 from feedline.speech.deferred import defer_speech
 from feedline.speech.mel import MelTransform
+from feedline.speech.planning import plan_speech
 from feedline.speech.stored import StoredSpeech
-from feedline.store.reader import Store
-from feedline.wording import counted
+from feedline.speech.waveform import WaveformSteps
+from feedline.store.gather import gather_as_stored, gather_lengths
 
 _INT32 = np.dtype(np.int32)
 _NOTHING = np.empty(0, np.float32)
-_TOO_SHORT = "too short for CTC to align their text"
 
 
 class SpeechFeed:
     def __init__(self, speech: StoredSpeech, settings: PipelineSettings, split: str, rank: Rank) -> None:
         self.speech, self.store = speech, speech.store
-        _refuse_volume_keys(settings, self.store)
+        settings.refuse_other_kinds("speech", self.store.folder)
         self.waveform = settings.output == "audio"
         if self.waveform and speech.stored_as == "logmel":
             raise ConfigError(
@@ -35,67 +36,51 @@ class SpeechFeed:
                 "Preprocess with `store: pcm` or `store: flac`."
             )
         features, index = speech.feature_settings, self.store.index
-        self._left_out: dict[str, int] = {}
-        self.plan = self._make_plan(settings, split, rank, features.sample_rate / features.hop)
+        augment = settings.augment if split == TRAIN else []
+        self._sound_steps = WaveformSteps(speech, augment, settings.seed)
+        self._context = Context(settings.deltas, settings.stack)
+        self._per_utterance = settings.normalize == "utterance"
+        self.plan, self._left_out = plan_speech(speech, settings, split, rank, self._sound_steps, self._context)
 
         self.key, self.length_key = ("audio", "audio_lengths") if self.waveform else ("features", "feature_lengths")
         self._lengths = index.numbers("samples" if self.waveform else "frames")
         self.tokens = index.ragged("tokens") if speech.transcribed else None
-        self.specs = self._make_specs(() if self.waveform else (features.mels,), np.dtype(settings.dtype))
+        self.padded = {self.key: self.length_key} | ({"tokens": "token_lengths"} if self.tokens else {})
+        self.specs = self._make_specs(np.dtype(settings.dtype))
+        self._scratch = threading.local() if self._context.changes_shape or self._per_utterance else None
 
         self.places = index.places(speech.array)
         self._transform = MelTransform(features)
-        self.augments = [step.spec_augment for step in settings.augment if step.spec_augment and split == TRAIN]
+        self.augments = [step.spec_augment for step in augment if step.spec_augment]
         mean, std = speech.statistics()
         normalize = settings.normalize == "corpus"
         self.mean = mean if normalize else _NOTHING
         self.scale = np.reciprocal(std) if normalize else _NOTHING
-        self.as_stored = speech.stored_as == "logmel" and settings.dtype == "float16" and not normalize
+        computed = speech.stored_as != "logmel" and not self.waveform
+        self.host_only = [
+            *settings.changed("deltas", "stack"),
+            *["normalize: utterance"] * self._per_utterance,
+            *(step.name for step in augment if not step.spec_augment),
+            *(features.changed("kaldi", "mfcc") if computed else ()),
+        ]
+        """The settings in use that neither a device nor a graph can carry out."""
+        untouched = settings.dtype == "float16" and not normalize and not self.host_only
+        self.as_stored = speech.stored_as == "logmel" and untouched
         self.only_copies = self.as_stored and not self.augments
         # A mask holds the corpus mean, which normalisation turns into zero.
-        self.mask_fill = (np.zeros_like(mean) if normalize else mean).astype(settings.dtype)
+        fill = mean if settings.normalize == "none" else np.zeros_like(mean)
+        self.mask_fill = fill.astype(np.float32 if self._scratch else settings.dtype)
 
-    def _make_plan(self, settings: PipelineSettings, split: str, rank: Rank, frames_per_second: float) -> Plan:
-        rows = self.store.rows_of(split)
-        order = Order()
-        if split == TRAIN:
-            order = Order(settings.seed, settings.shuffle, settings.shortest_first)
-            if self.speech.transcribed:
-                rows = self._alignable(rows, settings.ctc_stride)
-        frames = self.store.index.numbers("frames")[rows]
-        seconds = settings.batch.seconds
-        if seconds and (oversized := int((frames > round(seconds * frames_per_second)).sum())):
-            warn(
-                f"{self.store.folder}: {counted(oversized, 'example')} of {split} exceed `pipeline.batch.seconds` "
-                f"({seconds:g}), and each gets a batch to itself. "
-                f"The longest has {frames.max() / frames_per_second:.1f} s."
-            )
-        limit = BatchLimit(settings.batch.size, seconds, frames_per_second)
-        return Plan(rows, frames, limit, settings.batch.buckets, order, rank)
-
-    def _alignable(self, rows: NDArray[np.int64], stride: int) -> NDArray[np.int64]:
-        index = self.store.index
-        fits = index.numbers("ctc_frames")[rows] <= -(-index.numbers("frames")[rows] // stride)
-        if fits.all():
-            return rows
-        self._left_out[_TOO_SHORT] = count = int((~fits).sum())
-        message = (
-            f"{self.store.folder}: {count:,} of {len(rows):,} training examples are {_TOO_SHORT} at "
-            f"`pipeline.ctc_stride` {stride}, such as {index.value('id', int(rows[~fits][0]))!r}. "
-            "Lower the stride, or check the transcripts."
-        )
-        if not fits.any():
-            raise ConfigError(message)
-        warn(f"{message} They are left out.")
-        return rows[fits]
-
-    def _make_specs(self, frame_shape: tuple[int, ...], dtype: np.dtype[Any]) -> list[dict[str, ArraySpec]]:
+    def _make_specs(self, dtype: np.dtype[Any]) -> list[dict[str, ArraySpec]]:
+        shapes: list[tuple[int, ...]]
+        if self.waveform:
+            shapes = [(length,) for length in self.plan.widest(self._sound_steps.longest(self._lengths))]
+        else:
+            width = self.speech.feature_settings.width * self._context.widening
+            shapes = [(self._context.length(bucket.edge), width) for bucket in self.plan.buckets]
         specs = [
-            {
-                self.key: ArraySpec((bucket.rows, length, *frame_shape), dtype),
-                self.length_key: ArraySpec((bucket.rows,), _INT32),
-            }
-            for bucket, length in zip(self.plan.buckets, self.plan.widest(self._lengths), strict=True)
+            {self.key: ArraySpec((bucket.rows, *shape), dtype), self.length_key: ArraySpec((bucket.rows,), _INT32)}
+            for bucket, shape in zip(self.plan.buckets, shapes, strict=True)
         ]
         if self.tokens:
             widths = self.plan.widest(np.diff(self.tokens.bounds))
@@ -115,15 +100,30 @@ class SpeechFeed:
         enter("read")
         sound = allocate(self.specs[draw.bucket][self.key])
         batch = {self.key: sound, **self.small_arrays(draw)}
-        raw = for_kernel(sound)
-        if self.speech.stored_as == ("pcm" if self.waveform else "logmel"):
+        lengths, raw = batch[self.length_key], self._scratch_for(draw) if self._scratch else for_kernel(sound)
+        if self.speech.stored_as == ("pcm" if self.waveform else "logmel") and not self._sound_steps:
             self._gather(draw.rows, raw.reshape(len(raw), -1))
         else:
-            self._compute(draw.rows, raw.reshape(len(raw), -1), enter)
+            self._compute(draw, raw.reshape(len(raw), -1), lengths, enter)
+        if self._per_utterance:
+            enter("context")
+            normalize_each(raw, lengths)
         if self.augments:
             enter("augment")
-            self.mask(raw, draw, batch[self.length_key], for_kernel(self.mask_fill))
+            self.mask(raw, draw, lengths, for_kernel(self.mask_fill))
+        if self._scratch:
+            enter("context")
+            self._context.apply(raw, lengths, for_kernel(sound))
+            lengths[:] = self._context.length(lengths)
         return batch
+
+    def _scratch_for(self, draw: Draw) -> NDArray[np.float32]:
+        """The features as they are before deltas and stacking, in a buffer that this thread keeps."""
+        bucket, width = self.plan.buckets[draw.bucket], len(self.mask_fill)
+        kept = vars(self._scratch)
+        if len(kept.get("buffer", ())) < bucket.rows * bucket.edge:
+            kept["buffer"] = np.empty((bucket.rows * bucket.edge, width), np.float32)
+        return np.reshape(kept["buffer"][: bucket.rows * bucket.edge], (bucket.rows, bucket.edge, width))
 
     def rows_in(self, draw: Draw) -> NDArray[np.int64]:
         return draw.rows
@@ -137,7 +137,7 @@ class SpeechFeed:
         return SpeechGraph(self)
 
     def small_arrays(self, draw: Draw) -> Batch:
-        batch: Batch = {self.length_key: kernels.gather_lengths(self._lengths, draw.rows)}
+        batch: Batch = {self.length_key: gather_lengths(self._lengths, draw.rows)}
         if self.tokens:
             width = self.specs[draw.bucket]["tokens"].shape[1]
             batch["tokens"], batch["token_lengths"] = kernels.gather_tokens(self.tokens, draw.rows, width)
@@ -163,29 +163,25 @@ class SpeechFeed:
         """The shards already hold what the batch needs: one compiled call."""
         files = self.store.files
         if self.as_stored:
-            failed = kernels.gather_as_stored(files, self.places, rows, out)
+            failed = gather_as_stored(files, self.places, rows, out)
         else:
             like = np.empty(0, np.int16 if self.waveform else np.uint16)
             failed = kernels.gather_converted(files, self.places, rows, like, self.mean, self.scale, out)
         self.store.check_read(failed)
 
-    def _compute(self, rows: NDArray[np.int64], out: NDArray[Any], enter: EnterStage) -> None:
-        for row, target in zip(rows.tolist(), out, strict=True):
+    def _compute(self, draw: Draw, out: NDArray[Any], lengths: NDArray[np.int32], enter: EnterStage) -> None:
+        for slot, row in enumerate(draw.rows.tolist()):
             values = _NOTHING
             if row >= 0:
                 enter("read")
                 stored = self.store.read(self.speech.array, row)
                 enter("decode")
                 values = self.speech.decode(stored, row)
+                if self._sound_steps:
+                    enter("perturb")
+                    values = self._sound_steps(values, row, draw.epoch)
                 if not self.waveform:
                     enter("features")
-                    values = self._transform(values).reshape(-1)
-            kernels.place(values, self.mean, self.scale, target)
-
-
-def _refuse_volume_keys(settings: PipelineSettings, store: Store) -> None:
-    keys = [*settings.changed("patch"), *(step.name for step in settings.augment if not step.spec_augment)]
-    if "int" in settings.dtype:
-        keys.append(f"dtype: {settings.dtype}")
-    if keys:
-        raise ConfigError(f"{store.folder} holds speech, and `{keys[0]}` is for volumes. Remove it from `pipeline`.")
+                    values = self._transform(values)
+                lengths[slot] = len(values)
+            kernels.place(values.reshape(-1), self.mean, self.scale, out[slot])

@@ -22,6 +22,8 @@ class SpeechGraph:
             raise ConfigError(
                 "in_graph=True reads shards from start to end, so it cannot do `shortest_first`. Remove it."
             )
+        if feed.host_only:
+            raise ConfigError(f"in_graph=True has no `{feed.host_only[0]}`. Remove that, or leave in_graph out.")
         self._tfio = _import_tfio(self.store.folder) if feed.speech.stored_as == "flac" else None
         self.buckets = np.full(len(self.store.index), -1)
         for number, bucket in enumerate(self.plan.buckets):
@@ -56,7 +58,7 @@ class SpeechGraph:
     def _values(self, raw: Any) -> Any:
         settings = self._feed.speech.feature_settings
         if self._feed.speech.stored_as == "logmel":
-            return tf.cast(tf.reshape(tf.io.decode_raw(raw, tf.float16), [-1, settings.mels]), tf.float32)
+            return tf.cast(tf.reshape(tf.io.decode_raw(raw, tf.float16), [-1, settings.width]), tf.float32)
         pcm = self._tfio.audio.decode_flac(raw, dtype=tf.int16) if self._tfio else tf.io.decode_raw(raw, tf.int16)
         audio = tf.cast(tf.reshape(pcm, [-1]), tf.float32) / PCM_SCALE
         if self._feed.waveform:

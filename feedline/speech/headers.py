@@ -1,10 +1,23 @@
-"""The few facts about WAV and FLAC files that libsndfile knows but does not tell."""
+"""The few facts about audio files that the decoders know but do not tell. Each `file` is at the start of its stream."""
 
 import os
-from typing import BinaryIO, Literal
+import re
+from typing import BinaryIO, Literal, NamedTuple
 
 # What recorders and pipes write when they cannot go back to fill in the length.
 _UNKNOWN_WAV_SIZES = (0x7FFFF000, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFF)
+_LARGEST_OGG_PAGE = 65307
+_OGG_END_OF_STREAM = 4
+_MPEG1_KBITS = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0)
+_MPEG2_KBITS = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0)
+_MPEG1_RATES = (44100, 48000, 32000, 0)
+
+
+class FlacInfo(NamedTuple):
+    bits: int
+    frames: int
+    """0 if the encoder did not know."""
+    md5: bytes | None
 
 
 def skip_id3(file: BinaryIO) -> int:
@@ -17,26 +30,95 @@ def skip_id3(file: BinaryIO) -> int:
     return file.seek(start)
 
 
-def flac_md5(file: BinaryIO) -> bytes | None:
-    """The checksum of the samples, if the encoder wrote one. `file` is at the start of the stream."""
+def flac_info(file: BinaryIO) -> FlacInfo | None:
     head = file.read(42)
-    return head[26:] if head.startswith(b"fLaC") and any(head[26:]) else None
+    if not head.startswith(b"fLaC") or len(head) < 42:
+        return None
+    packed = int.from_bytes(head[18:26])
+    return FlacInfo((packed >> 36 & 31) + 1, packed & (2**36 - 1), head[26:] if any(head[26:]) else None)
 
 
-def missing_wav_bytes(file: BinaryIO) -> int:
-    """How much less sound the file holds than its header promises; libsndfile just returns the shorter signal."""
+def missing_bytes(file: BinaryIO) -> int:
+    """How much less sound a WAV or AIFF file holds than it promises; libsndfile just returns the shorter signal."""
     magic = file.read(12)[:4]
-    if magic not in (b"RIFF", b"RIFX", b"RF64"):
+    if magic not in (b"RIFF", b"RIFX", b"RF64", b"FORM"):
         return 0
-    order: Literal["big", "little"] = "big" if magic == b"RIFX" else "little"
+    order: Literal["big", "little"] = "big" if magic in (b"RIFX", b"FORM") else "little"
     size_64 = None
     while len(head := file.read(8)) == 8:
         size, body = int.from_bytes(head[4:], order), file.tell()
         if head[:4] == b"ds64":
             size_64 = int.from_bytes(file.read(16)[8:], order)
-        elif head[:4] == b"data":
+        elif head[:4] in (b"data", b"SSND"):
             if size_64 is None and size in _UNKNOWN_WAV_SIZES:
                 return 0
             return max((size if size_64 is None else size_64) - (file.seek(0, os.SEEK_END) - body), 0)
         file.seek(body + size + size % 2)
     return 0
+
+
+def sphere_frames(file: BinaryIO) -> int | None:
+    head = file.read(1024)
+    count = re.search(rb"\nsample_count -i (\d{1,18})", head) if head.startswith(b"NIST_1A") else None
+    return int(count[1]) if count else None
+
+
+def ogg_is_cut(file: BinaryIO) -> bool:
+    """A whole stream ends in a whole page that says so."""
+    if file.read(4) != b"OggS":
+        return False
+    file.seek(max(file.seek(0, os.SEEK_END) - 2 * _LARGEST_OGG_PAGE, 0))
+    tail = file.read()
+    page = tail[max(tail.rfind(b"OggS\0"), 0) :]
+    if len(page) < 27 or not page[5] & _OGG_END_OF_STREAM:
+        return True
+    return len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
+
+
+class Mp3Frames(NamedTuple):
+    samples: int
+    """In all frames; the encoder's delay and padding are among them."""
+    is_cut: bool
+
+
+def mp3_frames(file: BinaryIO) -> Mp3Frames | None:
+    """Walks the frames, since without an index a decoder guesses the length from the first one's bit rate."""
+    head = file.read(4)
+    size, samples_each = _mp3_frame(head)
+    if not size:
+        return None
+    data = head + file.read()
+    position = frames = 0
+    while position + 4 <= len(data):
+        if size := _mp3_frame(data[position : position + 4])[0]:
+            position, frames = position + size, frames + 1
+        elif (position := _next_mp3_frames(data, position)) < 0:  # Tags may lie between frames, or after them.
+            break
+    index = re.search(rb"(?:Xing|Info)\0\0\0[\x01\x03\x05\x07\x09\x0b\x0d\x0f](....)", data[:64], re.DOTALL)
+    promised = int.from_bytes(index[1]) if index else 0
+    return Mp3Frames(frames * samples_each, position > len(data) or frames < promised)
+
+
+def _next_mp3_frames(data: bytes, position: int) -> int:
+    """Where three frames of the stream's own rate follow one another, or -1."""
+    while (position := data.find(data[:2], position + 1)) >= 0:
+        end = position
+        for _ in range(3):
+            size = _mp3_frame(data[end : end + 4])[0]
+            if not size:
+                break
+            end += size
+        else:
+            break
+    return position
+
+
+def _mp3_frame(head: bytes) -> tuple[int, int]:
+    """The bytes and samples of a layer III frame, or zeros."""
+    if len(head) < 4 or head[0] != 0xFF or head[1] & 0xE6 != 0xE2:
+        return 0, 0
+    version = head[1] >> 3 & 3
+    kbits = (_MPEG1_KBITS if version == 3 else _MPEG2_KBITS)[head[2] >> 4]
+    rate = _MPEG1_RATES[head[2] >> 2 & 3] // {3: 1, 2: 2, 0: 4}.get(version, 2**20)
+    samples = 1152 if version == 3 else 576
+    return (samples * 125 * kbits // rate + (head[2] >> 1 & 1), samples) if kbits and rate else (0, 0)

@@ -7,33 +7,15 @@ from numpy.typing import NDArray
 
 from feedline.compiled import kernel
 from feedline.compiled.floats import load, store
-from feedline.compiled.memory import array_at, stream_copy
+from feedline.compiled.memory import array_at
 from feedline.plan.order import AUGMENT, below, epoch_key, mix
 from feedline.store.files import ShardFiles
+from feedline.store.gather import zero
 from feedline.store.index import Places, Ragged
 from feedline.store.native import ALL_READ, mapped_address, no_leases, read_into, release
 
 Rows = NDArray[np.int64]
 Floats = NDArray[np.float32]
-
-
-@kernel(release_gil=True)
-def gather_as_stored(files: ShardFiles, places: Places, rows: Rows, out: NDArray[Any]) -> int:
-    """Copy each row into `out`, and zero the rest. Returns ALL_READ, or a shard that failed."""
-    leases, failed = no_leases(files), ALL_READ
-    for slot, row in enumerate(rows):
-        count = places.size[row] // out.itemsize if row >= 0 else 0
-        target = out[slot, :count]
-        if len(target):
-            shard, offset = places.shard[row], places.offset[row]
-            address = mapped_address(files, leases, shard, offset, target.nbytes)
-            if address:
-                stream_copy(array_at(address, len(target), target), target)
-            elif not read_into(target, files, shard, offset):
-                failed = shard
-        _zero(out[slot, len(target) :])
-    release(leases)
-    return failed
 
 
 @kernel(release_gil=True)
@@ -56,7 +38,7 @@ def gather_converted(
             elif not read_into(values, files, shard, offset):
                 failed = shard
             _convert(values, mean, scale, out[slot, start : start + len(values)])
-        _zero(out[slot, count:])
+        zero(out[slot, count:])
     release(leases)
     return failed
 
@@ -66,7 +48,7 @@ def place(values: NDArray[Any], mean: Floats, scale: Floats, target: NDArray[Any
     """Convert one example into its row and zero the rest. An empty `mean` means no normalisation."""
     values = values[: len(target)]
     _convert(values, mean, scale, target)
-    _zero(target[len(values) :])
+    zero(target[len(values) :])
 
 
 @kernel()
@@ -79,22 +61,6 @@ def _convert(values: NDArray[Any], mean: Floats, scale: Floats, target: NDArray[
         source, part = values[start : start + len(mean)], target[start:]
         for position in range(len(source)):
             store(part, position, (load(source, position) - mean[position]) * scale[position])
-
-
-@kernel()
-def _zero(target: NDArray[Any]) -> None:
-    for position in range(len(target)):
-        target[position] = 0
-
-
-@kernel()
-def gather_lengths(lengths: Rows, rows: Rows) -> NDArray[np.int32]:
-    # cuDNN's RNN asserts on a row of length 0, so a filler row has one frame of silence.
-    out = np.ones(len(rows), np.int32)
-    for slot, row in enumerate(rows):
-        if row >= 0:
-            out[slot] = lengths[row]
-    return out
 
 
 @kernel()

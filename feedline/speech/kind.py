@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 def read_example(store: Store, row: int) -> dict[str, Any]:
     speech = StoredSpeech(store)
-    example = {label: store.index.value(label, row) for label in ("speaker", "text") if label in store.index}
+    labels = {label: store.index.value(label, row) for label in ("speaker", "text") if label in store.index}
+    example = {label: value for label, value in labels.items() if value}
     stored = store.read(speech.array, row)
     if speech.stored_as == "logmel":
         return example | {"features": stored.astype(np.float32)}
@@ -32,13 +33,15 @@ def describe(store: Store) -> dict[str, Any]:
         "stored_as": speech.stored_as,
         "sample_rate": settings.sample_rate,
         "mels": settings.mels,
+        **({"mfcc": settings.mfcc} if settings.mfcc else {}),
         "hours": float(seconds.sum() / 3600),
         "shortest_seconds": float(seconds.min()),
         "median_seconds": float(np.median(seconds)),
         "longest_seconds": float(seconds.max()),
     }
     if speech.transcribed:
-        facts["characters"] = "".join(speech.vocabulary().to_dict()["characters"])
+        characters = store.manifest.fitted["vocabulary"].get("characters")
+        facts |= {"characters": "".join(characters)} if characters else {"tokens": len(speech.vocabulary())}
     return facts
 
 

@@ -1,4 +1,6 @@
-"""Log-mel arithmetic: librosa's defaults (centred frames, periodic Hann window, Slaney filters), then a natural log."""
+"""Log-mels and MFCCs: as Kaldi makes them, or with librosa's centred frames, Hann window and Slaney filters."""
+
+from typing import Any
 
 import numpy as np
 import scipy.fft
@@ -7,6 +9,7 @@ from numpy.typing import NDArray
 from feedline.compiled import kernel
 from feedline.config.speech import FeatureSettings
 from feedline.errors import ConfigError
+from feedline.speech import kaldi
 
 Floats = NDArray[np.float32]
 
@@ -19,14 +22,20 @@ _KNEE_HZ, _KNEE_MEL = 1000.0, 15.0
 _MELS_PER_LOG = 27 / np.log(6.4)
 
 
-def frame_count(samples: int, hop: int) -> int:
-    return 1 + samples // hop
+def frame_count(samples: Any, settings: FeatureSettings) -> Any:
+    """For a number of samples, or an array of them. Kaldi gives no frame to a sound that is too short."""
+    return kaldi.frame_count(samples, settings, settings.kaldi) if settings.kaldi else 1 + samples // settings.hop
 
 
 class MelTransform:
     def __init__(self, settings: FeatureSettings) -> None:
-        self._hop, self._fft_size, self._mels = settings.hop, settings.fft_size, settings.mels
-        self._window, self._filters = hann_window(settings), mel_filters(settings)
+        self._settings, self._hop, self._fft_size = settings, settings.hop, settings.fft_size
+        if style := settings.kaldi:
+            self._window, self._filters = kaldi.window(settings, style), kaldi.mel_filters(settings)
+            self._start, self._floor = kaldi.first_sample(settings, style), kaldi.POWER_FLOOR
+        else:
+            self._window, self._filters = hann_window(settings), mel_filters(settings)
+            self._start, self._floor = -((settings.window + 1) // 2), POWER_FLOOR
         used = self._filters > 0
         if not used.any(axis=1).all():
             raise ConfigError(
@@ -36,16 +45,31 @@ class MelTransform:
         self._spans = np.stack([used.argmax(axis=1), used.shape[1] - used[:, ::-1].argmax(axis=1)], axis=1)
 
     def __call__(self, samples: Floats) -> Floats:
-        """[frames, mels] from contiguous mono samples."""
-        total = frame_count(len(samples), self._hop)
-        features = np.empty((total, self._mels), np.float32)
+        """[frames, values] from contiguous mono samples; at least one frame."""
+        settings, style = self._settings, self._settings.kaldi
+        total = max(int(frame_count(len(samples), settings)), 1)
+        features, energy = np.empty((total, settings.mels), np.float32), np.empty(total, np.float32)
         block = np.zeros((min(max(_BLOCK_VALUES // self._fft_size, 1), total), self._fft_size), np.float32)
         for first in range(0, total, len(block)):
-            frames = block[: total - first]
-            _cut_frames(samples, first * self._hop - (len(self._window) + 1) // 2, self._hop, self._window, frames)
+            frames, start = block[: total - first], first * self._hop + self._start
+            if style:
+                shaping = (float(style.scale), float(style.preemphasis))
+                kaldi.cut_frames(samples, start, self._hop, self._window, shaping, frames, energy[first:])
+            else:
+                _cut_frames(samples, start, self._hop, self._window, frames)
             spectrum = scipy.fft.rfft(frames).view(np.float32)
-            _mel_power(spectrum, self._filters, self._spans, features[first : first + len(frames)])
-        return np.log(features, out=features)
+            _mel_power(spectrum, self._filters, self._spans, self._floor, features[first : first + len(frames)])
+        np.log(features, out=features)
+        return self._cepstra(features, energy) if settings.mfcc else features
+
+    def _cepstra(self, log_mels: Floats, energy: Floats) -> Floats:
+        count, style = self._settings.width, self._settings.kaldi
+        cepstra: Floats = np.ascontiguousarray(scipy.fft.dct(log_mels, norm="ortho")[:, :count])
+        if style:
+            cepstra *= kaldi.lifter(count, style).astype(np.float32)
+            if style.energy:
+                cepstra[:, 0] = np.log(np.maximum(energy, self._floor))
+        return cepstra
 
 
 def hann_window(settings: FeatureSettings) -> Floats:
@@ -86,7 +110,7 @@ def _cut_frames(samples: Floats, start: int, hop: int, window: Floats, frames: F
 
 
 @kernel(release_gil=True)
-def _mel_power(spectrum: Floats, filters: Floats, spans: NDArray[np.int64], out: Floats) -> None:
+def _mel_power(spectrum: Floats, filters: Floats, spans: NDArray[np.int64], floor: float, out: Floats) -> None:
     """`spectrum` is [frames, frequencies * (real, imaginary)]."""
     # Filters are only a few frequencies wide, so the vectorised loop has to run across frames.
     count, frequencies = len(spectrum), filters.shape[1]
@@ -104,4 +128,4 @@ def _mel_power(spectrum: Floats, filters: Floats, spans: NDArray[np.int64], out:
             for frame in range(count):
                 total[frame] += weight * row[frame]
         for frame in range(count):
-            out[frame, mel] = max(total[frame], np.float32(POWER_FLOOR))
+            out[frame, mel] = max(total[frame], np.float32(floor))

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.config.schema import PipelineSettings
 from feedline.config.speech import FeatureSettings
 from feedline.errors import ConfigError
 from feedline.speech.audio import Samples, decode_stored_flac, to_float
@@ -33,9 +34,10 @@ class StoredSpeech:
         fitted = self.store.manifest.fitted
         return np.array(fitted["mean"], np.float32), np.array(fitted["std"], np.float32)
 
-    def feature_extractor(self, *, normalize: bool) -> LogMel:
-        mean, std = self.statistics() if normalize else (None, None)
-        return LogMel(mean=mean, std=std, **self.feature_settings.model_dump())
+    def feature_extractor(self, pipeline: PipelineSettings) -> LogMel:
+        mean, std = self.statistics() if pipeline.normalize == "corpus" else (None, None)
+        later = pipeline.model_dump(include={"deltas", "stack"}) | {"per_utterance": pipeline.normalize == "utterance"}
+        return LogMel(mean=mean, std=std, **self.feature_settings.model_dump(), **later)
 
     def vocabulary(self) -> Vocabulary:
         if not self.transcribed:

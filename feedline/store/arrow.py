@@ -63,4 +63,5 @@ def _single_row(payload: Payload) -> Any:
     if isinstance(payload, bytes):
         bounds = pa.py_buffer(np.array([0, size_of(payload)], np.int64))
         return pa.Array.from_buffers(pa.large_binary(), 1, [None, bounds, pa.py_buffer(payload)])
-    return pa.LargeListArray.from_arrays(np.array([0, payload.size], np.int64), pa.array(payload.ravel()))
+    values = payload.ravel().view(np.uint8) if payload.dtype == bool else payload.ravel()  # Arrow would pack bits.
+    return pa.LargeListArray.from_arrays(np.array([0, payload.size], np.int64), pa.array(values))

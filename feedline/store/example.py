@@ -35,8 +35,8 @@ def dtype_of(payload: Payload) -> str:
     return BYTES if isinstance(payload, bytes) else payload.dtype.name
 
 
-class TooLarge(Exception):
-    """The format cannot hold this example. Nothing of it was written."""
+class DoesNotFit(Exception):
+    """The shard cannot hold this example. Nothing of it was written."""
 
 
 class ShardWriter(Protocol):

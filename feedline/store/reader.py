@@ -45,11 +45,12 @@ class Store:
         in_split = np.array([shard.split == split for shard in self.manifest.shards])
         return np.flatnonzero(in_split[self.index.numbers("shard")])
 
-    def read(self, array: str, row: int) -> NDArray[Any]:
-        """A fresh copy of one stored array. Encoded bytes come as uint8."""
-        dtype = self.manifest.arrays[array]
-        result = np.empty(self.index.value(f"{array}_shape", row), np.uint8 if dtype == BYTES else dtype)
+    def read(self, array: str, row: int, part: range | None = None) -> NDArray[Any]:
+        """A fresh copy of one stored array, or of a part of its first axis. Encoded bytes come as uint8."""
+        dtype, shape = self.manifest.arrays[array], self.index.value(f"{array}_shape", row)
+        result = np.empty(shape if part is None else [len(part), *shape[1:]], np.uint8 if dtype == BYTES else dtype)
         shard, offset = self.index.value("shard", row), self.index.value(f"{array}_offset", row)
+        offset += part.start * result.strides[0] if part else 0
         kept = int(self.files.descriptors[shard])
         descriptor = kept if kept >= 0 else self._open(shard)
         unread = result.reshape(-1).view(np.uint8).data

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import google_crc32c
 
-from feedline.store.example import Example, TooLarge, shape_of
+from feedline.store.example import DoesNotFit, Example, shape_of
 
 # Protobuf parsers refuse a message of 2 GiB or more.
 MAX_RECORD_BYTES = 2**31 - 1
@@ -29,7 +29,7 @@ class TFRecordWriter:
 
     def add(self, example: Example) -> None:
         if example.size + 4096 > MAX_RECORD_BYTES:
-            raise TooLarge(f"takes {example.size:,} bytes, too many for one TFRecord; use `format: arrow`")
+            raise DoesNotFit(f"takes {example.size:,} bytes, too many for one TFRecord; use `format: arrow`")
         scalars: dict[str, str | int] = {"id": example.id, **example.labels}
         parts = [
             _bytes_entry(name, value.encode()) if isinstance(value, str) else _ints_entry(name, [value])

@@ -51,6 +51,7 @@ class VolumeFeed:
         self._conversion = Conversion(
             for_kernel(np.empty(0, volumes.dtype)), *halves, as_stored=dtype == volumes.dtype and not retoned
         )
+        self.padded: dict[str, str] = {}
         self.only_copies = False  # Rows of a patch lie far apart, and a second core hides the wait for them.
         self.specs = [self._make_specs(rows, split, channels, dtype)]
 
@@ -166,13 +167,7 @@ def _patch_size(volumes: StoredVolumes, settings: PipelineSettings) -> Rows:
 
 def _check_settings(volumes: StoredVolumes, settings: PipelineSettings) -> None:
     folder = volumes.store.folder
-    for_speech = [
-        *settings.changed("shortest_first", "output", "ctc_stride"),
-        *(f"batch.{key}" for key in settings.batch.changed("seconds")),
-        *(step.name for step in settings.augment if step.name not in augment.STEPS),
-    ]
-    if for_speech:
-        raise ConfigError(f"{folder} holds volumes, and `{for_speech[0]}` is for speech. Remove it from `pipeline`.")
+    settings.refuse_other_kinds("volumes", folder)
     retoning = [
         *settings.changed("normalize"),
         *(s.name for s in settings.augment if s.name in augment.INTENSITY_STEPS),

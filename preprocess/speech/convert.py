@@ -1,7 +1,9 @@
-"""One audio file to one stored example."""
+"""One utterance to one stored example."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import soundfile
@@ -11,47 +13,63 @@ from feedline.compiled import kernel
 from feedline.compiled.floats import PCM_SCALE, for_kernel, store
 from feedline.config.speech import SpeechSettings
 from feedline.errors import BadFile
-from feedline.preprocess.recipe import LOSS, Converted, Source
-from feedline.speech.audio import Samples, conform, read_recording, to_float
-from feedline.speech.mel import Floats, MelTransform
+from feedline.preprocess.recipe import LOSS, Converted, Source, check_encodable
+from feedline.preprocess.speech.files import tidy
+from feedline.preprocess.speech.sound import from_samples, sound_of
+from feedline.speech.audio import Samples, conform, to_float
+from feedline.speech.mel import Floats, MelTransform, frame_count
+from feedline.speech.recording import Recording
 from feedline.speech.stored import ARRAY_NAMES
 from feedline.store.example import Example, Payload
+from feedline.user_code import Values, taken
 
 
-def convert(source: Source, settings: SpeechSettings, transform: MelTransform) -> Converted:
-    path = Path(source.path)
-    recording = read_recording(path)
-    samples = conform(recording.frames, recording.rate, settings, path)
-    notes = []
-    if recording.rate != settings.sample_rate:
-        notes.append(f"files resampled from {recording.rate} Hz")
-    if recording.frames.shape[1] > 1:
-        notes.append(
-            "files downmixed" if settings.channel == "mix" else f"files cut down to channel {settings.channel}"
-        )
+class Converter:
+    def __init__(self, settings: SpeechSettings) -> None:
+        self._settings, self._features = settings, MelTransform(settings)
 
-    payload: Payload | None = None
-    if settings.store != "logmel":
-        untouched = not notes and recording.frames.dtype == np.int16
-        payload = pcm = recording.frames[:, 0] if untouched else _quantise(samples, notes)
-        samples = to_float(pcm)  # Statistics describe what the pipeline will see.
-        if settings.store == "flac":
-            payload = (
-                path.read_bytes() if untouched and recording.plain_flac else _encode_flac(pcm, settings.sample_rate)
-            )
+    def __call__(self, source: Source, content: Any, transform: Callable[[Values], Values] | None) -> Converted:
+        settings, notes, texts = self._settings, list[str](), source.labels
+        recording = sound_of(source, content, notes)
+        samples = self._conform(recording, source, notes)
+        if transform:
+            given = {"id": source.id, "audio": samples.copy(), "sample_rate": settings.sample_rate, **texts}
+            result = taken(transform(given), ("audio", "sample_rate", "speaker", "text"), "audio")
+            recording = from_samples(result["audio"], result.get("sample_rate", settings.sample_rate), source.path)
+            samples = self._conform(recording, source, notes)
+            texts = {key: tidy(str(value)) for key, value in (texts | result).items() if key in ("speaker", "text")}
+            check_encodable(source.path, *texts.values())
+        if not frame_count(len(samples), settings):
+            raise BadFile(source.path, f"has {len(samples)} samples, too few for one of Kaldi's frames; remove it")
 
-    features = transform(samples)
-    halves = np.empty(features.shape, np.float16)
-    sums, squares = _narrow_and_sum(features, for_kernel(halves))
-    if not np.isfinite(squares).all():
-        raise BadFile(path, "holds samples far outside ±1; scale it, or replace the file")
-    labels: dict[str, str | int] = {
-        **dict(sorted(source.labels.items())),
-        "samples": len(samples),
-        "frames": len(features),
-    }
-    example = Example(source.id, labels, {ARRAY_NAMES[settings.store]: halves if payload is None else payload})
-    return Converted(example, {"frames": np.array([len(features)], float), "sums": sums, "squares": squares}, notes)
+        payload: Payload | None = None
+        if settings.store != "logmel":
+            untouched = recording.frames.dtype == np.int16 and recording.frames.shape == (len(samples), 1)
+            untouched &= recording.rate == settings.sample_rate
+            payload = pcm = np.ascontiguousarray(recording.frames[:, 0]) if untouched else _quantise(samples, notes)
+            samples = to_float(pcm)  # Statistics describe what the pipeline will see.
+            if settings.store == "flac":
+                flac = (untouched and recording.plain_flac) or _encode_flac(pcm, settings.sample_rate)
+                payload = flac.read_bytes() if isinstance(flac, Path) else flac
+
+        features = self._features(samples)
+        halves = np.empty(features.shape, np.float16)
+        sums, squares = _narrow_and_sum(features, for_kernel(halves))
+        if not np.isfinite(squares).all():
+            raise BadFile(source.path, "holds samples far outside ±1; scale it, or replace the file")
+        labels: dict[str, str | int] = {**dict(sorted(texts.items())), "samples": len(samples), "frames": len(features)}
+        example = Example(source.id, labels, {ARRAY_NAMES[settings.store]: halves if payload is None else payload})
+        totals = {"frames": np.array([len(features)], float), "sums": sums, "squares": squares}
+        return Converted(example, totals, list(dict.fromkeys(notes)))
+
+    def _conform(self, recording: Recording, source: Source, notes: list[str]) -> Samples:
+        settings = self._settings
+        if recording.rate != settings.sample_rate:
+            notes.append(f"files resampled from {recording.rate} Hz")
+        if recording.frames.shape[1] > 1:
+            picked = f"files cut down to channel {settings.channel}"
+            notes.append("files downmixed" if settings.channel == "mix" else picked)
+        return conform(recording.frames, recording.rate, settings, source.path)
 
 
 def _quantise(samples: Samples, notes: list[str]) -> NDArray[np.int16]:

@@ -4,46 +4,96 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
-from feedline.config.schema import SourceSettings
+from feedline.config.source import SourceSettings
 from feedline.errors import DataError
 from feedline.preprocess.id_pattern import compile_id_pattern, label_from_ids
+from feedline.preprocess.parquet import is_parquet
 from feedline.preprocess.recipe import Discovery
-from feedline.preprocess.speech import folder, librispeech
-from feedline.preprocess.speech.files import OTHER_AUDIO_SUFFIXES, tidy
+from feedline.preprocess.speech.files import AUDIO_SUFFIXES, tidy
+from feedline.preprocess.speech.layouts import (
+    common_voice,
+    folder,
+    kaldi,
+    lhotse,
+    librispeech,
+    manifest,
+    shtooka,
+    tedlium,
+    vystadial,
+)
+from feedline.preprocess.speech.manifests import is_manifest, peek
+from feedline.preprocess.split_names import split_in_name
 from feedline.preprocess.walk import describe_files, list_files
+from feedline.textfile import read_head
 
 
 class Layout(Protocol):
-    def recognises(self, files: list[Path]) -> bool: ...
+    SIGN: str
+    """What it is recognised by."""
 
-    def discover(self, root: Path, files: list[Path], found: Discovery) -> None: ...
+    def recognises(self, source: SourceSettings, files: list[Path]) -> bool: ...
+
+    def discover(self, source: SourceSettings, files: list[Path], found: Discovery) -> None: ...
 
 
 # Tried in this order, so the most general comes last.
-LAYOUTS: dict[str, Layout] = {"librispeech": librispeech, "folder": folder}
+LAYOUTS: dict[str, Layout] = {
+    "librispeech": librispeech,
+    "kaldi": kaldi,
+    "common_voice": common_voice,
+    "lhotse": lhotse,
+    "tedlium": tedlium,
+    "vystadial": vystadial,
+    "shtooka": shtooka,
+    "manifest": manifest,
+    "folder": folder,
+    "nemo": manifest,
+    "csv": manifest,
+}
+_DETECTED = list(LAYOUTS)[: list(LAYOUTS).index("folder") + 1]
 
 
-def discover(source: SourceSettings) -> Discovery:
-    pattern = None if source.id_pattern is None else compile_id_pattern(source.id_pattern, ("text", "speaker"))
-    found = Discovery()
-    files = list_files(source.root, found)
-    names = [source.layout.lower()] if source.layout else list(LAYOUTS)
-    layout = next((LAYOUTS[name] for name in names if LAYOUTS[name].recognises(files)), None)
+def _signs(names: list[str]) -> str:
+    return ", ".join(f"{name} ({LAYOUTS[name].SIGN})" for name in names)
+
+
+WHAT_IS_READ = f"speech as {_signs(_DETECTED)}"
+
+
+def names_audio(source: SourceSettings, files: list[Path]) -> bool:
+    """Whether files that hold no audio of their own are the lists of a speech corpus."""
+
+    def is_list(path: Path) -> bool:
+        if is_parquet(path):
+            return "audio" in peek(path, source.columns)
+        return is_manifest(path) and any(suffix in read_head(path).lower() for suffix in AUDIO_SUFFIXES)
+
+    return kaldi.recognises(source, files) or lhotse.recognises(source, files) or any(map(is_list, files))
+
+
+def discover(source: SourceSettings, *, alone: bool) -> Discovery:
+    found, root = Discovery(), source.root
+    files = [root] if root.is_file() else list_files(root, found)
+    names = [source.layout.lower()] if source.layout else ["manifest"] if source.changed("columns") else _DETECTED
+    layout = next((LAYOUTS[name] for name in names if LAYOUTS[name].recognises(source, files)), None)
     if layout is None:
         raise DataError(
-            f"{source.root} holds no corpus of the layouts looked for ({', '.join(names)}). "
-            f"It has {describe_files(files)}. "
-            "Give a folder of .flac or .wav files, or LibriSpeech with its .trans.txt files."
+            f"{root} holds no corpus of the layouts looked for: {_signs(names)}. It has {describe_files(files)}. "
+            "Check the path, or name a table's columns in `preprocess.source.columns`."
         )
+    layout.discover(source, files, found)
+    if len(splits := {entry.split for entry in found.sources}) == 1:
+        # A single subset is simply the data at hand, whatever the corpus calls it, unless there are other sources.
+        split = None if alone else splits.pop() or split_in_name(root.name)
+        found.sources = [replace(entry, split=split) for entry in found.sources]
+    relabel(source, found)
+    return found
 
-    layout.discover(source.root, files, found)
-    for path in files:
-        if path.suffix.lower() in OTHER_AUDIO_SUFFIXES:
-            found.reject(path, f"{path.suffix} is not a supported format; convert it to FLAC or WAV")
-    if pattern:
-        label_from_ids(found, pattern)
+
+def relabel(source: SourceSettings, found: Discovery) -> None:
+    if source.id_pattern is not None:
+        label_from_ids(found, compile_id_pattern(source.id_pattern, ("text", "speaker")))
     for number, entry in enumerate(found.sources):
         if text := tidy(source.text_map.get(entry.labels.get("text", ""), "")):
             found.sources[number] = replace(entry, labels=entry.labels | {"text": text})
     found.settle()
-    return found

@@ -1,9 +1,14 @@
 """What the corpus layouts share."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
-AUDIO_SUFFIXES = (".flac", ".wav")
-OTHER_AUDIO_SUFFIXES = (".aac", ".aif", ".aiff", ".m4a", ".mp3", ".oga", ".ogg", ".opus", ".sph", ".wma")
+from feedline.textfile import read_text
+
+AUDIO_SUFFIXES = (
+    *(".flac", ".wav", ".sph", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".caf", ".w64"),
+    *(".m4a", ".aac", ".wma", ".webm", ".amr", ".shn", ".wv1"),
+)
 
 
 def is_audio(path: Path) -> bool:
@@ -13,3 +18,10 @@ def is_audio(path: Path) -> bool:
 def tidy(text: str) -> str:
     """Single spaces between words. Nothing else in a transcript is changed."""
     return " ".join(text.split())
+
+
+def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, tidied."""
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        if line := tidy(line):
+            yield number, line

@@ -8,42 +8,54 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from feedline.config.speech import SpeechSettings, VocabularySettings
+from feedline.config.speech import VocabularySettings
 from feedline.preprocess.recipe import LOSS, Fit, Totals, digest
-from feedline.speech.features import feature_keys
-from feedline.speech.vocabulary import Vocabulary, composed
+from feedline.preprocess.speech.tokens import fit_tokens, given_vocabulary, vocabulary_of
+from feedline.speech.context import SMALLEST_STD
+from feedline.speech.vocabulary import Vocabulary
 
-# A mel that never varies in training, such as one above an upsampled corpus's band, must not blow up later.
-_SMALLEST_STD = 0.01
 _UNKNOWN_SHOWN = 8
 
 
 def fit(
-    settings: SpeechSettings, index: Any, is_train: NDArray[np.bool_], totals: Totals, earlier: dict[str, Any]
+    settings: VocabularySettings,
+    features_digest: str,
+    index: Any,
+    is_train: NDArray[np.bool_],
+    totals: Totals,
+    earlier: dict[str, Any],
 ) -> Fit:
-    fitted = _statistics(totals, digest(feature_keys(settings.model_dump())), earlier)
+    fitted = _statistics(totals, features_digest, earlier)
     if "text" not in index.column_names:
         return Fit({}, fitted, {})
 
-    wanted = settings.vocabulary
-    characters = wanted.characters or earlier.get("train_characters")
-    if not characters:
-        seen: set[str] = set()
-        for text in _texts(index["text"].filter(pa.array(is_train))):
-            seen.update(composed(text))
-        characters = sorted(seen)
-    if not wanted.characters:
-        fitted["train_characters"] = characters
-    vocabulary = Vocabulary(characters, wanted.unknown)
+    if not (vocabulary := given_vocabulary(settings)):
+        fitted["tokens_digest"] = digest(settings.model_dump(exclude={"unknown"}, exclude_defaults=True))
+        if earlier.get("tokens_digest") == fitted["tokens_digest"]:
+            tokens = {
+                key: value for key, value in earlier["vocabulary"].items() if key in ("characters", "sentencepiece")
+            }
+        else:
+            tokens = fit_tokens(settings, _texts(index["text"].filter(pa.array(is_train))), int(is_train.sum()))
+        vocabulary = vocabulary_of(settings, tokens)
     fitted["vocabulary"] = vocabulary.to_dict()
-    return Fit(_token_columns(index["text"], vocabulary), fitted, _count_unknown(index["text"], characters, wanted))
+    columns, unknown = _token_columns(index["text"], vocabulary)
+
+    notes = {}
+    if unknown:
+        commonest = " ".join(repr(character) for character, _ in unknown.most_common(_UNKNOWN_SHOWN))
+        fate = "dropped" if settings.unknown == "drop" else "replaced by <unk>"
+        notes[f"{LOSS}characters outside the vocabulary, such as {commonest}, {fate}"] = unknown.total()
+    if silent := int((columns["ctc_frames"].to_numpy() == 0).sum()):
+        notes["transcripts that give no token"] = silent
+    return Fit(columns, fitted, notes)
 
 
 def _statistics(totals: Totals, features_digest: str, earlier: dict[str, Any]) -> dict[str, Any]:
     if earlier.get("features_digest") == features_digest:
         return {key: earlier[key] for key in ("features_digest", "mean", "std")}
     mean = totals["sums"] / totals["frames"]
-    variance = np.maximum(totals["squares"] / totals["frames"] - mean**2, _SMALLEST_STD**2)
+    variance = np.maximum(totals["squares"] / totals["frames"] - mean**2, SMALLEST_STD**2)
     return {"features_digest": features_digest, "mean": mean.tolist(), "std": np.sqrt(variance).tolist()}
 
 
@@ -51,28 +63,16 @@ def _texts(column: Any) -> Iterator[str]:
     return (text.as_py() for text in column)
 
 
-def _token_columns(texts: Any, vocabulary: Vocabulary) -> dict[str, Any]:
-    values = bytearray()
+def _token_columns(texts: Any, vocabulary: Vocabulary) -> tuple[dict[str, Any], Counter[str]]:
+    """Also counts the characters that no token spells."""
+    values, unknown = bytearray(), Counter[str]()
     bounds, ctc_frames = np.zeros(len(texts) + 1, np.int64), np.zeros(len(texts), np.int64)
     for row, text in enumerate(_texts(texts)):
-        ids = vocabulary.encode(text)
+        ids, strangers = vocabulary._encode(text)
+        unknown.update(strangers)
         values += ids.tobytes()
         bounds[row + 1] = bounds[row] + len(ids)
         # CTC needs a frame for each token, and a blank between equal neighbours.
         ctc_frames[row] = len(ids) + np.count_nonzero(ids[1:] == ids[:-1])
-    return {
-        "tokens": pa.LargeListArray.from_arrays(bounds, np.frombuffer(values, np.int32)),
-        "ctc_frames": pa.array(ctc_frames),
-    }
-
-
-def _count_unknown(texts: Any, characters: list[str], wanted: VocabularySettings) -> dict[str, int]:
-    without_known = dict.fromkeys(map(ord, characters))
-    unknown: Counter[str] = Counter()
-    for text in _texts(texts):
-        unknown.update(composed(text).translate(without_known))
-    if not unknown:
-        return {}
-    commonest = " ".join(repr(character) for character, _ in unknown.most_common(_UNKNOWN_SHOWN))
-    fate = "dropped" if wanted.unknown == "drop" else "replaced by <unk>"
-    return {f"{LOSS}characters outside the vocabulary, such as {commonest}, {fate}": unknown.total()}
+    tokens = pa.LargeListArray.from_arrays(bounds, np.frombuffer(values, np.int32))
+    return {"tokens": tokens, "ctc_frames": pa.array(ctc_frames)}, unknown

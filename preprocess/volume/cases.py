@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from feedline.errors import BadFile, ConfigError
-from feedline.preprocess.recipe import Discovery, Source, digest
+from feedline.preprocess.recipe import Discovery, Source, check_encodable, digest, size_and_time
 from feedline.preprocess.volume.landmarks import Landmarks, read_landmarks
 from feedline.preprocess.volume.readers import Image
 
@@ -36,6 +36,9 @@ class VolumeSource(Source):
     def stamp(self) -> str:
         return digest([self.id, self.labels, self.content])
 
+    def files(self) -> list[Path]:
+        return [file for image in (*self.images, *filter(None, [self.label])) for file in image.files()]
+
 
 def add_cases(found: Discovery, cases: list[Case], landmark_space: str | None) -> None:
     """A case that lacks a label or landmarks, where others of its split have them, is rejected."""
@@ -54,10 +57,7 @@ def add_cases(found: Discovery, cases: list[Case], landmark_space: str | None) -
 
 
 def _source(case: Case, landmark_space: str | None) -> VolumeSource:
-    try:
-        case.id.encode()
-    except UnicodeEncodeError:
-        raise BadFile(case.path, "its name is not valid UTF-8; rename it") from None
+    check_encodable(case.path, case.id)
     landmarks = read_landmarks(case.landmarks) if isinstance(case.landmarks, Path) else case.landmarks
     if landmarks and not landmarks.space:
         if landmark_space is None:
@@ -66,7 +66,9 @@ def _source(case: Case, landmark_space: str | None) -> VolumeSource:
                 "Set `preprocess.source.landmark_space` to voxel, ras or lps."
             )
         landmarks = landmarks._replace(space=landmark_space)
-    statuses = [[_status(file) for file in _files(image)] for image in (*case.images, *filter(None, [case.label]))]
+    statuses = [
+        [size_and_time(file) for file in _files(image)] for image in (*case.images, *filter(None, [case.label]))
+    ]
     size = sum(size for files in statuses for size, _ in files)
     content = digest([statuses, len(case.images), landmarks and landmarks[1:]])
     source = VolumeSource(case.id, str(case.path), case.facts, size, 0, case.split, content=content)
@@ -75,17 +77,5 @@ def _source(case: Case, landmark_space: str | None) -> VolumeSource:
 
 def _files(image: Image) -> list[Path]:
     if not image.slices:
-        _status(image.path)  # Before a reader opens it to look for its data files.
+        size_and_time(image.path)  # Before a reader opens it to look for its data files.
     return image.files()
-
-
-def _status(path: Path) -> tuple[int, int]:
-    try:
-        status = path.stat()
-    except OSError as error:
-        raise BadFile(
-            path, f"cannot be read ({error.strerror}); check the file, or the link that leads to it"
-        ) from None
-    if not path.is_file():
-        raise BadFile(path, "is not a regular file; remove it")
-    return status.st_size, status.st_mtime_ns

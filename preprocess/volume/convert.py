@@ -3,20 +3,23 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline.config.volume import ForegroundCrop, VolumeSettings
 from feedline.preprocess.recipe import CHECK, LOSS, Converted
+from feedline.preprocess.spool import texts_and_arrays
 from feedline.preprocess.volume import geometry
-from feedline.preprocess.volume.assemble import read_image, read_label, read_points
+from feedline.preprocess.volume.assemble import read_label, read_points
 from feedline.preprocess.volume.cases import VolumeSource
 from feedline.preprocess.volume.geometry import Voxels
 from feedline.preprocess.volume.intensity import Mask, as_stored, rescaled
 from feedline.preprocess.volume.scan import Affine, Scan, check_size
 from feedline.preprocess.volume.statistics import totals_of
 from feedline.store.example import Example, Payload
+from feedline.user_code import TransformError, Values, taken
 from feedline.volume.points import Points, moved
 
 _FOREGROUND_VOXELS = 4096
@@ -38,8 +41,10 @@ class _Volume:
         self.label, self.missing = (None if part is None else move_exactly(part) for part in (self.label, self.missing))
 
 
-def convert(source: VolumeSource, settings: VolumeSettings) -> Converted:
-    scan, dtype = read_image(source), np.dtype(settings.dtype)
+def convert(
+    source: VolumeSource, scan: Scan, settings: VolumeSettings, transform: Callable[[Values], Values] | None
+) -> Converted:
+    dtype = np.dtype(settings.dtype)
     label = read_label(source, scan, settings)
     volume = _Volume(scan.voxels, label, None, read_points(source, scan, label, settings), scan.affine)
     notes = scan.notes + _doubts(source, scan, settings)
@@ -59,6 +64,8 @@ def convert(source: VolumeSource, settings: VolumeSettings) -> Converted:
         notes.append("volumes resampled")
     if settings.intensity:
         volume.image = rescaled(volume.image, volume.missing, settings.intensity, dtype)
+    if transform:
+        _transform(volume, source, transform, np.dtype(settings.label_dtype))
     image = as_stored(source.path, volume.image, dtype, _WIDER_DTYPE)
     if not (
         resampled or settings.intensity or np.can_cast(volume.image.dtype, dtype) or np.array_equal(image, volume.image)
@@ -87,6 +94,31 @@ def convert(source: VolumeSource, settings: VolumeSettings) -> Converted:
     return Converted(
         Example(source.id, labels, arrays), totals_of(image), list(dict.fromkeys(notes)), ("affine", "landmarks")
     )
+
+
+def _transform(
+    volume: _Volume, source: VolumeSource, transform: Callable[[Values], Values], label_dtype: np.dtype[Any]
+) -> None:
+    given = {"image": volume.image, "affine": volume.affine, "label": volume.label}
+    given["landmarks"] = volume.points if len(volume.points) else None
+    copies = {key: np.array(value) for key, value in given.items() if value is not None}
+    result = taken(transform({"id": source.id, **copies}), list(given), "image")
+    arrays = texts_and_arrays(result, source.path)[1]
+    image, label = arrays.get("image", np.empty(0)), arrays.get("label")
+    affine, points = arrays.get("affine", volume.affine), arrays.get("landmarks", np.empty((0, 3)))
+    faults = {
+        "image": image.ndim != 4 or not image.size,
+        "label": label is not None and (label.shape != image.shape[:3] or label.dtype.kind == "f"),
+        "affine": affine.shape != (4, 4),
+        "landmarks": points.shape[1:] != (3,),
+    }
+    if wrong := [key for key, array in arrays.items() if faults[key] or not np.isfinite(array).all()]:
+        raise TransformError(
+            f"a transform gave {source.id!r} an unusable {wrong[0]!r} of shape {arrays[wrong[0]].shape}; return finite "
+            "values: image [X, Y, Z, C], whole numbers as label [X, Y, Z], affine [4, 4] and landmarks [N, 3]"
+        )
+    volume.image, volume.affine, volume.points = image, affine.astype(float), points.astype(float)
+    volume.label = None if label is None else as_stored(source.path, label, label_dtype, "choose a wider `label_dtype`")
 
 
 def _doubts(source: VolumeSource, scan: Scan, settings: VolumeSettings) -> list[str]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Protocol
 
-from feedline.config.schema import SourceSettings
+from feedline.config.source import SourceSettings
 from feedline.errors import ConfigError, DataError
 from feedline.preprocess.id_pattern import compile_id_pattern, label_from_ids
 from feedline.preprocess.recipe import Discovery
@@ -34,8 +34,11 @@ LAYOUTS: dict[str, Layout] = {
 }
 
 
-def takes_file(path: Path) -> bool:
-    return _is_image(path) or path.suffix.lower() in (*table.SUFFIXES, ".txt", ".lst", ".list")
+def names_volumes(path: Path) -> bool:
+    """Whether this file is, or lists, volumes."""
+    if path.suffix.lower() in table.SUFFIXES:
+        return table.has_images(path)
+    return (_is_image(path) and path.suffix != ".npy") or path.suffix.lower() in (".txt", ".lst", ".list")
 
 
 def discover(source: SourceSettings) -> Discovery:
@@ -66,7 +69,6 @@ def discover(source: SourceSettings) -> Discovery:
     add_cases(found, list(cases.values()), source.landmark_space)
     if pattern:
         label_from_ids(found, pattern)
-    _even_out_subjects(found)
     found.settle()
     return found
 
@@ -93,12 +95,3 @@ def _check_companions(source: SourceSettings, cases: list[Case]) -> None:
                 f"no file in {given} is named like an image, such as {cases[0].id!r}. "
                 "Rename them, or pair the files with two lists or a CSV."
             )
-
-
-def _even_out_subjects(found: Discovery) -> None:
-    """A dataset's examples all have the same columns."""
-    if any("subject" in source.labels for source in found.sources):
-        for source in found.sources:
-            if "subject" not in source.labels:
-                found.reject(source.path, "has no subject, unlike other volumes; fill it in")
-        found.sources = [source for source in found.sources if "subject" in source.labels]

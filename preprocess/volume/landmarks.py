@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.errors import BadFile
-from feedline.preprocess.table import column_name, parse_number, read_table
+from feedline.preprocess.table import parse_number, read_table
 from feedline.textfile import read_text
+from feedline.wording import column_name
 
 Point = tuple[float, float, float]
 

@@ -1,7 +1,10 @@
 import codecs
 import re
+import tracemalloc
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from feedline import ConfigError
 from feedline.config.load import all_keys, load_config
@@ -39,7 +42,7 @@ def load(tmp_path):
 def test_values_get_their_units_and_paths_start_at_the_file(load, tmp_path):
     config = load(FULL)
     assert config.dataset == tmp_path / "shards/librispeech"
-    assert config.preprocess.source.path == tmp_path / "LibriSpeech/dev-clean"
+    assert config.preprocess.source[0].path == tmp_path / "LibriSpeech/dev-clean"
     assert (config.preprocess.shard_size, config.preprocess.max_rejected) == (256_000_000, 0.01)
     assert config.preprocess.splits.shares == {"validation": 0.05}
     assert (config.pipeline.batch.seconds, config.pipeline.batch.size) == (400, None)
@@ -89,7 +92,7 @@ def test_a_misspelt_key_gets_file_line_and_nearest_name(load, tmp_path, right, w
         ("  seed", "\tseed", r":10: not valid YAML"),
         ("5%", "*_test", r":8: not valid YAML.*quotes"),
         ("seed: 0", "seed: !!python/name:os.getcwd", r":10: the YAML tag"),
-        ("seed: 0", "seed: &a [*a]", r"deeply nested"),
+        ("seed: 0", "seed: &a [*a]", r"32 levels"),
         ("shards/librispeech", "s3://bucket/set", r":1: .*URLs are not supported"),
         ("dataset: shards/librispeech", "", r"`dataset` is required"),
         (FULL, "", r"a config is a YAML mapping"),
@@ -119,7 +122,7 @@ def test_other_ways_of_saving_give_the_same_config(load, saved):
 def test_text_is_not_turned_into_numbers_or_booleans(load):
     config = load("dataset: 2024\npreprocess:\n  source: {path: x, text_map: {01: no}}\n  splits: {test: [007, 1e3]}")
     assert config.dataset.name == "2024"
-    assert config.preprocess.source.text_map == {"01": "no"}
+    assert config.preprocess.source[0].text_map == {"01": "no"}
     assert config.preprocess.splits.patterns == {"test": ["007", "1e3"]}
 
 
@@ -142,9 +145,9 @@ def test_overrides_are_yaml_and_their_paths_start_at_the_working_directory(load,
 
 
 def test_a_dict_is_validated_alike_and_left_untouched():
-    given = {"dataset": "d", "pipeline": {"seed": 1}}
-    assert load_config(given, ["pipeline.seed=2"]).pipeline.seed == 2
-    assert given == {"dataset": "d", "pipeline": {"seed": 1}}
+    config = {"dataset": "d", "pipeline": {"seed": 1}}
+    assert load_config(config, ["pipeline.seed=2"]).pipeline.seed == 2
+    assert config == {"dataset": "d", "pipeline": {"seed": 1}}
     with pytest.raises(ConfigError, match="write a number"):
         load_config({"dataset": "d", "pipeline": {"prefetch": True}})
 
@@ -164,3 +167,37 @@ def test_an_unreadable_file_is_a_config_error(load, tmp_path):
 def test_the_reference_names_every_key():
     documented = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", (ROOT / "docs/config.md").read_text()))))
     assert {keys[-1] for schema in (Config, AugmentStep) for keys in all_keys(schema)} <= documented
+
+
+def test_an_oversized_config_and_aliases_that_multiply_are_refused_before_they_take_memory(load):
+    levels = [f"a{level}: &a{level} [{', '.join([f'*a{level - 1}'] * 10)}]" for level in range(1, 12)]
+    tracemalloc.start()
+    try:
+        with pytest.raises(ConfigError, match=r":7: more than 1,000,000 values"):
+            load("\n".join(["a0: &a0 x", *levels]))
+        with pytest.raises(ConfigError, match=r"/dev/zero: is larger than 4.0 MB"):
+            load_config("/dev/zero")
+        assert tracemalloc.get_traced_memory()[1] < 10e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_several_sources_are_a_list_whose_faults_and_overrides_go_by_position(load):
+    text = "dataset: d\npreprocess:\n  source:\n    - a\n    - {path: b, split: test}"
+    sources = load(text, "preprocess.source.1.name=bee").preprocess.source
+    assert [(each.path.name, each.split, each.name) for each in sources] == [("a", None, None), ("b", "test", "bee")]
+    with pytest.raises(ConfigError, match=r":5: unknown key `preprocess.source.1.splt`. Did you mean `split`"):
+        load(text.replace("split", "splt"))
+    with pytest.raises(ConfigError, match=r"is a list; say which entry, from `preprocess.source.0`"):
+        load(text, "preprocess.source.path=c")
+
+
+@given(st.lists(st.sampled_from(re.findall(r"\w+|\s+|.", FULL) + list("&*!|>'\"?#") + ["<<", "- "]), max_size=40))
+def test_any_text_is_a_config_or_a_config_error(load, pieces):
+    try:
+        assert load("dataset: d\n" + "".join(pieces)).dataset.name
+    except ConfigError as error:
+        message = str(error)
+    else:
+        return
+    assert "job.yaml" in message

@@ -83,10 +83,10 @@ def test_with_no_usable_file_nothing_is_published(tmp_path, out):
 def test_an_interrupted_job_keeps_its_finished_shards_and_ends_with_the_same_bytes(config, tmp_path, out, monkeypatch):
     convert = SpeechRecipe.convert
 
-    def interrupted(recipe, source):
+    def interrupted(recipe, source, *rest):
         if source.id == "4-7-0003":
             raise KeyboardInterrupt
-        return convert(recipe, source)
+        return convert(recipe, source, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
         patch.setattr(SpeechRecipe, "convert", interrupted)

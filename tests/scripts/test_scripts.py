@@ -1,3 +1,4 @@
+import json
 import re
 
 import nibabel
@@ -5,10 +6,12 @@ import numpy as np
 import pytest
 
 import feedline
+from feedline.series import Scaler
 from tests.backends.routes import MODULES
 from tests.support import ROOT, needs, python
 
 SOURCES = {
+    "ett.yaml": "series",
     "librispeech.yaml": "librispeech",
     "spoken_digits.yaml": "spoken-digits",
     "hippocampus_patches.yaml": "hippocampus",
@@ -122,3 +125,28 @@ def test_the_speed_benchmark_runs(real_data):
     options = ("--librispeech", real_data / "librispeech", "--hours=0.02", "--rounds=1", "--seconds=0")
     result = python(ROOT / "scripts/benchmark_speech.py", *options)
     assert re.search(r"as_tf / tf\.data, bucket_by_sequence_length: \d", result.stdout), result.stderr
+
+
+def test_the_series_script_reports_errors_in_the_tables_units(real_data, tmp_path):
+    needs("tensorflow")
+    settings = [
+        f"--set={setting}" for setting in (*overrides("ett.yaml", real_data, tmp_path), "pipeline.window.stride=24")
+    ]
+    result = python(
+        ROOT / "scripts/train_series.py",
+        ROOT / "configs/ett.yaml",
+        *settings,
+        "--epochs=1",
+        "--units=4",
+        "--out",
+        tmp_path / "run",
+    )
+    errors = re.search(r"test: MAE ([\d.]+).*last value: MAE ([\d.]+)", result.stdout)
+    assert errors, result.stderr
+    oil = np.loadtxt(real_data / "series/ETTh1.csv", delimiter=",", skiprows=1, usecols=7)
+    starts = range(len(oil) - 3484, len(oil) - 23, 24)
+    assert float(errors[2]) == pytest.approx(
+        np.mean([np.abs(oil[at : at + 24] - oil[at - 1]) for at in starts]), abs=1e-3
+    )
+    assert float(errors[1]) < 5
+    assert Scaler(**json.loads((tmp_path / "run/scaler.json").read_text())).targets == ["OT"]

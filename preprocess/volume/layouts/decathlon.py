@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from feedline.config.schema import SourceSettings
+from feedline.config.source import SourceSettings
 from feedline.preprocess.recipe import Discovery
 from feedline.preprocess.volume.cases import Case
 from feedline.preprocess.volume.inventory import attach, cases_by_name, volumes_among

@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from feedline.config.schema import SourceSettings
+from feedline.config.source import SourceSettings
 from feedline.errors import BadFile
 from feedline.preprocess.recipe import Discovery
 from feedline.preprocess.volume.cases import Case

@@ -3,11 +3,12 @@
 import re
 from pathlib import Path
 
-from feedline.config.schema import SourceSettings
+from feedline.config.source import SourceSettings
 from feedline.errors import BadFile, DataError
+from feedline.preprocess.locate import locate
 from feedline.preprocess.recipe import Discovery
 from feedline.preprocess.volume.cases import Case
-from feedline.preprocess.volume.listed import image_at, locate, short_names
+from feedline.preprocess.volume.listed import image_at, names_for
 from feedline.textfile import read_text
 
 
@@ -19,7 +20,7 @@ def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[C
     images = _entries(source.root)
     labels, landmarks = (_partner(path, source.root, len(images)) for path in (source.labels, source.landmarks))
     result = []
-    for number, name in enumerate(short_names([text for _, _, text in images])):
+    for number, name in enumerate(names_for([text for _, _, text in images])):
         try:
             case = Case(name, (image_at(locate(*images[number])),))
             case.label = image_at(locate(*labels[number])) if labels else None

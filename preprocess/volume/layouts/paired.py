@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from feedline.config.schema import SourceSettings
+from feedline.config.source import SourceSettings
 from feedline.preprocess.recipe import Discovery
 from feedline.preprocess.volume.cases import Case
 from feedline.preprocess.volume.files import is_volume

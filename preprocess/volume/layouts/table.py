@@ -1,16 +1,19 @@
 """A CSV or TSV file with a row an example."""
 
 import re
-import unicodedata
 from pathlib import Path
 
-from feedline.config.schema import SourceSettings
+from feedline.config.source import SourceSettings
 from feedline.errors import BadFile, DataError
+from feedline.preprocess.locate import locate
 from feedline.preprocess.recipe import Discovery
-from feedline.preprocess.table import Row, read_table
+from feedline.preprocess.split_names import split_named
+from feedline.preprocess.table import Row, find_header, read_table
 from feedline.preprocess.volume.cases import Case
+from feedline.preprocess.volume.files import DICOM_SUFFIXES, VOLUME_SUFFIXES
 from feedline.preprocess.volume.landmarks import Landmarks, parse_point
-from feedline.preprocess.volume.listed import image_at, locate, short_names
+from feedline.preprocess.volume.listed import image_at, names_for
+from feedline.textfile import read_head
 
 SUFFIXES = (".csv", ".tsv")
 # The names that each column may have, the plainest first.
@@ -23,11 +26,16 @@ _COLUMNS = {
     "split": ("split",),
 }
 _CHANNEL = re.compile(r"image_?\d+")
-_SPLIT_NAMES = {"training": "train", "val": "validation", "valid": "validation", "testing": "test"}
 
 
 def recognises(root: Path, files: list[Path]) -> bool:
     return root.is_file() and root.suffix.lower() in SUFFIXES
+
+
+def has_images(path: Path) -> bool:
+    head = read_head(path).lower()
+    named = find_header(head.split("\n"), lambda columns: bool(set(_image_columns(columns)) - {"volume"}))
+    return bool(named) or any(suffix in head for suffix in (*VOLUME_SUFFIXES, *DICOM_SUFFIXES))
 
 
 def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[Case]:
@@ -41,7 +49,7 @@ def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[C
     channels = _image_columns(table.columns)
     columns = {role: next((name for name in names if name in table.columns), role) for role, names in _COLUMNS.items()}
     result = []
-    for row, name in zip(table.rows, short_names([row.cells.get(channels[0], "") for row in table.rows]), strict=True):
+    for row, name in zip(table.rows, names_for([row.cells.get(channels[0], "") for row in table.rows]), strict=True):
         try:
             result.append(
                 _case(path, row, name, channels, {role: row.cells.get(name) for role, name in columns.items()})
@@ -73,8 +81,8 @@ def _case(path: Path, row: Row, name: str, channels: list[str], cells: dict[str,
         case.landmarks = Landmarks(str(path), (point,), None)
     if subject := cells["subject"]:
         case.facts["subject"] = subject
-    if split := unicodedata.normalize("NFKC", cells["split"] or ""):
-        if not re.fullmatch(r"\w[\w-]{0,63}", split):
-            raise BadFile(path, f"line {row.line}: {split!r} cannot name a split; use letters, digits, - and _")
-        case.split = _SPLIT_NAMES.get(split.lower(), split.lower())
+    try:
+        case.split = split_named(cells["split"]) if cells["split"] else None
+    except ValueError as error:
+        raise BadFile(path, f"line {row.line}: {error}") from None
     return case

@@ -1,0 +1,34 @@
+"""Plain arrays as a `feedline.kinds.Kind`."""
+
+from typing import TYPE_CHECKING, Any
+
+from feedline.arrays.feed import ArraysFeed, shapes_of
+from feedline.config.schema import PipelineSettings
+from feedline.errors import ConfigError
+from feedline.feed import Batch
+from feedline.plan.plan import Rank
+from feedline.store.reader import Store
+
+if TYPE_CHECKING:
+    from feedline.preview import Strip
+
+
+def read_example(store: Store, row: int) -> dict[str, Any]:
+    texts = {name: store.index.value(name, row) for name in store.manifest.fitted["texts"]}
+    return texts | {name: store.read(name, row) for name in store.manifest.arrays}
+
+
+def describe(store: Store) -> dict[str, Any]:
+    facts: dict[str, Any] = dict.fromkeys(store.manifest.fitted["texts"], "text")
+    for name, dtype in store.manifest.arrays.items():
+        axes = (dict.fromkeys([sizes.min(), sizes.max()]) for sizes in shapes_of(store, name).T)
+        facts[name] = f"{dtype} [{', '.join(' to '.join(map(str, axis)) for axis in axes)}]"
+    return facts
+
+
+def open_feed(store: Store, settings: PipelineSettings, split: str, rank: Rank) -> ArraysFeed:
+    return ArraysFeed(store, settings, split, rank)
+
+
+def illustrate(store: Store, batch: Batch, slot: int) -> "Strip":
+    raise ConfigError(f"{store.folder} holds plain arrays, which have no picture. Leave --preview out.")

@@ -1,0 +1,91 @@
+"""Cuts windows out of stored series."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.compiled import kernel
+from feedline.compiled.memory import array_at
+from feedline.store.files import ShardFiles
+from feedline.store.index import Places
+from feedline.store.native import ALL_READ, mapped_address, no_leases, read_into, release
+
+Rows = NDArray[np.int64]
+Floats = NDArray[np.float32]
+Doubles = NDArray[np.float64]
+
+# The rows of `runs`: its first window's number, its example, the example before that, and its first window's start.
+FIRST, EXAMPLE, BEFORE, START = range(4)
+
+
+class Pick(NamedTuple):
+    """The values of a window that go into one array, flattened, as places in the window's own rows."""
+
+    places: NDArray[np.uint32]
+    center: Doubles
+    scale: Doubles
+    whole: bool
+    """The places follow one another."""
+
+
+@kernel()
+def locate(runs: Rows, stride: int, numbers: Rows) -> tuple[Rows, NDArray[np.int32], Rows]:
+    """Each window's example, its start there, and the example before. -1 stands for a filler."""
+    rows, before = np.full(len(numbers), -1), np.full(len(numbers), -1)
+    starts = np.zeros(len(numbers), np.int32)
+    for slot, number in enumerate(numbers):
+        if number >= 0:
+            run, last = 0, runs.shape[1] - 1
+            while run < last:
+                middle = (run + last + 1) // 2
+                run, last = (middle, last) if runs[FIRST, middle] <= number else (run, middle - 1)
+            rows[slot], before[slot] = runs[EXAMPLE, run], runs[BEFORE, run]
+            starts[slot] = runs[START, run] + (number - runs[FIRST, run]) * stride
+    return rows, starts, before
+
+
+@kernel(release_gil=True)
+def cut_windows(
+    files: ShardFiles,
+    places: Places,
+    located: tuple[Rows, NDArray[np.int32], Rows],
+    shape: tuple[int, int],
+    picks: tuple[Pick, Pick],
+    outs: tuple[Floats, Floats],
+) -> int:
+    """`shape` is a window's rows and columns. Returns ALL_READ, or a shard that failed."""
+    (rows, starts, before), (span, width) = located, shape
+    scratch, leases, failed = np.empty(span * width), no_leases(files), ALL_READ
+    for slot, row in enumerate(rows):
+        if row < 0:
+            outs[0][slot], outs[1][slot] = 0, 0
+            continue
+        shard, start, window = places.shard[row], int(starts[slot]) * width, scratch
+        offset = places.offset[row] + 8 * max(start, 0)
+        if start < 0:  # It leads in from the end of the split before.
+            other = before[slot]
+            end = places.offset[other] + places.size[other]
+            if not read_into(scratch[:-start], files, places.shard[other], end + 8 * start):
+                failed = places.shard[other]
+        address = mapped_address(files, leases, shard, offset, scratch.nbytes) if start >= 0 else 0
+        if address:
+            window = array_at(address, len(scratch), scratch)
+        elif not read_into(scratch[max(-start, 0) :], files, shard, offset):
+            failed = shard
+        _scale(window, picks[0], outs[0][slot])
+        _scale(window, picks[1], outs[1][slot])
+    release(leases)
+    return failed
+
+
+@kernel(inner=True)
+def _scale(window: Doubles, pick: Pick, target: Floats) -> None:
+    places, center, scale = pick.places, pick.center, pick.scale
+    if pick.whole:
+        values = window[places[0] :]
+        for position in range(len(target)):
+            target[position] = (values[position] - center[position]) * scale[position]
+    else:
+        for position in range(len(target)):
+            target[position] = (window[places[position]] - center[position]) * scale[position]

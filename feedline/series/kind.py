@@ -1,0 +1,38 @@
+"""Time series as a `feedline.kinds.Kind`."""
+
+from typing import TYPE_CHECKING, Any
+
+from feedline.config.schema import PipelineSettings
+from feedline.feed import Batch
+from feedline.plan.plan import Rank
+from feedline.series.feed import SeriesFeed
+from feedline.store.reader import Store
+
+if TYPE_CHECKING:
+    from feedline.preview import Strip
+
+
+def read_example(store: Store, row: int) -> dict[str, Any]:
+    fitted, times = store.manifest.fitted, store.read("times", row)
+    return {
+        "series": store.index.value("series", row),
+        "columns": list(fitted["columns"]),
+        "values": store.read("values", row),
+        "times": times.view("M8[us]") if fitted["clock"] == "dates" else times,
+    }
+
+
+def describe(store: Store) -> dict[str, Any]:
+    rows, fitted = store.index.numbers("rows"), store.manifest.fitted
+    by_split = {split: int(rows[store.rows_of(split)].sum()) for split in store.manifest.splits}
+    return {"columns": fitted["columns"], "ordered_by": fitted["clock"], "rows": by_split}
+
+
+def open_feed(store: Store, settings: PipelineSettings, split: str, rank: Rank) -> SeriesFeed:
+    return SeriesFeed(store, settings, split, rank)
+
+
+def illustrate(store: Store, batch: Batch, slot: int) -> "Strip":
+    from feedline.series.plot import draw_window
+
+    return draw_window(store, batch, slot)

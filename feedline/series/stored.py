@@ -1,0 +1,23 @@
+"""A stored dataset of series."""
+
+import numpy as np
+
+from feedline.config.schema import PipelineSettings
+from feedline.errors import ConfigError
+from feedline.series.scaler import Scaler
+from feedline.store.reader import Store
+
+
+def scaler_for(store: Store, settings: PipelineSettings) -> Scaler:
+    store.require_kind("series")
+    fitted, window = store.manifest.fitted, settings.window
+    center, spread = np.zeros(len(fitted["columns"])), np.ones(len(fitted["columns"]))
+    if settings.normalize != "none":
+        span = np.subtract(fitted["max"], fitted["min"])
+        center, spread = (fitted["min"], span) if settings.normalize == "minmax" else (fitted["mean"], fitted["std"])
+        spread = np.where((span > 0) & np.greater(spread, 0), spread, 1)  # A constant column is only shifted.
+    try:
+        inputs, targets = (window.inputs, window.targets) if window else (None, None)
+        return Scaler(columns=fitted["columns"], center=center, spread=spread, inputs=inputs, targets=targets)
+    except ConfigError as error:
+        raise ConfigError(f"`pipeline.window`: in {store.folder} {error}") from None

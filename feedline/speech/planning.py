@@ -1,0 +1,89 @@
+"""Which utterances a split serves, and the lengths by which they are bucketed."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.config.schema import PipelineSettings
+from feedline.config.splits import TRAIN
+from feedline.errors import ConfigError, warn
+from feedline.plan.buckets import BatchLimit
+from feedline.plan.plan import Order, Plan, Rank
+from feedline.speech.context import Context
+from feedline.speech.mel import frame_count
+from feedline.speech.stored import StoredSpeech
+from feedline.speech.waveform import WaveformSteps
+from feedline.wording import counted
+
+Rows = NDArray[np.int64]
+
+_TOO_SHORT = "too short for CTC to align their text"
+_FILTERS = ("min_seconds", "max_seconds", "max_tokens")
+
+
+def plan_speech(
+    speech: StoredSpeech, settings: PipelineSettings, split: str, rank: Rank, steps: WaveformSteps, context: Context
+) -> tuple[Plan, dict[str, int]]:
+    """The plan, and how many examples it leaves out for each cause."""
+    store, features = speech.store, speech.feature_settings
+    samples, rows = store.index.numbers("samples"), store.rows_of(split)
+    order, left_out, basis = Order(), dict[str, int](), dict[str, Any]()
+    if split == TRAIN:
+        order = Order(settings.seed, settings.shuffle, settings.shortest_first)
+        basis = {key: getattr(settings, key) for key in settings.changed(*_FILTERS)}
+        basis |= {"speed": [min(factors) for factors in steps.speeds]} if steps.speeds else {}
+        rows = _filtered(speech, rows, settings, left_out)
+        if speech.transcribed:
+            fewest = context.length(np.maximum(frame_count(steps.shortest(samples[rows]), features), 1))
+            rows = _alignable(speech, rows, fewest, settings.ctc_stride, left_out)
+
+    frames = np.maximum(frame_count(steps.longest(samples[rows]), features), 1)
+    seconds, frames_per_second = settings.batch.seconds, features.sample_rate / features.hop
+    if seconds and (oversized := int((frames > round(seconds * frames_per_second)).sum())):
+        warn(
+            f"{store.folder}: {counted(oversized, 'example')} of {split} exceed `pipeline.batch.seconds` "
+            f"({seconds:g}), and each gets a batch to itself. "
+            f"The longest has {frames.max() / frames_per_second:.1f} s."
+        )
+    limit = BatchLimit(settings.batch.size, seconds, frames_per_second)
+    return Plan(rows, frames, limit, settings.batch.buckets, order, rank, basis), left_out
+
+
+def _filtered(speech: StoredSpeech, rows: Rows, settings: PipelineSettings, left_out: dict[str, int]) -> Rows:
+    index = speech.store.index
+    for key in settings.changed(*_FILTERS):
+        limit = getattr(settings, key)
+        if key != "max_tokens":
+            values = index.numbers("samples")[rows] / speech.feature_settings.sample_rate
+        elif speech.transcribed:
+            values = np.diff(index.ragged("tokens").bounds)[rows]
+        else:
+            raise ConfigError(f"{speech.store.folder} has no transcripts, so remove `pipeline.max_tokens`.")
+        kept = values >= limit if key == "min_seconds" else values <= limit
+        if not kept.any():
+            raise ConfigError(
+                f"{speech.store.folder}: `pipeline.{key}` ({limit:g}) leaves no training example; "
+                f"they range from {values.min():g} to {values.max():g}. Change it."
+            )
+        if not kept.all():
+            left_out[f"beyond `{key}`"] = int((~kept).sum())
+        rows = rows[kept]
+    return rows
+
+
+def _alignable(speech: StoredSpeech, rows: Rows, frames: Rows, stride: int, left_out: dict[str, int]) -> Rows:
+    index = speech.store.index
+    fits = index.numbers("ctc_frames")[rows] <= -(-frames // stride)
+    if fits.all():
+        return rows
+    left_out[_TOO_SHORT] = count = int((~fits).sum())
+    message = (
+        f"{speech.store.folder}: {count:,} of {len(rows):,} training examples are {_TOO_SHORT} at "
+        f"`pipeline.ctc_stride` {stride}, such as {index.value('id', int(rows[~fits][0]))!r}. "
+        "Lower the stride, or check the transcripts."
+    )
+    if not fits.any():
+        raise ConfigError(message)
+    warn(f"{message} They are left out.")
+    return rows[fits]

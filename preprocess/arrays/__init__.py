@@ -1,0 +1,1 @@
+"""Examples that are plain named arrays, from the user's own code."""

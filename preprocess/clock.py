@@ -1,0 +1,21 @@
+"""Where a job's time goes."""
+
+import time
+from collections import defaultdict
+
+
+class StageClock:
+    def __init__(self) -> None:
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+        self._stage: str | None = None
+        self._since = 0.0
+
+    def enter(self, stage: str | None) -> None:
+        now = time.perf_counter()
+        if self._stage:
+            self.seconds[self._stage] += now - self._since
+        self._stage, self._since = stage, now
+
+    def add(self, seconds: dict[str, float]) -> None:
+        for stage, more in seconds.items():
+            self.seconds[stage] += more

@@ -1,0 +1,1 @@
+"""Time series: reading tables as people save them, and cutting them by time."""

@@ -1,0 +1,59 @@
+"""Numbers as people write them. One file has one decimal mark, and it is never guessed."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from feedline.preprocess.series.frame import Frame, matching
+
+_MARKS = {"point": (r"\.", ","), "comma": (",", r"\.")}
+_ORNAMENT = "^[$€£¥] ?| ?[$€£¥]$"
+
+
+def _pattern(mark: str) -> str:
+    decimal, thousands = _MARKS[mark]
+    whole = rf"(\d+|[1-9]\d{{0,2}}([{thousands} '\x{{a0}}\x{{202f}}\x{{2019}}]\d{{3}})+)"
+    return rf"^[-+]?({whole}({decimal}\d*)?|{decimal}\d+)([eE][-+]?\d+)?$"
+
+
+def bare(cells: Any) -> Any:
+    """Without currency signs, and with a plain minus."""
+    if not matching(cells, "[\u2212($€£¥]").any():
+        return cells
+    cells = pc.replace_substring_regex(pc.replace_substring(cells, "\u2212", "-"), r"^\((.*)\)$", r"-\1")
+    return pc.replace_substring_regex(pc.replace_substring_regex(cells, "^-[$€£¥] ?", "-"), _ORNAMENT, "")
+
+
+def count_numbers(cells: Any) -> int:
+    return int(matching(cells, rf"{_pattern('point')}|{_pattern('comma')}|\d ?%$").sum())
+
+
+def parse_numbers(frame: Frame, columns: dict[int, Any], mark: str | None) -> dict[int, NDArray[np.float64]]:
+    """`columns` are bare text, by their place in the frame. A missing value becomes NaN."""
+    fits = {each: {column: _fits(cells, each) for column, cells in columns.items()} for each in _MARKS}
+    chosen = mark or max(_MARKS, key=lambda each: sum(int(good.sum()) for good in fits[each].values()))
+    for column, good in fits[chosen].items():
+        if not good.all():
+            advice = "correct it, list it in `preprocess.series.missing_values`, or leave it out of `columns`"
+            raise frame.fault(column, int(good.argmin()), f"which is no number with a decimal {chosen}; {advice}")
+    if mark is None and all(good.all() for each in _MARKS for good in fits[each].values()):
+        # Every mark is then followed by just three digits. Where semicolons part the cells, even a point is in doubt.
+        for column, cells in columns.items():
+            if (doubtful := matching(cells, "[.,]" if frame.delimiter == ";" and len(frame.names) > 1 else ",")).any():
+                cause = "which may have decimals or thousands; set `preprocess.series.decimal` to point or comma"
+                raise frame.fault(column, int(doubtful.argmax()), cause)
+    return {column: _values(cells, chosen) for column, cells in columns.items()}
+
+
+def _fits(cells: Any, mark: str) -> NDArray[np.bool_]:
+    return np.asarray(matching(cells, _pattern(mark)) | np.asarray(cells.is_null()))
+
+
+def _values(cells: Any, mark: str) -> NDArray[np.float64]:
+    if mark == "comma" or matching(cells, r"[^-\d.eE]").any():
+        digits = pc.replace_substring_regex(cells, rf"[^-\deE{_MARKS[mark][0]}]", "")
+        cells = pc.replace_substring(digits, ",", ".")
+    return np.asarray(cells.cast(pa.float64()).fill_null(np.nan))

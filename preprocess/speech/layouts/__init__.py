@@ -1,0 +1,1 @@
+"""One module a corpus layout. Each is a `Layout` of `discover.py`."""

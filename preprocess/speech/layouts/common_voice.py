@@ -1,0 +1,60 @@
+"""Common Voice: `clips/`, and beside it a TSV file for each split."""
+
+from pathlib import Path
+
+from feedline.config.source import SourceSettings
+from feedline.errors import BadFile
+from feedline.preprocess.locate import locate
+from feedline.preprocess.recipe import Discovery
+from feedline.preprocess.speech.utterances import add_utterance, unlisted_audio
+from feedline.preprocess.table import find_header, read_table
+from feedline.textfile import read_head
+
+SIGN = "train.tsv with clips/"
+_SPLITS = ("train", "dev", "test")
+
+
+def recognises(source: SourceSettings, files: list[Path]) -> bool:
+    return not source.changed("columns") and bool(_tables(source.root, files))
+
+
+def discover(source: SourceSettings, files: list[Path], found: Discovery) -> None:
+    for path in _tables(source.root, files):
+        # The format has no quoting, and its sentences are full of lone quotes.
+        table = read_table(path, _is_header, quoting=not _is_native(path))
+        split = path.stem.lower() if path.stem.lower() in _SPLITS else None
+        for row in table.rows if table else ():
+            try:
+                if row.surplus or not {"path", "sentence"} <= row.cells.keys():
+                    raise BadFile(path, f"line {row.line} lacks its path or sentence, or has a cell too many; mend it")
+                clip = locate(path, row.line, row.cells["path"], ["clips"])
+                add_utterance(found, clip.stem, clip, row.cells["sentence"], row.cells.get("client_id"), split)
+            except BadFile as error:
+                found.reject(error.path, error.reason)
+    if left := unlisted_audio(files, found):
+        found.notes["clips in none of the lists that were read, left out"] = len(left)
+
+
+def _tables(root: Path, files: list[Path]) -> list[Path]:
+    def fits(path: Path) -> bool:
+        lines = read_head(path).strip().split("\n") if path.suffix.lower() == ".tsv" else []
+        header = find_header(lines, _is_header)
+        return header is not None and len(lines) > header.number + 1
+
+    if root.is_file():
+        return list(filter(fits, files))
+    official = [path for path in files if path.stem.lower() in _SPLITS and fits(path)]
+    # A delta release has no splits.
+    done = {path.parent for path in official}
+    return official + [p for p in files if p.stem.lower() == "validated" and p.parent not in done and fits(p)]
+
+
+def _is_header(columns: list[str]) -> bool:
+    return {"client_id", "path", "sentence"} <= set(columns)
+
+
+def _is_native(path: Path) -> bool:
+    """Not saved again with commas, or with quotes round every cell."""
+    lines = read_head(path).split("\n")
+    header = find_header(lines, _is_header)
+    return header is not None and header.delimiter == "\t" and '"' not in lines[header.number]

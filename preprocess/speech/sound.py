@@ -1,0 +1,80 @@
+"""Gets an utterance's sound out of what holds it: a recording, a Parquet row group, or the user's own example."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from feedline.errors import BadFile
+from feedline.preprocess.locate import locate
+from feedline.preprocess.parquet import open_parquet
+from feedline.preprocess.recipe import CHECK, Source
+from feedline.preprocess.speech.utterances import Span, Utterance
+from feedline.preprocess.spool import SpooledSource
+from feedline.speech.audio import as_frames
+from feedline.speech.recording import LOWEST_RATE, Recording, read_recording
+
+# Lists round their times, mostly to 10 ms.
+_OVERRUN_SECONDS = 0.025
+_SAME_LENGTH_SECONDS = 0.1
+
+
+def read_unit(source: Source) -> Any:
+    if isinstance(source, SpooledSource):
+        return source.arrays()
+    if isinstance(source, Utterance) and source.cell:
+        with open_parquet(Path(source.path)) as file:
+            return file.read_row_group(source.cell.group, [source.cell.column], use_threads=False).column(0)
+    return read_recording(Path(source.path))
+
+
+def sound_of(source: Source, content: Any, notes: list[str]) -> Recording:
+    if not isinstance(source, Utterance):
+        return from_samples(content.get("audio"), content.get("sample_rate"), source.path)
+    if source.cell:
+        return _from_cell(content[source.cell.row], Path(source.path), source.cell.row)
+    return _cut(content, source.span, source, notes)
+
+
+def from_samples(audio: Any, rate: Any, name: object) -> Recording:
+    try:
+        frames, hertz = as_frames(audio), int(rate)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise BadFile(name, f"needs samples in `audio` and their `sample_rate` ({error})") from None
+    if hertz < LOWEST_RATE:
+        raise BadFile(name, f"claims a sample rate of {hertz} Hz, too low for sound; correct it")
+    return Recording(frames, hertz)
+
+
+def _from_cell(cell: Any, path: Path, row: int) -> Recording:
+    value = cell.as_py()
+    parts = value if isinstance(value, dict) else {"bytes": value}
+    if isinstance(parts.get("bytes"), bytes):
+        return read_recording(parts["bytes"], path)
+    if parts.get("array") is not None:
+        return from_samples(parts["array"], parts.get("sampling_rate"), path)
+    if parts.get("path"):
+        return read_recording(locate(path, row + 1, str(parts["path"])))
+    raise BadFile(path, "has a row without audio; fill it in, or remove the row")
+
+
+def _cut(recording: Recording, span: Span, source: Source, notes: list[str]) -> Recording:
+    frames, rate = recording.frames, recording.rate
+    seconds, start = len(frames) / rate, round(span.start * rate)
+    stop = len(frames) if span.end is None else round(span.end * rate)
+    if span.listed_seconds is not None:
+        if span.end is not None and abs(span.end - seconds) <= _OVERRUN_SECONDS:
+            stop = len(frames)
+        if stop >= len(frames) and abs(span.listed_seconds - seconds) > _SAME_LENGTH_SECONDS:
+            notes.append(f"{CHECK}files whose length differs from their manifest's, stored as they decode")
+    elif start >= len(frames) or stop > len(frames) + _OVERRUN_SECONDS * rate:
+        raise BadFile(
+            source.path,
+            f"has {seconds:.3f} s, and {source.id!r} runs from {span.start:g} s to {stop / rate:g} s; "
+            "correct the times, which are in seconds, or replace the recording",
+        )
+    elif stop > len(frames):
+        notes.append("segments clamped to the end of their recording")
+    if span.channel is not None and span.channel >= frames.shape[1]:
+        raise BadFile(source.path, f"has too few channels for {source.id!r}, which is on number {span.channel + 1}")
+    part = frames[start:stop] if span.channel is None else frames[start:stop, span.channel, None]
+    return recording if part.shape == frames.shape else replace(recording, frames=part, plain_flac=None)

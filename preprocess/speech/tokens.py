@@ -1,0 +1,111 @@
+"""Where a vocabulary's tokens come from: the config, a file, or the train split."""
+
+import base64
+import io
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from feedline.config.speech import SentencePieceSettings, VocabularySettings
+from feedline.errors import BadFile, ConfigError
+from feedline.speech.text import normalized
+from feedline.speech.tokenizers import import_sentencepiece
+from feedline.speech.vocabulary import Vocabulary
+from feedline.textfile import read_text
+
+_OWN_IDS = ("<pad>", "[pad]", "<blank>", "<blk>", "<eps>", "<unk>", "[unk]")
+_SPACES = ("<space>", "|")
+_MOST_TRAINING_TEXTS = 1_000_000
+
+
+def vocabulary_of(settings: VocabularySettings, tokens: dict[str, Any]) -> Vocabulary:
+    return Vocabulary(**tokens, **settings.model_dump(include={"unknown", "normalize", "replace"}))
+
+
+def given_vocabulary(settings: VocabularySettings) -> Vocabulary | None:
+    """None if it is to be fitted."""
+    pieces = settings.sentencepiece
+    if pieces:
+        import_sentencepiece()
+    path = pieces.model if pieces else settings.file
+    if path is None:
+        tokens = settings.model_dump(include={"characters", "tokens"}, exclude_none=True)
+        return vocabulary_of(settings, tokens) if tokens else None
+    try:
+        if pieces:
+            return vocabulary_of(settings, {"sentencepiece": base64.b64encode(path.read_bytes()).decode()})
+        return vocabulary_of(settings, {"tokens": _read_tokens(path)})
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read ({error.strerror}). Check `preprocess.speech.vocabulary`.") from None
+    except BadFile as error:
+        raise ConfigError(str(error)) from None
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def fit_tokens(settings: VocabularySettings, texts: Iterable[str], count: int) -> dict[str, Any]:
+    cleaned = (normalized(text, settings) for text in texts)
+    if settings.sentencepiece:
+        every = -(-count // _MOST_TRAINING_TEXTS)
+        sample = (text for number, text in enumerate(cleaned) if not number % every)
+        return {"sentencepiece": _train(settings.sentencepiece, sample)}
+    seen: set[str] = set()
+    for text in cleaned:
+        seen.update(text)
+    if not seen:
+        raise ConfigError("`preprocess.speech.vocabulary.normalize` leaves no text at all. Remove a step.")
+    return {"characters": sorted(seen)}
+
+
+def _read_tokens(path: Path) -> list[str]:
+    """A token a line, perhaps with its number, or a JSON object of tokens and numbers."""
+    text = read_text(path)
+    if path.suffix.lower() == ".json":
+        try:
+            given = json.loads(text)
+            tokens = [
+                str(token) for token in (sorted(given, key=given.__getitem__) if isinstance(given, dict) else given)
+            ]
+        except (ValueError, TypeError, RecursionError):
+            raise BadFile(
+                path, "is not a JSON list of tokens, or an object of tokens and numbers; correct it"
+            ) from None
+    else:
+        rows = [line.split() for line in text.split("\n") if line.strip()]
+        if all(len(row) == 2 and row[1].isdecimal() for row in rows):
+            rows = [row[:1] for row in sorted(rows, key=lambda row: int(row[1][:18]))]
+        if crowded := [row for row in rows if len(row) > 1]:
+            raise BadFile(path, f"has the line {' '.join(crowded[0])!r:.60}; write one token a line, or `TOKEN NUMBER`")
+        tokens = [row[0] for row in rows]
+    space = next((name for name in (" ", *_SPACES) if name in tokens), None)
+    return [" " if token == space else token for token in tokens if token.lower() not in _OWN_IDS]
+
+
+def _train(settings: SentencePieceSettings, texts: Iterator[str]) -> str:
+    model = io.BytesIO()
+    try:
+        import_sentencepiece().SentencePieceTrainer.train(
+            sentence_iterator=texts,
+            model_writer=model,
+            vocab_size=settings.size,
+            model_type=settings.type,
+            # The model's own ids are then the vocabulary's.
+            pad_id=Vocabulary.pad_id,
+            control_symbols=["<blank>"],
+            unk_id=Vocabulary.unknown_id,
+            bos_id=-1,
+            eos_id=-1,
+            character_coverage=1,
+            normalization_rule_name="identity",
+            max_sentence_length=1 << 16,
+            num_threads=1,  # The model depends on their number.
+            minloglevel=2,
+        )
+    except (RuntimeError, ValueError) as error:
+        cause = str(error).rpartition("] ")[2].partition(" Increase")[0].strip()
+        raise ConfigError(
+            f"SentencePiece cannot make {settings.size} tokens of this text ({cause}). "
+            "Change `preprocess.speech.vocabulary.sentencepiece`; the shards are kept."
+        ) from None
+    return base64.b64encode(model.getvalue()).decode()

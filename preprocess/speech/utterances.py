@@ -1,0 +1,100 @@
+"""An utterance as a layout finds it: a file, a span of one, or a cell of a Parquet table."""
+
+import math
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from feedline.errors import BadFile
+from feedline.preprocess.recipe import CHECK, Discovery, Source, check_encodable, digest, size_and_time
+from feedline.preprocess.speech.files import is_audio, tidy
+from feedline.preprocess.table import parse_number
+
+
+class Span(NamedTuple):
+    start: float = 0
+    end: float | None = None
+    channel: int | None = None
+    listed_seconds: float | None = None
+    """The file's length according to its manifest. With it, an `end` past the real one is no fault."""
+
+
+WHOLE = Span()
+
+
+class Cell(NamedTuple):
+    column: str
+    group: int
+    row: int
+    """Within the row group."""
+    group_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Utterance(Source):
+    span: Span = WHOLE
+    cell: Cell | None = None
+
+    @property
+    def stamp(self) -> str:
+        return digest([self.id, self.labels, self.size, self.modified, self.span, self.cell])
+
+    @property
+    def unit(self) -> Hashable:
+        return self.path, self.cell and self.cell.group
+
+
+def add_utterance(
+    found: Discovery,
+    example_id: str,
+    path: Path,
+    text: str | None = None,
+    speaker: str | None = None,
+    split: str | None = None,
+    span: Span = WHOLE,
+    cell: Cell | None = None,
+) -> None:
+    labels = {key: tidy(value) for key, value in (("speaker", speaker), ("text", text)) if value and value.strip()}
+    try:
+        check_encodable(path, example_id, *labels.values())
+        if span.start < 0 or (span.end is not None and span.end <= span.start):
+            raise BadFile(path, f"{example_id!r} runs from {span.start:g} s to {span.end} s; correct its times")
+        size, modified = size_and_time(path)
+    except BadFile as error:
+        found.reject(error.path, error.reason)
+    else:
+        size = cell.group_bytes if cell else size
+        found.sources.append(Utterance(example_id, str(path), labels, size, modified, split, span, cell))
+
+
+def parse_seconds(value: object, listing: Path, line: int) -> float:
+    """`62.5`, `62,5` or `0:01:02.5`."""
+    parts, seconds = re.split(":", str(value), maxsplit=2), 0.0
+    try:
+        for part in parts:
+            seconds = 60 * seconds + parse_number(part)
+    except ValueError:
+        seconds = math.nan
+    if not abs(seconds) < 1e9:
+        raise BadFile(listing, f"line {line} has {str(value)!r:.40} where seconds belong; correct it")
+    return seconds
+
+
+def segment_id(recording: str, start: float, end: float | None) -> str:
+    """In hundredths of a second, as in Kaldi's recipes."""
+    return f"{recording}-{round(start * 100):07}" + ("" if end is None else f"-{round(end * 100):07}")
+
+
+def unlisted_audio(files: list[Path], found: Discovery) -> list[Path]:
+    named = {entry.path for entry in found.sources} | {entry.path for entry in found.rejected}
+    left = [path for path in files if is_audio(path) and str(path) not in named]
+    real = {Path(path).resolve() for path in named if "\0" not in path} if left else set()
+    return [path for path in left if path.resolve() not in real]
+
+
+def note_unlisted_audio(files: list[Path], found: Discovery) -> None:
+    """For layouts whose lists are free to pick from a larger collection."""
+    if left := unlisted_audio(files, found):
+        found.notes[f"{CHECK}audio files that are in no list, and left out, such as {left[0].name!r}"] = len(left)

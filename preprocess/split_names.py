@@ -1,0 +1,44 @@
+"""A corpus's own splits, from what it calls its files, folders and rows."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
+
+from feedline.config.splits import TRAIN
+from feedline.config.values import check_name
+
+_USUAL_NAMES = {"training": TRAIN, "val": "validation", "valid": "validation", "testing": "test"}
+_SPLIT_WORD = r"train(?:ing)?|dev|val(?:id(?:ation)?)?|test(?:ing)?|eval"
+_SPLIT_IN_NAME = re.compile(rf"(?<![a-z])({_SPLIT_WORD})(?![a-z])(?:[-_.](clean|other))?")
+
+
+def split_named(cell: str) -> str:
+    """The split that a table's cell names. Raises ValueError."""
+    name = check_name(unicodedata.normalize("NFKC", cell).lower())
+    return _USUAL_NAMES.get(name, name)
+
+
+def split_in_name(name: str) -> str | None:
+    """`train` for train-clean-100 or an4_train.json, and `dev-other` for cuts_dev-other.jsonl."""
+    match = _SPLIT_IN_NAME.search(name.lower())
+    if not match:
+        return None
+    split = split_named(match[1])
+    return f"{split}-{match[2]}" if match[2] and split != TRAIN else split
+
+
+def split_of(path: Path, root: Path) -> str | None:
+    """From the nearest name that tells it below the source."""
+    return next(filter(None, map(split_in_name, reversed(path.relative_to(root).parts))), None)
+
+
+def split_folders(paths: Iterable[Path], root: Path) -> dict[Path, str]:
+    """Each file's split, if all lie in folders that are named just like splits, and one of them is for training."""
+    splits = {}
+    for path in paths:
+        names = [name.lower() for name in path.relative_to(root).parts[:-1]]
+        if not (name := next((name for name in names if re.fullmatch(_SPLIT_WORD, name)), None)):
+            return {}
+        splits[path] = split_named(name)
+    return splits if TRAIN in splits.values() else {}

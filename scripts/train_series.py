@@ -1,0 +1,92 @@
+"""Train an LSTM forecaster on a feedline config, and report its errors beside those of repeating the last value."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from training_options import add_config_options, make_folder, positive, start_keras
+
+import feedline
+from feedline.series import Scaler
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    add_config_options(parser)
+    parser.add_argument("--epochs", type=positive, default=5, help="passes over the train split")
+    parser.add_argument("--units", type=positive, default=32, help="width of the LSTM")
+    parser.add_argument("--learning-rate", type=float, default=1e-3, help="at the start; it falls along a cosine")
+    parser.add_argument("--seed", type=int, default=0, help="for the weights; the data has pipeline.seed")
+    parser.add_argument("--out", type=Path, help="a folder for the model and its scaler")
+    return parser.parse_args()
+
+
+def known_targets(scaler: Scaler) -> list[int] | None:
+    """Where the targets are among the inputs, if they all are."""
+    return list(map(scaler.inputs.index, scaler.targets)) if set(scaler.targets) <= set(scaler.inputs) else None
+
+
+def build_model(window: dict[str, Any], scaler: Scaler, units: int) -> Any:
+    import keras
+
+    inputs, known = keras.Input((window["length"], len(scaler.inputs))), known_targets(scaler)
+    last = inputs[:, -1:]
+    # Levels drift over the years, so where it can, the model sees and predicts changes from the last row.
+    state = keras.layers.LSTM(units)(inputs - last if known else inputs)
+    flat = keras.layers.Dense(window["horizon"] * len(scaler.targets))(state)
+    forecast = keras.layers.Reshape((window["horizon"], len(scaler.targets)))(flat)
+    return keras.Model(inputs, forecast + keras.ops.take(last, known, axis=2) if known else forecast)
+
+
+def report(model: Any, batches: feedline.Pipeline, scaler: Scaler) -> str:
+    misses: dict[str, list[Any]] = {}
+    for batch in batches:
+        real = batch["weight"] > 0
+        forecasts = {"": model.predict_on_batch(batch["inputs"])}
+        if known := known_targets(scaler):
+            forecasts["repeating the last value: "] = batch["inputs"][:, -1:, known]
+        for name, forecast in forecasts.items():
+            misses.setdefault(name, []).append((scaler.unscale(forecast) - scaler.unscale(batch["targets"]))[real])
+    errors = {name: np.concatenate(parts) for name, parts in misses.items()}
+    return "; ".join(
+        f"{name}MAE {np.abs(each).mean():.4g}, RMSE {np.sqrt(np.square(each).mean()):.4g}"
+        for name, each in errors.items()
+    )
+
+
+def main(arguments: argparse.Namespace) -> None:
+    builder = feedline.DatasetBuilder(arguments.config, overrides=arguments.set)
+    window = builder.config["pipeline"]["window"]
+    if not window or not window["horizon"]:
+        raise feedline.ConfigError(f"{arguments.config}: add `window: {{length: 96, horizon: 24}}` to `pipeline`")
+    dataset, scaler = builder.prepare(), builder.scaler()
+    if arguments.out:
+        make_folder(arguments.out)
+
+    pipeline = builder.pipeline("train", world_size=1)  # One process trains on everything, whatever launched it.
+    with start_keras(builder, pipeline), pipeline:
+        import keras
+
+        from feedline.callbacks import InputMeters
+
+        keras.utils.set_random_seed(arguments.seed)
+        model = build_model(window, scaler, arguments.units)
+        rate = keras.optimizers.schedules.CosineDecay(arguments.learning_rate, arguments.epochs * len(pipeline))
+        model.compile(keras.optimizers.Adam(rate), "mae")
+        batches = pipeline.as_keras(x="inputs", y="targets")
+        model.fit(batches, epochs=arguments.epochs, callbacks=[InputMeters(pipeline)], verbose=2)
+        print(f"\n{pipeline.stats()}\n")
+        if arguments.out:
+            model.save(arguments.out / "model.keras")
+            (arguments.out / "scaler.json").write_text(json.dumps(scaler.to_dict()))
+        for split in dataset.splits:
+            if split != "train":
+                with builder.pipeline(split, world_size=1) as held_out:
+                    print(f"{split}: {report(model, held_out, scaler)}")
+
+
+if __name__ == "__main__":
+    with feedline.plain_errors():
+        main(parse_arguments())
