@@ -58,6 +58,16 @@ def test_the_speech_page_runs(project):
     assert run_page("docs/speech.md", project, "print(features.shape)").endswith("(26, 80)\n")
 
 
+def test_the_series_page_runs(tmp_path):
+    (tmp_path / "readings.csv").write_text("load,OT\n" + "\n".join(f"1,{row}" for row in range(600)))
+    (tmp_path / "config.yaml").write_text(blocks("docs/series.md", "yaml")[0])
+    assert run_page("docs/series.md", tmp_path, "print(round(degrees[0, -1, 0]))") == "599\n"
+
+
+def test_the_page_on_own_code_runs(tmp_path):
+    assert run_page("docs/code.md", tmp_path, "print(round(steps[0, lengths[0] - 1, 0] / lengths[0]))") == "1\n"
+
+
 def test_the_volumes_page_runs(tmp_path):
     shutil.rmtree(write_scans(tmp_path / "scans")["path"] / "landmarks")
     (tmp_path / "config.yaml").write_text(

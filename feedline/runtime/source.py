@@ -98,4 +98,4 @@ class BatchSource:
         return self._settings.device if given is None else given
 
     def _layout(self, x: Selection | None, y: Selection | None) -> Layout:
-        return Layout(list(self._stream.specs[0]), x, y)
+        return Layout(self._stream.specs[0], x, y)

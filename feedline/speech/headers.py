@@ -6,8 +6,7 @@ from typing import BinaryIO, Literal, NamedTuple
 
 # What recorders and pipes write when they cannot go back to fill in the length.
 _UNKNOWN_WAV_SIZES = (0x7FFFF000, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFF)
-_LARGEST_OGG_PAGE = 65307
-_OGG_END_OF_STREAM = 4
+_OGG_START_OF_STREAM, _OGG_END_OF_STREAM = 2, 4
 _MPEG1_KBITS = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0)
 _MPEG2_KBITS = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0)
 _MPEG1_RATES = (44100, 48000, 32000, 0)
@@ -63,16 +62,18 @@ def sphere_frames(file: BinaryIO) -> int | None:
     return int(count[1]) if count else None
 
 
-def ogg_is_cut(file: BinaryIO) -> bool:
-    """A whole stream ends in a whole page that says so."""
+def ogg_fault(file: BinaryIO) -> str | None:
+    """libsndfile stops without a word at the end of the first stream, or of the file."""
+    start = file.tell()
     if file.read(4) != b"OggS":
-        return False
-    file.seek(max(file.seek(0, os.SEEK_END) - 2 * _LARGEST_OGG_PAGE, 0))
-    tail = file.read()
-    page = tail[max(tail.rfind(b"OggS\0"), 0) :]
-    if len(page) < 27 or not page[5] & _OGG_END_OF_STREAM:
-        return True
-    return len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
+        return None
+    size, position, flags = file.seek(0, os.SEEK_END), file.seek(start), 0
+    while (head := file.read(27))[:4] == b"OggS" and len(head) == 27:
+        if flags & _OGG_END_OF_STREAM and head[5] & _OGG_START_OF_STREAM:
+            return "holds several Ogg streams, one after another; join them with an audio editor"
+        flags, position = head[5], file.seek(position + 27 + head[26] + sum(file.read(head[26])))
+    whole = flags & _OGG_END_OF_STREAM and position <= size
+    return None if whole else "truncated or damaged: its stream has no end; replace or remove the file"
 
 
 class Mp3Frames(NamedTuple):

@@ -88,7 +88,9 @@ def _read_claims(file: BinaryIO, name: object) -> _Claims:
     if missing := headers.missing_bytes(from_start()):
         raise BadFile(name, f"truncated: {missing:,} bytes of sound are missing; {REPLACE}")
     mp3 = headers.mp3_frames(from_start())
-    if headers.ogg_is_cut(from_start()) or (mp3 and mp3.is_cut):
+    if fault := headers.ogg_fault(from_start()):
+        raise BadFile(name, fault)
+    if mp3 and mp3.is_cut:
         raise BadFile(name, f"truncated: it stops before the end of its stream; {REPLACE}")
     flac = headers.flac_info(from_start())
     frames = (flac.frames or None) if flac else headers.sphere_frames(from_start())

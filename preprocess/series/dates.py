@@ -47,6 +47,7 @@ _CLOCK = re.compile(
 )
 _WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,?\s+")
 _DAY = 86_400_000_000
+_SERIAL_DAY_OF_1970 = 25569
 _EPOCH = datetime.date(1970, 1, 1).toordinal()
 # As in POSIX, 69 is 1969 and 68 is 2068.
 _FIRST_SHORT_YEAR = 1969
@@ -91,6 +92,15 @@ def parse_dates(frame: Frame, column: int, cells: Any, order: str | None) -> NDA
             )
             raise frame.fault(column, row, cause)
     return np.asarray(np.array(best, np.int64)[places] * _DAY + np.array(times, np.int64)[np.asarray(clocks.indices)])
+
+
+def are_serial_days(name: str, numbers: NDArray[Any]) -> bool:
+    """What a spreadsheet leaves of dates from 1954 to 2064 once their format is lost."""
+    return "date" in name.lower() and bool(20_000 <= numbers.min() <= numbers.max() <= 60_000)
+
+
+def from_serial_days(numbers: NDArray[Any]) -> NDArray[np.int64]:
+    return np.asarray(np.rint((numbers - _SERIAL_DAY_OF_1970) * 86_400).astype(np.int64) * 1_000_000)
 
 
 def as_micros(column: Any) -> NDArray[np.int64]:

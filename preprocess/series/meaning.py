@@ -49,6 +49,9 @@ def interpret(frame: Frame, settings: SeriesSettings, notes: Counter[str]) -> Re
     if not wanted:
         raise BadFile(frame.path, f"has no column of numbers; it has: {', '.join(frame.names):.200}")
     notes.update(f"{LOSS}tables whose column {name!r:.60} holds no numbers, and is left out" for name in texts)
+    if not settings.columns:
+        empty = (name for number, name in enumerate(frame.names) if name and not table.is_filled(number))
+        notes.update(f"{LOSS}tables whose column {name!r:.60} is empty, and is left out" for name in empty)
     names = [frame.names[column] or f"column_{column}" for column in wanted]
     if repeated := [name for name, uses in Counter(map(column_name, names)).items() if uses > 1]:
         raise BadFile(frame.path, f"has two columns named {repeated[0]!r}; rename one")
@@ -60,6 +63,9 @@ def interpret(frame: Frame, settings: SeriesSettings, notes: Counter[str]) -> Re
         None if id_column is None else table.complete(id_column, "where the series' id belongs").cast(pa.large_string())
     )
     clock = NUMBERS if by_number else DATES if time_columns else ROWS
+    if by_number and times is not None and dates.are_serial_days(frame.names[time_columns[0]], times):
+        times, clock = dates.from_serial_days(times), DATES
+        notes["tables whose dates were read as a spreadsheet's day numbers"] += 1
     return Readings(names, np.stack([parsed[column] for column in wanted], axis=1), times, clock, ids, texts)
 
 

@@ -1,6 +1,7 @@
 """The series of a file, each in the order of time."""
 
 import hashlib
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from feedline.config.series import SeriesSettings
 from feedline.errors import BadFile
-from feedline.preprocess.recipe import Source, check_encodable, digest
+from feedline.preprocess.recipe import CHECK, Source, check_encodable, digest
 from feedline.preprocess.series.files import read_frames
 from feedline.preprocess.series.frame import Frame
 from feedline.preprocess.series.meaning import DATES, Readings, interpret
@@ -37,6 +38,7 @@ class Series(Source):
 def read_series(path: Path, name: str, settings: SeriesSettings, notes: Counter[str], *, alone: bool) -> list[Series]:
     """`name` is the file's. A file that is `alone` leaves it out of the ids that it has of its own."""
     named, result = [*(settings.columns or ()), *(settings.time or ())], []
+    spellings: dict[str, str] = {}
     for key, frame in read_frames(path, named).items():
         if not len(frame.lines):
             raise BadFile(path, "has no rows; fill it in, or remove it")
@@ -46,6 +48,9 @@ def read_series(path: Path, name: str, settings: SeriesSettings, notes: Counter[
             check_encodable(path, series_id)
             times, rows = _in_order(frame, readings, rows, notes)
             values = readings.values if len(rows) == len(readings.values) and _rises(rows) else readings.values[rows]
+            plain = unicodedata.normalize("NFKC", series_id).casefold().rstrip(".")
+            if (twin := spellings.setdefault(plain, series_id)) != series_id:
+                notes[f"{CHECK}series kept apart though their ids are nearly alike, {twin!r} and {series_id!r}"] += 1
             result.append(
                 Series(series_id, str(path), {}, 0, 0, None, tuple(readings.names), readings.clock, values, times)
             )

@@ -145,3 +145,13 @@ def test_the_process_exits_after_leaving_a_loop_or_fit_early(stored, tmp_path, e
             assert process.wait(timeout=30) == status, (tmp_path / "stderr").read_text()
         finally:
             process.kill()
+
+
+@pytest.mark.parametrize("target", ["image", "label"])
+def test_keras_weighs_the_rows_of_a_target_with_several_axes(scans, target):
+    keras, settings = needs("keras"), {"patch": {"size": 3}, "batch": {"size": 3}, "shuffle": False}
+    *_, (_, y, weight) = pipeline_for(scans(), **settings).as_tf(x="image", y=target)
+    assert weight.numpy().ravel().tolist() == [1, 0, 0]
+    guess = np.random.default_rng(0).random((3, 3, 3, 3, 1 if target == "image" else 9), np.float32)
+    loss = keras.losses.MeanSquaredError() if target == "image" else keras.losses.SparseCategoricalCrossentropy(True)
+    assert float(loss(y, guess, weight)) == pytest.approx(float(loss(y[:1], guess[:1])) / 3, rel=1e-5)

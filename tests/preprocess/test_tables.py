@@ -58,6 +58,7 @@ def read(tmp_path, content, name="a.csv", **series):
             for day in ("%-m/%-d/%Y", "%d/%m/%y", "%Y/%m/%d", "%Y%m%d", "%d-%b-%y", '"%B %-d, %Y"', "%a %d %b %Y")
         ),
         *(table(day) for day in ("%Y-%m-%dT00:00:00.000Z", "%m/%d/%Y 12:00 AM", "%Y-%m-%d 05:30+05:30")),
+        "Date,Close,Volume\n45293,1.5,1200\n45303,-.25,1234567\n45304,1234.5,7\n45322,3,0",
         table("%d/%m/%Y,00:00:00", header=("Date", "Time", "Close", "Volume")),
     ],
 )
@@ -132,6 +133,19 @@ def test_other_shapes_of_table(tmp_path, content, settings, columns, values):
     (example,) = read(tmp_path, content, **settings)
     assert example["columns"] == columns
     np.testing.assert_array_equal(example["values"], np.array(values, float))
+
+
+@pytest.mark.parametrize(
+    ("content", "doubt"),
+    [
+        ("ticker,x\nA,1\nA,2\na,3", "nearly alike, 'A' and 'a'"),
+        ("t,x,y\n1,1,\n2,2,", "column 'y' is empty"),
+        ("t,x\n1,1\n2,NA\n3,1", "missing values"),
+    ],
+)
+def test_what_is_doubtful_draws_a_warning(tmp_path, content, doubt):
+    with pytest.warns(feedline.FeedlineWarning, match=doubt):
+        read(tmp_path, content)
 
 
 def test_a_folder_of_formats_shares_its_columns_and_names_the_odd_one_out(tmp_path):

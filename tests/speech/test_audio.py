@@ -99,6 +99,7 @@ def test_damaged_flac_is_rejected_or_unharmed_never_changed(tmp_path, share, cut
         (lambda path: write_audio(path, np.array([0, np.nan]), subtype="FLOAT"), "NaN"),
         (lambda path: path.write_text("ffconcat version 1.0\nfile b.wav\n"), "is not audio"),
         (lambda path: write_audio(path, rate=1), "rate of 1 Hz"),
+        (lambda path: path.write_bytes(write_audio(path, format="OGG").read_bytes() * 2), "several Ogg streams"),
         (lambda path: None, "cannot be read"),
     ],
 )

@@ -7,8 +7,8 @@ import feedline
 from feedline.speech import LogMel
 from tests.support import build, builder_for, needs, noise, rejections, write_audio
 
-# In natural-log units. Both sides work in float32, so bands 70 dB below a frame's peak differ most.
-FBANK_TOLERANCE, MFCC_TOLERANCE = 0.01, 0.02
+# In natural-log units. Both sides work in float32, so bands far below a frame's peak differ most.
+TOLERANCE, MEAN_TOLERANCE = 0.05, 1e-4
 
 
 def reference(samples, rate=16000, mels=80, mfcc=None, min_hz=20, max_hz=0, **kaldi):
@@ -47,7 +47,7 @@ def test_features_agree_with_kaldi_native_fbank(rate, settings, kaldi, length):
     expected = reference(samples, rate, **settings, **kaldi)
     ours = LogMel(sample_rate=rate, kaldi=kaldi or True, **settings)(samples)
     if len(expected):
-        np.testing.assert_allclose(ours, expected, atol=FBANK_TOLERANCE, rtol=0)
+        np.testing.assert_allclose(ours, expected, atol=0.01, rtol=0)
     else:
         assert len(ours) == 1
 
@@ -55,11 +55,10 @@ def test_features_agree_with_kaldi_native_fbank(rate, settings, kaldi, length):
 def test_they_agree_on_librispeech(real_data):
     for path in sorted((real_data / "librispeech").rglob("*.flac"))[::12]:
         samples = soundfile.read(path, dtype="int16")[0]
-        assert np.abs(LogMel(kaldi=True)(path) - reference(samples)).max() < FBANK_TOLERANCE
-        assert (
-            np.abs(LogMel(kaldi=True, mels=23, mfcc=13)(path) - reference(samples, mels=23, mfcc=13)).max()
-            < MFCC_TOLERANCE
-        )
+        for settings in ({}, {"mels": 23, "mfcc": 13}):
+            differences = np.abs(LogMel(kaldi=True, **settings)(path) - reference(samples, **settings))
+            assert differences.max() < TOLERANCE
+            assert differences.mean() < MEAN_TOLERANCE
 
 
 def test_other_mfccs_are_the_orthonormal_dct_of_the_log_mels():

@@ -5,7 +5,7 @@ from pathlib import Path
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile
 from feedline.preprocess.locate import locate
-from feedline.preprocess.recipe import Discovery
+from feedline.preprocess.recipe import CHECK, Discovery
 from feedline.preprocess.speech.utterances import add_utterance, unlisted_audio
 from feedline.preprocess.table import find_header, read_table
 from feedline.textfile import read_head
@@ -19,7 +19,11 @@ def recognises(source: SourceSettings, files: list[Path]) -> bool:
 
 
 def discover(source: SourceSettings, files: list[Path], found: Discovery) -> None:
-    for path in _tables(source.root, files):
+    tables = _tables(source.root, files)
+    for path in files:
+        if path.name.lower() == "train.tsv" and path not in tables and path.with_stem("validated") not in tables:
+            found.notes[f"{CHECK}files named train.tsv that have no row of client_id, path and sentence"] += 1
+    for path in tables:
         # The format has no quoting, and its sentences are full of lone quotes.
         table = read_table(path, _is_header, quoting=not _is_native(path))
         split = path.stem.lower() if path.stem.lower() in _SPLITS else None

@@ -93,6 +93,8 @@ class _Rows:
             parse_seconds(cells[key], self._path, line) if cells.get(key) else None
             for key in ("start", "end", "duration")
         )
+        if start is None and "start" in cells and (end is not None or self._uses[cells["audio"]] > 1):
+            raise BadFile(self._path, f"line {line} is a segment with no start; fill it in, or remove the line")
         if start is None and end is None:
             return Span(listed_seconds=duration)
         start = start or 0

@@ -266,6 +266,13 @@ def test_manifest_faults_are_each_named(tmp_path):
     assert all(cause in found[name] for name, cause in causes.items())
 
 
+def test_a_segment_without_its_start_is_not_taken_for_the_whole_recording(tmp_path):
+    corpora.table(tmp_path / "in")
+    write(path := tmp_path / "in/list.csv", path.read_text().replace(",0.25,", ",,"))
+    assert list(contents(build(path, tmp_path / "out", **LENIENT))) == ["a2", "b1"]
+    assert "line 2 is a segment with no start" in reasons(tmp_path / "out")
+
+
 def test_a_lone_quote_in_a_csv_swallows_no_row(tmp_path):
     write_audio(tmp_path / "a.wav")
     write(tmp_path / "m.csv", 'file,text\na.wav,"one\nb.wav,two\nc.wav,three"\n')
