@@ -1,20 +1,19 @@
 """The entry point of a training script."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import loky
 
 from feedline.config.load import ConfigSource, load_config
 from feedline.config.splits import TRAIN
 from feedline.dataset import Dataset
-from feedline.errors import warn
-from feedline.kinds import kind_of
+from feedline.errors import ConfigError, warn
+from feedline.opening import open_feed, open_store
 from feedline.runtime.epochs import EpochStream
 from feedline.runtime.lane import Depths
 from feedline.runtime.launcher import resolve_rank
 from feedline.runtime.pipeline import Pipeline
-from feedline.runtime.transformed import with_transforms
 from feedline.store.manifest import MANIFEST
 from feedline.store.reader import Store
 
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
     from feedline.agent.replay import Replay
     from feedline.series import Scaler
     from feedline.speech import LogMel, Vocabulary
+    from feedline.volume.stored import StoredVolumes
 
 
 class DatasetBuilder:
@@ -40,18 +40,21 @@ class DatasetBuilder:
         """A copy of the config, with defaults filled in and paths made absolute."""
         return self._config.model_dump(mode="json")
 
-    def prepare(self, *, update: bool = False, workers: int | None = None) -> Dataset:
+    def prepare(
+        self, *, update: bool = False, workers: int | None = None, executor: Literal["local", "ray"] = "local"
+    ) -> Dataset:
         """Build the dataset if it is missing, and open it.
 
         A stale one only draws a warning, so that a restarted trainer never finds its data changed; `update=True`
-        refreshes it. `workers` is the number of processes, by default one a core.
+        refreshes it. `workers` is the number of processes, by default one a core; with 0 this one does
+        the work, as for a debugger. `executor="ray"` sends it to a Ray cluster instead.
         """
         from feedline.preprocess.job import Job
         from feedline.preprocess.staleness import staleness
 
         folder = self._config.dataset
         if update or not (folder / MANIFEST).exists():
-            job = Job(self._config, workers=workers)
+            job = Job(self._config, workers=workers, executor=executor)
             summary = job.run() if update else job.run_if_missing()
             for message in summary.warnings() if summary else ():
                 warn(message)
@@ -66,8 +69,7 @@ class DatasetBuilder:
     def pipeline(self, split: str = TRAIN, *, rank: int | None = None, world_size: int | None = None) -> Pipeline:
         """The batches of one split. `rank` and `world_size` default to the launcher's, else to 0 and 1."""
         store, settings = self._store(), self._config.pipeline
-        feed = kind_of(store).open_feed(store, settings, split, resolve_rank(rank, world_size))
-        feed = with_transforms(feed, settings.transforms, split)
+        feed = open_feed(store, self._config, split, resolve_rank(rank, world_size))
         stream = EpochStream(feed, self._depths(only_copies=feed.only_copies), split, resumable=split == TRAIN)
         identity = {"dataset": store.manifest.fingerprint, "split": split, **feed.plan.identity()}
         return Pipeline(stream, settings, identity)
@@ -77,18 +79,16 @@ class DatasetBuilder:
     ) -> "LandmarkEnvironment":
         """Agents that seek a landmark in the volumes of one split, as the config's `environment` describes."""
         from feedline.agent.environment import LandmarkEnvironment
-        from feedline.volume.stored import StoredVolumes
 
         settings, seed = self._config.environment, self._config.pipeline.seed
-        return LandmarkEnvironment(StoredVolumes(self._store()), settings, split, seed, resolve_rank(rank, world_size))
+        return LandmarkEnvironment(self._volumes(), settings, split, seed, resolve_rank(rank, world_size))
 
     def replay(self, *, rank: int | None = None, world_size: int | None = None) -> "Replay":
         """An empty replay for that environment's steps, as the config's `replay` describes."""
         from feedline.agent.replay import Replay
-        from feedline.volume.stored import StoredVolumes
 
         depths = self._depths(only_copies=False)
-        return Replay(StoredVolumes(self._store()), self._config, resolve_rank(rank, world_size), depths)
+        return Replay(self._volumes(), self._config, resolve_rank(rank, world_size), depths)
 
     def vocabulary(self) -> "Vocabulary":
         """The vocabulary behind a speech batch's `tokens`."""
@@ -108,6 +108,15 @@ class DatasetBuilder:
 
         return scaler_for(self._store(), self._config.pipeline)
 
+    def _volumes(self) -> "StoredVolumes":
+        from feedline.volume.stored import StoredVolumes
+
+        if grouped := self._config.pipeline.changed("mix", "shuffle_window"):
+            raise ConfigError(f"agents choose their own volumes, so `pipeline.{grouped[0]}` has no effect. Remove it.")
+        volumes = StoredVolumes(self._store())
+        volumes.store.hold_for_good()
+        return volumes
+
     def _depths(self, *, only_copies: bool) -> Depths:
         # Copying on every core gains little, and makes the consumer queue for one.
         cores = max(loky.cpu_count() - 1, 1) if only_copies else loky.cpu_count()
@@ -117,5 +126,5 @@ class DatasetBuilder:
     def _store(self) -> Store:
         # Opened once, so that all of a run's pipelines see one version of the dataset.
         if self._opened is None:
-            self._opened = Store(self._config.dataset)
+            self._opened = open_store(self._config)
         return self._opened

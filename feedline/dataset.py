@@ -3,15 +3,19 @@
 import operator
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, SupportsIndex
 
+from feedline.config.storage import StorageSettings
 from feedline.kinds import kind_of
 from feedline.store.reader import Store
+from feedline.store.url import Location, location_of
 
 
 class Dataset:
-    """A preprocessed dataset. Rows are sorted by id and span all splits; a batch's `index` holds these rows."""
+    """A preprocessed dataset. Rows are sorted by id and span all splits; a batch's `index` holds these rows.
+
+    With `pipeline.mix`, the rows of the other datasets follow.
+    """
 
     def __init__(self, store: Store) -> None:
         """Use `Dataset.open`."""
@@ -20,7 +24,8 @@ class Dataset:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Dataset":
-        return cls(Store(Path(path).expanduser()))
+        """From a folder or a URL."""
+        return cls(Store(location_of(path)))
 
     @property
     def splits(self) -> dict[str, int]:
@@ -43,9 +48,9 @@ class Dataset:
     def __contains__(self, example_id: object) -> bool:
         return isinstance(example_id, str) and self._store.index.find(example_id) is not None
 
-    def __reduce__(self) -> tuple[Any, tuple[Path]]:
+    def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
         # File descriptors mean nothing in another process, so a copy opens the folder again.
-        return Dataset.open, (self._store.folder,)
+        return _reopen, (self._store.folders, self._store.storage)
 
     def __repr__(self) -> str:
         return f"<feedline.Dataset {self._store.folder}: {self._store.manifest.kind}, {self.splits}>"
@@ -61,3 +66,7 @@ class Dataset:
         if not -len(self) <= row < len(self):
             raise IndexError(f"{self._store.folder} has {len(self)} examples, so there is no row {row}")
         return row % len(self)
+
+
+def _reopen(folders: list[Location], storage: StorageSettings) -> Dataset:
+    return Dataset(Store(*folders, storage=storage))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from feedline.errors import ConfigError
 from feedline.plan.plan import Draw, Plan
+from feedline.store.index import Places
 from feedline.store.reader import Store
 
 Batch = dict[str, NDArray[Any]]
@@ -120,7 +121,10 @@ class Feed(Protocol):
         """
 
     def rows_in(self, draw: Draw) -> NDArray[np.int64]:
-        """The batch's `index`, without making the batch."""
+        """The batch's `index`, without reading a shard."""
+
+    def spans(self, draw: Draw) -> Places:
+        """About the bytes that `assemble` will read."""
 
     def defer(self, work: Work) -> Deferred | None:
         """None if such a device has nothing to take over."""
@@ -129,7 +133,7 @@ class Feed(Protocol):
 
 
 class HostFeed(ABC):
-    """A `Feed` that leaves nothing to a device or a graph."""
+    """A `Feed` that by default reads whole examples, and leaves nothing to a device or a graph."""
 
     store: Store
     plan: Plan
@@ -149,6 +153,9 @@ class HostFeed(ABC):
 
     def rows_in(self, draw: Draw) -> NDArray[np.int64]:
         return draw.rows
+
+    def spans(self, draw: Draw) -> Places:
+        return self.store.index.spans(self.store.manifest.arrays, self.rows_in(draw))
 
     def defer(self, work: Work) -> Deferred | None:
         return None

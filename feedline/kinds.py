@@ -21,6 +21,9 @@ class Kind(Protocol):
     def describe(self, store: Store) -> dict[str, Any]:
         """Facts for `feedline inspect`."""
 
+    def prepare_mixture(self, store: Store) -> None:
+        """Check that the store's datasets can share a batch, and bring the others in line with the first."""
+
     def open_feed(self, store: Store, settings: PipelineSettings, split: str, rank: "Rank") -> "Feed": ...
 
     def illustrate(self, store: Store, batch: "Batch", slot: int) -> "Strip":

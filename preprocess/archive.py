@@ -14,11 +14,12 @@ from pathlib import Path, PureWindowsPath
 from typing import IO, Any, NamedTuple
 
 from feedline.errors import BadFile, SetupError
-from feedline.preprocess.output import SCRATCH
+from feedline.preprocess.output import WORK
 from feedline.preprocess.recipe import Discovery, digest, size_and_time
 from feedline.wording import byte_size
 
-_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".zip")
+ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".zip")
+FENCE_SUFFIX = ".unpacked"
 _FAULTS = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError, RuntimeError, UnicodeError)
 # Members that clash with one another, or have a name that no file can have.
 _NAME_FAULTS = (errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG)
@@ -35,7 +36,7 @@ class _Member(NamedTuple):
 
 
 def is_archive(path: Path | None) -> bool:
-    return path is not None and path.name.lower().endswith(_SUFFIXES) and path.is_file()
+    return isinstance(path, Path) and path.name.lower().endswith(ARCHIVE_SUFFIXES) and path.is_file()
 
 
 def stamp_of(archive: Path) -> str:
@@ -43,8 +44,8 @@ def stamp_of(archive: Path) -> str:
 
 
 def fence_around(path: Path) -> Path | None:
-    """The folder of the unpacked archive that holds this path, if one does."""
-    return next((parent for parent in path.parents if parent.parent.parts[-2:] == SCRATCH.parts), None)
+    """The folder of the unpacked archive or the mirror that holds this path, if one does."""
+    return next((parent for parent in path.parents if parent.suffix == FENCE_SUFFIX and WORK in parent.parts), None)
 
 
 def is_inside(path: Path, folder: Path) -> bool:

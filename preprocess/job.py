@@ -4,30 +4,56 @@ import contextlib
 import math
 import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from feedline.config.schema import Config
-from feedline.errors import ConfigError, DataError, FeedlineError, SetupError
+from feedline.errors import ConfigError, DataError, SetupError
 from feedline.preprocess.clock import StageClock
+from feedline.preprocess.conversion import Conversion
 from feedline.preprocess.kinds import recorded_settings
+from feedline.preprocess.locks import locked
+from feedline.preprocess.on_ray import require_ray, run_on_ray
 from feedline.preprocess.output import Output
+from feedline.preprocess.parts import collect_done, record_done
 from feedline.preprocess.progress import show_progress
 from feedline.preprocess.publish import write_index
-from feedline.preprocess.receipts import Receipt, reusable_receipts
-from feedline.preprocess.recipe import Converted, Cuts, Discovery, Recipe, Rejection, Source, digest
-from feedline.preprocess.shards import ShardPacker
-from feedline.preprocess.sources import Gathered, as_given, gather, needs_scratch
+from feedline.preprocess.receipts import Receipt, load_receipts, take_inventory
+from feedline.preprocess.recipe import Cuts, Recipe, Rejection, Source, digest
+from feedline.preprocess.sources import Gathered, Gatherer, needs_scratch
 from feedline.preprocess.splits import assign_splits
+from feedline.preprocess.staleness import changed_settings
 from feedline.preprocess.summary import Summary, list_rejected
-from feedline.preprocess.workers import convert_all, units_of
-from feedline.store.example import DoesNotFit
+from feedline.preprocess.tasks import Done, Task, Work, plan_tasks, run_tasks
 from feedline.store.manifest import FORMAT_VERSION, MANIFEST, Manifest, NewerFormat, read_manifest
 
 
+class _Plan(NamedTuple):
+    gathered: Gathered
+    published: Manifest | None
+    cuts: Cuts
+    kept: list[Receipt]
+    work: Work
+    tasks: list[Task]
+
+
 class Job:
-    def __init__(self, config: Config, *, workers: int | None = None, refit: bool = False, prune: bool = False) -> None:
-        if workers is not None and workers < 1:
-            raise ConfigError(f"workers is {workers}; give at least 1, or leave it out for one a core")
+    def __init__(
+        self,
+        config: Config,
+        *,
+        workers: int | None = None,
+        executor: str = "local",
+        refit: bool = False,
+        prune: bool = False,
+    ) -> None:
+        if workers is not None and workers < 0:
+            raise ConfigError(f"workers is {workers}; give 0 or more, or leave it out for one a core")
+        if executor not in ("local", "ray"):
+            raise ConfigError(f"executor is {executor!r}; use local or ray")
+        if executor == "ray":
+            require_ray()
         if not config.preprocess.source:
             raise ConfigError(
                 f"there is no source to build {config.dataset} from. "
@@ -35,84 +61,132 @@ class Job:
             )
         self._config, self._settings = config, config.preprocess
         self._workers, self._refit, self._prune = workers, refit, prune
-        self._output, self._clock = Output(config.dataset), StageClock()
+        self._run_tasks = run_on_ray if executor == "ray" else run_tasks
+        self._clock, self._started = StageClock(), time.monotonic()
+        self._use(Output(config.dataset, config.storage))
 
-    def run(self) -> Summary:
-        """Build the dataset, or bring it up to date."""
-        summary = self._run(only_if_missing=False)
-        assert summary
-        return summary
+    def run(self, *, only_publish: bool = False) -> Summary:
+        """Build the dataset, or bring it up to date. With `only_publish`, parts must have converted everything."""
+        with self._locked() as gathered:
+            plan = self._plan(gathered)
+            return self._publish(plan, collect_done(self._output, plan.tasks) if only_publish else self._convert(plan))
 
     def run_if_missing(self) -> Summary | None:
         """None if another process published the dataset first, as when every rank calls `prepare()`."""
-        return self._run(only_if_missing=True)
+        with self._locked() as gathered:
+            if (self._output.folder / MANIFEST).exists():
+                return None
+            plan = self._plan(gathered)
+            return self._publish(plan, self._convert(plan))
 
-    def _run(self, *, only_if_missing: bool) -> Summary | None:
-        started, output = time.monotonic(), self._output
+    def run_part(self, number: int, parts: int) -> dict[str, int]:
+        self._use(Output(self._config.dataset, self._config.storage, f"part-{number % parts}-of-{parts}"))
+        with self._locked() as gathered:
+            plan = self._plan(gathered)
+            tasks = [task for task in plan.tasks if task.number % parts == number % parts]
+            outcomes = self._convert(plan._replace(tasks=tasks), parts)
+            made = load_receipts(self._output, [name for done in outcomes for name in done.shards])
+        converted = sum(receipt.facts.shard.examples for receipt in made)
+        return {"tasks": len(tasks), "converted": converted, "rejected": sum(len(done.rejected) for done in outcomes)}
+
+    def _use(self, output: Output) -> None:
+        self._output, self._gatherer = output, Gatherer(self._config, output.scratch)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[Gathered | None]:
         try:
-            output.refuse_if_foreign()
+            self._output.refuse_if_foreign()
             # Before the lock if possible, so that a wrong source leaves no folder behind.
-            gathered = None if needs_scratch(self._config) else self._gather()
-            with output.locked():
-                if only_if_missing and (output.folder / MANIFEST).exists():
-                    return None
-                return self._build(gathered or self._gather(), started)
+            gathered = None if needs_scratch(self._config) else self._gatherer.gather(self._clock.enter)
+            self._clock.enter(None)
+            with locked(self._output):
+                yield gathered
         except OSError as error:
             raise SetupError(
-                f"cannot write to {output.folder}: {error.strerror or error}. "
-                "Free some space or check the permissions, then run again; finished shards are kept."
+                f"cannot write to {self._output.folder}: {error.strerror or error}. "
+                "Free some space or check the path and its permissions, then run again; finished shards are kept."
             ) from None
 
-    def _gather(self) -> Gathered:
-        try:
-            return gather(self._config, self._output.scratch, self._clock.enter)
-        except FeedlineError as error:
-            if (message := self._as_given(str(error))) == str(error):
-                raise
-            raise (DataError if isinstance(error, DataError) else type(error))(message) from None
-        finally:
-            self._clock.enter(None)
+    def _plan(self, gathered: Gathered | None) -> _Plan:
+        gathered = gathered or self._gatherer.gather(self._clock.enter)
+        recipe, settings, published = gathered.recipe, self._settings, self._published()
+        same_splits = (
+            published and published.settings.get("splits") == recorded_settings(settings, recipe.kind)["splits"]
+        )
+        sources, cuts = self._split(
+            recipe, gathered.found.sources, published.split_cuts if published and same_splits else {}
+        )
+        shaping = [settings.format, settings.shard_size, recipe.shard_settings, recipe.transforms.digests()]
+        conversion = Conversion(recipe, self._gatherer.mirror, settings.max_seconds_per_file)
+        work = Work(
+            conversion,
+            self._output,
+            settings.format,
+            settings.shard_size,
+            digest([FORMAT_VERSION, recipe.kind, *shaping]),
+        )
+        by_stamp = {source.stamp: source for source in sources}
+        inventory = take_inventory(self._output, work.settings_digest, by_stamp, published)
+        self._clock.enter(None)
+        return _Plan(
+            gathered,
+            published,
+            cuts,
+            inventory.published + inventory.unpublished,
+            work,
+            plan_tasks(by_stamp, inventory, work),
+        )
 
-    def _as_given(self, text: str) -> str:
-        return as_given(text, self._config, self._output.scratch)
+    def _convert(self, plan: _Plan, parts: int | None = None) -> list[Done]:
+        outcomes, tasks = [], plan.tasks
+        with (
+            show_progress(sum(len(task.units) for task in tasks), sum(task.size for task in tasks)) as advance,
+            contextlib.closing(self._run_tasks(plan.work, tasks, self._workers, self._clock, advance)) as results,
+        ):
+            for task, done in results:
+                done.rejected = self._as_given(done.rejected)
+                outcomes.append(done)
+                if parts:
+                    record_done(self._output, task, done, parts)
+        return outcomes
 
-    def _build(self, gathered: Gathered, started: float) -> Summary:
-        recipe, found, source_digest = gathered
-        published, recorded = self._published(), recorded_settings(self._settings, recipe.kind)
-        same_splits = published is not None and published.settings.get("splits") == recorded["splits"]
-        sources, cuts = self._split(recipe, found.sources, published.split_cuts if published and same_splits else {})
+    def _as_given(self, rejected: list[Rejection]) -> list[Rejection]:
+        return [Rejection(*map(self._gatherer.as_given, entry)) for entry in rejected]
 
-        shaping = [self._settings.format, self._settings.shard_size, recipe.shard_settings, recipe.transforms.digests()]
-        shard_digest = digest([FORMAT_VERSION, recipe.kind, *shaping])
-        split_by_stamp = {source.stamp: str(source.split) for source in sources}
-        kept = reusable_receipts(self._output, shard_digest, split_by_stamp, published)
-        done = {stamp for receipt in kept for stamp in receipt.stamps}
-        made = self._convert(recipe, [source for source in sources if source.stamp not in done], shard_digest, found)
-
-        converted = sum(receipt.facts.shard.examples for receipt in made)
-        rejected = sorted(Rejection(*map(self._as_given, entry)) for entry in found.rejected)
-        self._output.write_rejected(rejected)
-        self._check_losses(rejected, len(done) + converted, found.notes)
+    def _publish(self, plan: _Plan, outcomes: list[Done]) -> Summary:
+        (recipe, found, source_digest), published, output = plan.gathered, plan.published, self._output
+        names = [name for done in outcomes for name in done.shards]
+        if len(made := load_receipts(output, names)) < len(names):
+            raise SetupError(
+                f"files that this job wrote to {output.folder} are gone or damaged. Check the disk, and run again."
+            )
+        kept, converted = (sum(receipt.facts.shard.examples for receipt in each) for each in (plan.kept, made))
+        rejected = sorted([*self._as_given(found.rejected), *(entry for done in outcomes for entry in done.rejected)])
+        notes = sum((done.notes for done in outcomes), found.notes)
+        output.write_rejected(rejected)
+        self._check_losses(rejected, kept + converted, notes)
         self._clock.enter("fit")
         manifest = write_index(
-            self._output,
+            output,
             recipe,
-            kept + made,
+            plan.kept + made,
             published.fitted if published and published.kind == recipe.kind and not self._refit else {},
-            found.notes,
+            notes,
             format=self._settings.format,
-            settings=recorded,
-            split_cuts=cuts,
+            settings=recorded_settings(self._settings, recipe.kind),
+            split_cuts=plan.cuts,
             source_digest=source_digest,
             rejected=len(rejected),
         )
-        self._output.publish(manifest)
+        output.publish(manifest)
         self._clock.enter(None)
         if self._prune:
-            self._output.prune(manifest)
-        superseded = sum(path.stat().st_size for path in self._output.superseded(manifest))
-        seconds, stages = time.monotonic() - started, dict(self._clock.seconds)
-        return Summary(self._output.folder, manifest, rejected, converted, seconds, stages, superseded)
+            output.prune(manifest)
+        seconds, superseded = time.monotonic() - self._started, sum(output.superseded(manifest).values())
+        changes = changed_settings(published, self._settings) if published else []
+        return Summary(
+            output.folder, manifest, rejected, converted, seconds, dict(self._clock.seconds), superseded, changes
+        )
 
     def _split(self, recipe: Recipe, sources: list[Source], earlier: Cuts) -> tuple[list[Source], Cuts]:
         rules = self._settings.splits if sources else None
@@ -128,31 +202,6 @@ class Job:
             raise
         except (ConfigError, DataError):  # Absent, or damaged and about to be replaced.
             return None
-
-    def _convert(self, recipe: Recipe, sources: list[Source], shard_digest: str, found: Discovery) -> list[Receipt]:
-        """What is rejected or dropped on the way goes into `found`."""
-        units = units_of(sources)
-        packer = ShardPacker(self._output, self._settings.format, self._settings.shard_size, shard_digest)
-        with (
-            contextlib.closing(packer),
-            contextlib.closing(convert_all(recipe, units, self._workers, self._clock)) as results,
-            show_progress(len(units), sum(unit[0].size for unit in units)) as advance,
-        ):
-            for unit, outcomes in zip(units, results, strict=True):
-                self._clock.enter("write")
-                for source, outcome in zip(unit, outcomes, strict=True):
-                    if isinstance(outcome, Converted):
-                        try:
-                            packer.add(source, outcome)
-                        except DoesNotFit as error:
-                            found.reject(source.path, str(error))
-                    elif isinstance(outcome, Rejection):
-                        found.rejected.append(outcome)
-                    else:
-                        found.notes[str(outcome)] += 1
-                advance(unit[0].size)
-            packer.flush()
-        return packer.receipts
 
     def _check_losses(self, rejected: list[Rejection], accepted: int, notes: Counter[str]) -> None:
         listing = list_rejected(self._output.folder, rejected)

@@ -46,7 +46,13 @@ def recipe_for(config: Config, sources: Sequence[SourceSettings]) -> Recipe:
 
 def recorded_settings(settings: PreprocessSettings, kind: str) -> dict[str, Any]:
     """All that shapes a dataset of this kind. Paths are not part of it, so a corpus can move."""
-    left_out = {"kind", "max_rejected", "source", *(other for other in _SOURCE_KEYS if other != kind)}
+    left_out = {
+        "kind",
+        "max_rejected",
+        "max_seconds_per_file",
+        "source",
+        *(other for other in _SOURCE_KEYS if other != kind),
+    }
     paths = {"path", "images", "labels", "landmarks", "examples"}
     sources = [source.model_dump(mode="json", exclude=paths, exclude_defaults=True) for source in settings.source]
     recorded = settings.model_dump(mode="json", exclude=left_out, context=PORTABLE)

@@ -1,24 +1,36 @@
 """Finds the files that a list or a manifest names."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 from feedline.errors import BadFile
 from feedline.preprocess.archive import fence_around, is_inside
+from feedline.preprocess.recipe import digest
 
 
 def locate(listing: Path, line: int, text: str, subfolders: Sequence[str] = ()) -> Path:
     """A relative path is tried against the listing's folder, its parents, and the working directory."""
     spellings = [os.path.expanduser(spelling) for spelling in dict.fromkeys((text, text.replace("\\", "/")))]
     fence, (home, *above) = fence_around(listing), listing.parents
+    if fence and "://" in text:
+        spellings = [str(fence / url_as_path(text))]
     for folder in (home, *(home / name for name in subfolders), *above, Path.cwd()):
         for spelling in spellings:
             if os.path.exists(path := folder / spelling) and (not fence or is_inside(path, fence)):
                 return path.resolve() if ".." in spelling else path
-    where = "inside the archive" if fence else "from that folder, its parents or the working directory"
+    where = "inside the source" if fence else "from that folder, its parents or the working directory"
     raise BadFile(text, f"is named in line {line} of {listing}, and was not found {where}; correct the path")
+
+
+def url_as_path(url: str) -> Path:
+    """Where a mirror keeps it."""
+    first, _, rest = url.partition("::")
+    protocol, _, path = first.partition("://")
+    parts = [part for part in re.sub("^[^/]*@", "", path).split("/") if part not in ("", ".", "..")]
+    return Path(protocol + (digest(rest) if rest else ""), *parts)
 
 
 def short_names(paths: Sequence[PurePath]) -> list[str]:

@@ -13,8 +13,8 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 @contextlib.contextmanager
-def show_progress(files: int, total_bytes: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with the size of each finished file. Bytes foretell the time left better than files."""
+def show_progress(files: int, total_bytes: int) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function to call with a number of finished files and their size, which foretells the time left better."""
     console = Console(stderr=True)
     bar = progress.Progress(
         progress.TextColumn("{task.fields[done]:,}/{task.fields[files]:,} files"),
@@ -30,9 +30,9 @@ def show_progress(files: int, total_bytes: int) -> Iterator[Callable[[int], None
     task = bar.add_task("", total=total_bytes, done=0, files=files)
     done, next_line = 0, time.monotonic() + _SECONDS_BETWEEN_LINES
 
-    def advance(size: int) -> None:
+    def advance(count: int, size: int) -> None:
         nonlocal done, next_line
-        done += 1
+        done += count
         bar.update(task, advance=size, done=done)
         if bar.disable and time.monotonic() > next_line:
             next_line = time.monotonic() + _SECONDS_BETWEEN_LINES

@@ -53,7 +53,7 @@ def write_index(
     fingerprint = _fingerprint(table, arrays, split_of_row)
     for name, column in fit.columns.items():
         table = table.append_column(name, column)
-    write_table(table, draft := output.draft("index"))
+    write_table(table, draft := output.draft())
     return Manifest(
         kind=recipe.kind,
         fingerprint=fingerprint,

@@ -3,22 +3,24 @@
 Receipts are a cache: without them a job converts everything again, and no reader ever opens one.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
-from feedline.preprocess.output import Output
-from feedline.preprocess.recipe import Totals
-from feedline.store.atomic import commit
+from feedline.preprocess.output import DAMAGED, RECEIPTS, Output
+from feedline.preprocess.recipe import Source, Totals
 from feedline.store.index import read_table, write_table
 from feedline.store.manifest import Manifest, Shard
 
 STAMP = "source_stamp"
+_SUFFIX = ".receipt"
+_LOADS_AT_ONCE = 16
 
 
 class ShardFacts(BaseModel):
@@ -45,53 +47,69 @@ class Receipt:
     def stamps(self) -> list[str]:
         return list(self.rows[STAMP].to_pylist())
 
-    def save(self, output: Output) -> "Receipt":
-        """Returns the saved copy, which is mapped and so takes no memory."""
-        draft, path = output.draft("receipt"), output.receipt_path(self.facts.shard.name)
-        write_table(self.rows.replace_schema_metadata({"facts": self.facts.model_dump_json()}), draft)
-        commit(draft, path)
-        return _load(path)
+    def save(self, output: Output) -> None:
+        write_table(self.rows.replace_schema_metadata({"facts": self.facts.model_dump_json()}), draft := output.draft())
+        output.put(draft, f"{RECEIPTS}/{self.facts.shard.name}{_SUFFIX}")
 
 
-def reusable_receipts(
-    output: Output, settings_digest: str, split_by_stamp: Mapping[str, str], published: Manifest | None
-) -> list[Receipt]:
-    """Intact shards, made under these settings, whose sources are all unchanged and still in the same split."""
-    receipts = []
-    for path in output.receipt_paths():
-        try:
-            receipts.append(_load(path))
-        except (ValueError, KeyError, TypeError, pa.ArrowException):
-            path.unlink()
+class Inventory(NamedTuple):
+    """The shards made under these settings whose sources are all unchanged, and still in the same split."""
+
+    published: list[Receipt]
+    unpublished: list[Receipt]
+    damaged: list[Receipt]
+    """Published, and to be made again."""
+
+
+def take_inventory(
+    output: Output, settings_digest: str, sources: Mapping[str, Source], manifest: Manifest | None
+) -> Inventory:
+    """`sources` are by their stamps."""
+    current = {shard.name for shard in manifest.shards} if manifest else set()
+    # Receipts first: another part may add a shard, and then its receipt, at any time.
+    names = [name.removesuffix(_SUFFIX) for name in output.sizes(RECEIPTS)]
+    sizes, suspects = output.sizes(), output.sizes(DAMAGED).keys()
+    inventory, covered = Inventory([], [], []), set[str]()
     # Superseded shards may overlap the published ones, which go first.
-    current = {shard.name for shard in published.shards} if published else set()
-    receipts.sort(key=lambda receipt: receipt.facts.shard.name not in current)
-
-    kept: list[Receipt] = []
-    covered: set[str] = set()
-    for receipt in receipts:
+    for receipt in load_receipts(output, sorted(names, key=lambda name: name not in current)):
         shard, stamps = receipt.facts.shard, receipt.stamps
-        if (
-            receipt.facts.settings_digest == settings_digest
-            and all(split_by_stamp.get(stamp) == shard.split and stamp not in covered for stamp in stamps)
-            and _is_intact(output, shard)
+        if receipt.facts.settings_digest != settings_digest or not all(
+            stamp in sources and sources[stamp].split == shard.split and stamp not in covered for stamp in stamps
         ):
-            kept.append(receipt)
-            covered.update(stamps)
-    return kept
+            continue
+        if _is_intact(output, shard, sizes, suspects):
+            (inventory.published if shard.name in current else inventory.unpublished).append(receipt)
+        elif shard.name in current:
+            inventory.damaged.append(receipt)
+        else:
+            continue
+        covered.update(stamps)
+    return inventory
 
 
-def _load(path: Path) -> Receipt:
-    table = read_table(path)
-    table.validate(full=True)
-    return Receipt(ShardFacts.model_validate_json(table.schema.metadata[b"facts"]), table.replace_schema_metadata())
+def load_receipts(output: Output, shard_names: list[str]) -> list[Receipt]:
+    """They are mapped, and so take no memory. A damaged one is left out."""
+
+    def load(name: str) -> Receipt | None:
+        try:
+            table = read_table(output.on_disk(f"{RECEIPTS}/{name}{_SUFFIX}"))
+            table.validate(full=True)
+            facts = ShardFacts.model_validate_json(table.schema.metadata[b"facts"])
+        except (ValueError, KeyError, TypeError, FileNotFoundError, pa.ArrowException):
+            return None
+        return Receipt(facts, table.replace_schema_metadata())
+
+    with ThreadPoolExecutor(_LOADS_AT_ONCE) as threads:
+        return list(filter(None, threads.map(load, shard_names)))
 
 
-def _is_intact(output: Output, shard: Shard) -> bool:
-    files = (shard, *shard.sidecars)
-    if any(file.fault(output.folder) for file in files):
+def _is_intact(output: Output, shard: Shard, sizes: Mapping[str, int], suspects: Container[str]) -> bool:
+    files, folder = (shard, *shard.sidecars), output.folder
+    if any(sizes.get(file.name) != file.bytes for file in files):
         return False
-    # Reading every shard again would take hours on a large corpus, so only those written to since are checked.
-    finished = output.receipt_path(shard.name).stat().st_mtime_ns
-    touched = (file for file in files if (output.folder / file.name).stat().st_mtime_ns > finished)
-    return not any(file.fault(output.folder, checksum=True) for file in touched)
+    # Reading every shard again would take hours on a large corpus, so only those in doubt are checked.
+    doubtful = [file for file in files if file.name in suspects]
+    if isinstance(folder, Path):
+        finished = (folder / RECEIPTS / f"{shard.name}{_SUFFIX}").stat().st_mtime_ns
+        doubtful += [file for file in files if (folder / file.name).stat().st_mtime_ns > finished]
+    return not any(file.fault(folder, checksum=True) for file in doubtful)

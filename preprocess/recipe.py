@@ -5,10 +5,10 @@ import json
 import stat
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,6 +59,10 @@ class Source:
 
     def files(self) -> list[Path]:
         return [Path(self.path)]
+
+    def moved(self, copies: Mapping[Path, Path]) -> Self:
+        """The same example, read from copies of its files."""
+        return replace(self, path=str(copies.get(Path(self.path), self.path)))
 
 
 @dataclass
@@ -114,6 +118,8 @@ class Fit(NamedTuple):
 
 class Recipe(ABC):
     kind: str
+    needs_workers = True
+    """False if converting is quick, and calls nothing that could crash or hang."""
 
     def __init__(self, settings: PreprocessSettings) -> None:
         self.transforms = Transforms(settings.transforms)

@@ -1,5 +1,6 @@
 """Packs converted examples into shards, and commits each with its receipt."""
 
+import contextlib
 from collections import Counter, defaultdict
 from typing import Any
 
@@ -24,7 +25,7 @@ class ShardPacker:
         self._output, self._format, self._limit, self._digest = output, shard_format, shard_size, settings_digest
         self._open: dict[str, _OpenShard] = {}
         self._layout: tuple[str, dict[str, str]] | None = None
-        self.receipts: list[Receipt] = []
+        self.names: list[str] = []
 
     def add(self, source: Source, converted: Converted) -> None:
         split, example = str(source.split), converted.example
@@ -43,11 +44,12 @@ class ShardPacker:
     def close(self) -> None:
         """Drop the unfinished shards."""
         while self._open:
-            self._open.popitem()[1].writer.close()
+            with contextlib.suppress(OSError):  # A full disk refuses the last bytes too.
+                self._open.popitem()[1].writer.close()
 
     def _finish(self, split: str) -> None:
         if self._open[split].columns:
-            self.receipts.append(self._open[split].commit(self._digest))
+            self.names.append(self._open[split].commit(self._digest))
         self._open.pop(split).writer.close()
 
     def _check_layout(self, example: Example) -> None:
@@ -67,7 +69,7 @@ class ShardPacker:
 class _OpenShard:
     def __init__(self, output: Output, shard_format: str, split: str) -> None:
         self._output, self._format, self.split = output, shard_format, split
-        self._draft = output.draft(f"{split}.shard")
+        self._draft = output.draft()
         self.writer = WRITERS[shard_format](self._draft)
         self.columns: defaultdict[str, list[Any]] = defaultdict(list)
         self._arrays: dict[str, str] = {}
@@ -89,7 +91,7 @@ class _OpenShard:
         self._notes.update(converted.notes)
         self._first_with = dict.fromkeys(converted.notes, example.id) | self._first_with
 
-    def commit(self, settings_digest: str) -> Receipt:
+    def commit(self, settings_digest: str) -> str:
         offsets, sidecars = self.writer.finish()
         stored = self._output.commit_by_content(self._draft, self.split, self._format)
         shard = Shard(
@@ -109,7 +111,8 @@ class _OpenShard:
         )
         columns = {**self.columns, **{f"{name}_offset": values for name, values in offsets.items()}}
         rows = pa.table({name: pa.array(values, _type_of(values[0])) for name, values in columns.items()})
-        return Receipt(facts, rows).save(self._output)
+        Receipt(facts, rows).save(self._output)
+        return shard.name
 
 
 def _type_of(value: Any) -> Any:

@@ -7,7 +7,7 @@ from feedline.config.schema import Config, PreprocessSettings
 from feedline.errors import FeedlineError
 from feedline.preprocess.kinds import recipe_of, recorded_settings
 from feedline.preprocess.sources import current_digest
-from feedline.store.manifest import read_manifest
+from feedline.store.manifest import Manifest, read_manifest
 
 
 def staleness(config: Config) -> str | None:
@@ -15,8 +15,7 @@ def staleness(config: Config) -> str | None:
     manifest, settings = read_manifest(config.dataset), config.preprocess
     if not settings.source:
         return None
-    wanted, defaults = (recorded_settings(each, manifest.kind) for each in (settings, PreprocessSettings()))
-    if changes := list(_changes(manifest.settings, wanted, defaults, "preprocess")):
+    if changes := changed_settings(manifest, settings):
         return "; ".join(changes)
     try:
         if current_digest(config, recipe_of(manifest.kind, settings)) == manifest.source_digest:
@@ -25,6 +24,11 @@ def staleness(config: Config) -> str | None:
         return None
     cause = f"files under {' or '.join(map(str, settings.source))} were added, changed or removed"
     return f"{cause}, or the code of a transform changed" if settings.transforms else cause
+
+
+def changed_settings(manifest: Manifest, settings: PreprocessSettings) -> list[str]:
+    wanted, defaults = (recorded_settings(each, manifest.kind) for each in (settings, PreprocessSettings()))
+    return list(_changes(manifest.settings, wanted, defaults, "preprocess"))
 
 
 def _changes(stored: Any, wanted: Any, default: Any, key: str) -> Iterator[str]:

@@ -1,11 +1,11 @@
 """What a job did."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from feedline.preprocess.recipe import CHECK, LOSS, Rejection
 from feedline.store.manifest import REJECTED, Manifest
+from feedline.store.url import Location
 from feedline.wording import byte_size, counted, duration
 
 _REJECTIONS_SHOWN = 5
@@ -13,7 +13,7 @@ _REJECTIONS_SHOWN = 5
 
 @dataclass(frozen=True)
 class Summary:
-    folder: Path
+    folder: Location
     manifest: Manifest
     rejected: list[Rejection]
     converted: int
@@ -21,6 +21,8 @@ class Summary:
     stages: dict[str, float]
     """Seconds, summed over the workers."""
     superseded_bytes: int
+    changes: list[str]
+    """Of the settings, since the dataset was last published."""
 
     def to_dict(self) -> dict[str, Any]:
         examples = sum(self.manifest.splits.values())
@@ -37,6 +39,7 @@ class Summary:
             "notes": self.manifest.notes,
             "seconds": self.seconds,
             "stages": self.stages,
+            "changes": self.changes,
         }
 
     def warnings(self) -> list[str]:
@@ -55,6 +58,7 @@ class Summary:
             "  " + ", ".join(f"{split} {count:,}" for split, count in self.manifest.splits.items()),
             f"  {self.converted:,} converted and {facts['reused']:,} already done, in {duration(self.seconds)}",
             "  " + ", ".join(f"{stage} {duration(seconds)}" for stage, seconds in self.stages.items()),
+            *(f"  {change}" for change in self.changes),
             *(f"  {note}: {count:,}" for note, count in self.manifest.notes.items()),
         ]
         if self.superseded_bytes:
@@ -64,7 +68,7 @@ class Summary:
         return "\n".join(lines)
 
 
-def list_rejected(folder: Path, rejected: list[Rejection]) -> str:
+def list_rejected(folder: Location, rejected: list[Rejection]) -> str:
     lines = [f"{len(rejected):,} rejected, listed in {folder / REJECTED}:"]
     lines += [f"  {path}: {reason}" for path, reason in rejected[:_REJECTIONS_SHOWN]]
     if len(rejected) > _REJECTIONS_SHOWN:

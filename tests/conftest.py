@@ -1,12 +1,15 @@
+import json
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import build, write_librispeech
+from tests.s3 import S3Server
+from tests.support import ROOT, build, namespace, write_librispeech
 from tests.volumes import write_scans
 
 # Two CPU devices stand in for accelerators. Frameworks that share a GPU must not each claim all its memory.
@@ -99,3 +102,32 @@ def scans(tmp_path_factory):
 def either_way_of_reading(request, monkeypatch):
     if request.param == "read":
         monkeypatch.setattr("feedline.store.files._worth_mapping", lambda *_: False)
+
+
+@pytest.fixture
+def job(tmp_path):
+    """Runs Python commands side by side in a network with only a loopback, and returns the JSON files they leave."""
+    alone = namespace("--net")
+
+    def run(*commands):
+        command = [*alone, sys.executable, ROOT / "tests/loopback.py", json.dumps(commands, default=str)]
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+        direct = {name: value for name, value in environment.items() if not name.lower().endswith("_proxy")}
+        result = subprocess.run(command, cwd=tmp_path, env=direct, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return [json.loads(path.read_text()) for path in sorted(tmp_path.glob("?.json"))]
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch, S3Server(tmp_path_factory.mktemp("s3"), patch) as server:
+        yield server
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield

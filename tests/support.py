@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -26,6 +27,18 @@ def on_a_busy_machine():
 def needs(module):
     """Import a framework. Without it a test skips, except in CI, where it fails."""
     return importlib.import_module(module) if os.environ.get("CI") else pytest.importorskip(module)
+
+
+def namespace(kind):
+    """The start of a command that runs in a namespace of its own."""
+    command = ["unshare", "--map-root-user", kind]
+    if not shutil.which("unshare") or subprocess.run([*command, "true"], capture_output=True).returncode:
+        pytest.skip(f"needs `unshare {kind}`, which is not allowed here")
+    return command
+
+
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
 def noise(samples, seed=0, channels=()):
@@ -52,10 +65,10 @@ def write_librispeech(root, speakers=4, each=6, first_speaker=1):
     return truth
 
 
-def build(source, out, **preprocess):
+def build(source, out, workers=None, **preprocess):
     source = source if isinstance(source, dict) else {"path": source}
     return feedline.DatasetBuilder({"dataset": out, "preprocess": {"source": source, **preprocess}}).prepare(
-        update=True
+        update=True, workers=workers
     )
 
 

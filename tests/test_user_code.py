@@ -156,7 +156,7 @@ def test_an_update_converts_again_only_when_the_code_or_its_values_change(tmp_pa
 
     config = {"dataset": tmp_path, "preprocess": {"source": examples, "transforms": [shifted(1)]}}
     for _ in range(2):
-        assert feedline.DatasetBuilder(config).prepare(update=True)[0]["label"] == 1
+        assert feedline.DatasetBuilder(config).prepare(update=True, workers=0)[0]["label"] == 1
     assert len(calls) == 11
     config["preprocess"]["transforms"] = [shifted(2)]
     with pytest.warns(feedline.FeedlineWarning, match="code of a transform changed"):
@@ -167,7 +167,7 @@ def test_an_update_converts_again_only_when_the_code_or_its_values_change(tmp_pa
 def test_a_transform_that_cannot_be_pickled_runs_in_one_process(tmp_path):
     keep = functools.partial(lambda example, lock: example, lock=threading.Lock())
     config = {"dataset": tmp_path, "preprocess": {"source": functools.partial(examples, 70), "transforms": keep}}
-    with pytest.warns(feedline.FeedlineWarning, match="one does the work"):
+    with pytest.warns(feedline.FeedlineWarning, match="this one does the work"):
         assert len(feedline.DatasetBuilder(config).prepare(workers=2)) == 70
 
 

@@ -26,6 +26,11 @@ def describe(store: Store) -> dict[str, Any]:
     return facts
 
 
+def prepare_mixture(store: Store) -> None:
+    store.require_alike("texts", lambda manifest: manifest.fitted["texts"])
+    store.require_alike("numbers of axes", lambda manifest: manifest.fitted["axes"])
+
+
 def open_feed(store: Store, settings: PipelineSettings, split: str, rank: Rank) -> ArraysFeed:
     return ArraysFeed(store, settings, split, rank)
 

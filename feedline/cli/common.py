@@ -15,18 +15,21 @@ Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY.PATH=VALUE", help="Override a config key. Repeatable.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
-DatasetOrConfig = Annotated[Path, typer.Argument(metavar="DATASET|CONFIG", help="A dataset folder or a YAML config.")]
+DatasetOrConfig = Annotated[
+    str, typer.Argument(metavar="DATASET|CONFIG", help="A dataset's folder or URL, or a YAML config.")
+]
 
 
 def report(facts: dict[str, Any], text: str, as_json: bool) -> None:
     print(json.dumps(facts, indent=2) if as_json else printable(text))
 
 
-def names_config(target: Path) -> bool:
-    return not target.is_dir() and (target.exists() or target.suffix.lower() in (".yaml", ".yml"))
+def names_config(target: str) -> bool:
+    path = Path(target)
+    return "://" not in target and not path.is_dir() and (path.exists() or path.suffix.lower() in (".yaml", ".yml"))
 
 
-def config_of(target: Path, overrides: list[str] | None = None) -> "Config":
+def config_of(target: str, overrides: list[str] | None = None) -> "Config":
     """The config at `target`, or the default one for the dataset there."""
     from feedline.config.load import load_config
 

@@ -20,11 +20,11 @@ def inspect(
 ) -> None:
     """Describe a dataset and, given a config, its batches and padding."""
     from feedline.kinds import kind_of
+    from feedline.opening import open_feed, open_store
     from feedline.plan.plan import Rank
-    from feedline.store.reader import Store
 
     config = config_of(target, overrides)
-    store = Store(config.dataset)
+    store = open_store(config)
     manifest, kind = store.manifest, kind_of(store)
     facts: dict[str, Any] = {
         "dataset": str(store.folder),
@@ -40,7 +40,7 @@ def inspect(
         manifest.kind: kind.describe(store),
     }
     if names_config(target) or overrides:
-        feeds = {name: kind.open_feed(store, config.pipeline, name, Rank()) for name in manifest.splits}
+        feeds = {name: open_feed(store, config, name, Rank()) for name in manifest.splits}
         facts["plans"] = {name: feed.describe() for name, feed in feeds.items()}
     if preview:
         from feedline.builder import DatasetBuilder
@@ -74,6 +74,7 @@ def _as_text(facts: dict[str, Any]) -> str:
         lines += ["", f"{split}: {counted(plan['steps'], 'step')} an epoch, {plan['padding']:.1%} padding"]
         lines += [f"left out, {cause}: {count:,}" for cause, count in plan.get("left_out", {}).items()]
         if "buckets" in plan:
+            lines += [f"examples from each dataset: {', '.join(map(str, plan['mix']))}"] if "mix" in plan else []
             rows = [(number, *bucket.values()) for number, bucket in enumerate(plan["buckets"])]
             lines.append(table(("bucket", *plan["buckets"][0]), rows))
         else:

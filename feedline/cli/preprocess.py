@@ -1,5 +1,7 @@
 """`feedline preprocess`"""
 
+import enum
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -9,13 +11,23 @@ from feedline.cli.common import AsJson, Overrides, report
 from feedline.errors import ConfigError
 
 
+class Executor(enum.StrEnum):
+    local = "local"
+    ray = "ray"
+
+
 def preprocess(
     config: Annotated[Path | None, typer.Argument(help="A YAML config; not needed with --source and --out.")] = None,
     source: Annotated[
-        list[Path] | None, typer.Option(help="A corpus folder, manifest, table or archive. Repeatable.")
+        list[str] | None, typer.Option(help="A corpus folder, manifest, table or archive. Repeatable.")
     ] = None,
-    out: Annotated[Path | None, typer.Option(help="The dataset folder to write.")] = None,
-    workers: Annotated[int | None, typer.Option(min=1, help="Processes. Default: one a core.")] = None,
+    out: Annotated[str | None, typer.Option(help="The dataset folder or URL to write.")] = None,
+    workers: Annotated[int | None, typer.Option(min=0, help="Processes. Default: one a core.")] = None,
+    executor: Annotated[Executor, typer.Option(help="Where to convert: here, or on a Ray cluster.")] = Executor.local,
+    part: Annotated[
+        str | None, typer.Option(metavar="I/N", help="Convert only this share, and publish nothing.")
+    ] = None,
+    finish: Annotated[bool, typer.Option("--finish", help="Publish what the parts have converted.")] = False,
     refit: Annotated[bool, typer.Option("--refit", help="Fit the vocabulary and statistics again.")] = False,
     prune: Annotated[bool, typer.Option("--prune", help="Delete files that the dataset no longer uses.")] = False,
     overrides: Overrides = None,
@@ -34,5 +46,19 @@ def preprocess(
         document.put("preprocess.source.path", source[0], "--source")
     if out:
         document.put("dataset", out, "--out")
-    summary = Job(load_config(document), workers=workers, refit=refit, prune=prune).run()
-    report(summary.to_dict(), str(summary), as_json)
+    job = Job(load_config(document), workers=workers, executor=executor, refit=refit, prune=prune)
+    if part is None:
+        summary = job.run(only_publish=finish)
+        return report(summary.to_dict(), str(summary), as_json)
+    match = re.fullmatch(r"(\d{1,9})/([1-9]\d{0,8})", part)
+    if not match or int(match[1]) > int(match[2]):
+        raise ConfigError(f"--part is {part!r}; write I/N, where I runs from 0 to N-1, or from 1 to N")
+    if finish or refit or prune:
+        raise ConfigError(
+            "a part publishes nothing; give --finish, --refit and --prune to the job that follows the parts"
+        )
+    facts = job.run_part(int(match[1]), int(match[2]))
+    text = (
+        f"part {part}: {facts['converted']:,} converted, {facts['rejected']:,} rejected. After all parts, run --finish."
+    )
+    report(facts, text, as_json)

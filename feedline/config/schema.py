@@ -11,7 +11,8 @@ from feedline.config.series import SeriesSettings, WindowSettings
 from feedline.config.source import Sources
 from feedline.config.speech import Deltas, Gain, Noise, SpecAugment, SpeechSettings, Speed, Stacking
 from feedline.config.splits import Splits
-from feedline.config.values import ByteSize, Count, LocalPath, OneOrMore, Positive, Section, Share
+from feedline.config.storage import StorageSettings
+from feedline.config.values import ByteSize, Count, OneOrMore, PathOrUrl, Positive, Section, Share
 from feedline.config.volume import (
     Affine,
     Flip,
@@ -23,6 +24,7 @@ from feedline.config.volume import (
     VolumeSettings,
 )
 from feedline.errors import ConfigError
+from feedline.store.url import Location
 
 _DEFAULT_BATCH_SIZE = 32
 _BACKEND_NAMES = {"tensorflow": "tf", "tf.data": "tf", "pytorch": "torch"}
@@ -47,6 +49,7 @@ class PreprocessSettings(Section):
     format: Literal["arrow", "tfrecord"] = "arrow"
     shard_size: ByteSize = 256_000_000
     max_rejected: Share = 0.01
+    max_seconds_per_file: Annotated[float, Field(gt=0, le=1e6)] = 600
     speech: SpeechSettings = SpeechSettings()
     volume: VolumeSettings = VolumeSettings()
     series: SeriesSettings = SeriesSettings()
@@ -113,9 +116,21 @@ class AugmentStep(Section):
         return {name: {} if settings is None else settings for name, settings in given.items()}
 
 
+class MixEntry(Section):
+    dataset: PathOrUrl
+    weight: Annotated[float, Field(gt=0, le=1e9)] = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_bare_path(cls, given: Any) -> Any:
+        return given if isinstance(given, dict) else {"dataset": given}
+
+
 class PipelineSettings(Section):
     seed: Count = 0
     shuffle: bool = True
+    shuffle_window: Annotated[Positive, Field(le=4096)] | None = None
+    mix: Annotated[list[MixEntry], OneOrMore] = Field(default_factory=list)
     shortest_first: bool = False
     batch: BatchSettings = BatchSettings(size=_DEFAULT_BATCH_SIZE)
     patch: PatchSettings | None = None
@@ -160,6 +175,12 @@ class PipelineSettings(Section):
             raise ValueError(f"each thread fills one place in the queue; raise prefetch to at least {self.threads}")
         if self.backend == "numpy" and (self.device or "").startswith("gpu"):
             raise ValueError("`backend: numpy` leaves batches on the host; remove `device`, or choose another backend")
+        if (grouped := self.changed("mix", "shuffle_window")) and (
+            ordered := self.changed("shuffle", "shortest_first")
+        ):
+            raise ValueError(f"`{grouped[0]}` has an order of its own; remove it or `{ordered[0]}`")
+        if len({entry.dataset for entry in self.mix}) < len(self.mix):
+            raise ValueError("`mix` names a dataset twice; keep one entry, with the sum of the weights")
         if self.max_seconds and self.min_seconds > self.max_seconds:
             raise ValueError("min_seconds is above max_seconds, which leaves nothing; correct one")
         for_features = {
@@ -192,9 +213,14 @@ class PipelineSettings(Section):
 
 
 class Config(Section):
-    dataset: LocalPath
+    dataset: PathOrUrl
     preprocess: PreprocessSettings = PreprocessSettings()
     pipeline: PipelineSettings = PipelineSettings()
     environment: EnvironmentSettings = EnvironmentSettings()
     replay: ReplaySettings = ReplaySettings()
     dqn: DQNSettings = DQNSettings()
+    storage: StorageSettings = Field(default_factory=StorageSettings)
+
+    def weights(self) -> dict[Location, float]:
+        """The datasets that pipelines serve, starting with the config's own."""
+        return {self.dataset: 1.0} | {entry.dataset: entry.weight for entry in self.pipeline.mix}

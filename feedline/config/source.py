@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self, cast
 from pydantic import BeforeValidator, Field, model_validator
 
 from feedline.config.code import Call, Code
-from feedline.config.values import LocalPath, Name, Section
+from feedline.config.values import Name, Section, SourcePath
 
 
 class Columns(Section):
@@ -25,11 +25,11 @@ class Columns(Section):
 
 
 class SourceSettings(Call):
-    path: LocalPath | None = None
-    images: LocalPath | None = None
+    path: SourcePath | None = None
+    images: SourcePath | None = None
     examples: Code | None = None
-    labels: LocalPath | None = None
-    landmarks: LocalPath | None = None
+    labels: SourcePath | None = None
+    landmarks: SourcePath | None = None
     landmark_space: Literal["voxel", "ras", "lps"] | None = None
     layout: str | None = None
     name: Name | None = None

@@ -12,12 +12,14 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainSerializer,
+    PlainValidator,
     SerializationInfo,
     model_validator,
 )
 from pydantic_core import PydanticCustomError
 
 from feedline.config.document import Scalar
+from feedline.store.url import Location, Url, location_of
 
 PORTABLE = "portable"
 """The context of a dump that names files without saying where they lie."""
@@ -113,12 +115,20 @@ def _parse_path(value: Any) -> Path:
         raise ValueError("write a path")
     text = os.fspath(value)
     if "://" in text:
-        raise ValueError("URLs are not supported; copy the folder to a local or mounted disk and give its path")
+        raise ValueError("this must be on a local or mounted disk; copy it there and give its path")
     folder = folder_of(value)
     path = folder / os.path.expanduser(text)
     if "\\" in text and not os.path.exists(path):
         path = folder / os.path.expanduser(text.replace("\\", "/"))
     return Path(os.path.realpath(path))
+
+
+def _parse_location(value: Any) -> Location:
+    return location_of(value) if isinstance(value, Url) or "://" in str(value) else _parse_path(value)
+
+
+def _write_location(location: Location) -> str:
+    return location.text if isinstance(location, Url) else str(location)
 
 
 def _refuse_bool(value: Any) -> Any:
@@ -133,6 +143,9 @@ Probability = Annotated[float, BeforeValidator(_parse_probability)]
 Share = Annotated[float, BeforeValidator(parse_share)]
 ByteSize = Annotated[int, BeforeValidator(_parse_bytes)]
 LocalPath = Annotated[Path, BeforeValidator(_parse_path), PlainSerializer(_write_path)]
+PathOrUrl = Annotated[Location, PlainValidator(_parse_location), PlainSerializer(_write_location)]
+# A layout only ever sees a Path here, since a job first mirrors what is behind a URL.
+SourcePath = Annotated[Any, PlainValidator(_parse_location), PlainSerializer(_write_location)]
 Name = Annotated[str, AfterValidator(check_name)]
 OneOrMore = BeforeValidator(_listed)
 Names = Annotated[list[str], OneOrMore, Field(min_length=1)]

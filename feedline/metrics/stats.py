@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from feedline.wording import counted, duration, table
 
 HOST_QUEUE, DEVICE_QUEUE, TRANSFER_STAGE = "host", "device", "transfer"
+CACHE_QUEUE, FETCH_STAGE = "cache", "fetch"
 LOADER_STAGE = "loader"
 USER_STAGE = "user:"
 """Begins the name of a stage that runs the user's own code."""
@@ -16,6 +17,7 @@ WAIT_THAT_MATTERS = 0.05
 _ADVICE = {
     "plan": "The batches are tiny; make them larger.",
     "read": "Use a faster disk, more memory for the page cache, or a smaller `dtype`.",
+    FETCH_STAGE: "Shards arrive late. Set `shuffle_window`, raise `storage.cache_size`, or train nearer the data.",
     "decode": "Audio is decoded in every epoch. Preprocess with `store: logmel`.",
     "features": "Log-mels are computed in every epoch. Preprocess with `store: logmel`.",
     "perturb": "Lower the `probability` of `noise`, or raise `threads`.",

@@ -1,8 +1,8 @@
 """The batch at any step, for any rank, in constant time."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from feedline.errors import ConfigError
 from feedline.plan.buckets import BatchLimit, best_edges
+from feedline.plan.groups import GroupOrder
 from feedline.plan.order import deal, shuffled_step
 
 # Saved states name this, and tests/plan freezes the order that it stands for.
@@ -42,6 +43,7 @@ class Draw(NamedTuple):
     """One rank's part of one step."""
 
     epoch: int
+    """Keys the randomness of augmentation."""
     bucket: int
     rows: NDArray[np.int64]
     """Rows of the dataset; real ones first, then -1 for each filler."""
@@ -62,16 +64,21 @@ class Plan:
         """`rows` are the rows to serve, ascending, and `lengths` theirs. `basis` is the settings behind them."""
         self.order, self.rank, self.limit, self._basis = order, rank, limit, basis or {}
         self.examples, self._most_buckets = len(rows), buckets
-        self._real_cells = int(lengths.sum())
+        self._real_cells: list[int] = []
         edges = best_edges(lengths, buckets, limit)
         _check_world_size(limit, int(edges[-1]), rank.world_size)
 
-        homes = np.searchsorted(edges, lengths)
+        homes = (
+            np.searchsorted(edges, np.arange(edges[-1] + 1)).astype(np.uint8)[lengths]
+            if edges[-1] < len(rows)
+            else np.searchsorted(edges, lengths)
+        )
         self.buckets: list[Bucket] = []
         self._by_length: list[NDArray[np.int64]] = []
         for number, edge in enumerate(edges.tolist()):
             inside = homes == number
             members = rows[inside]
+            self._real_cells.append(int(lengths.sum(where=inside)))
             global_rows, steps = map(int, limit.rows_and_steps(len(members), edge))
             self.buckets.append(Bucket(edge, global_rows, -(-global_rows // rank.world_size), steps, members))
             if order.shortest_first:
@@ -87,10 +94,45 @@ class Plan:
         first_rows = np.concatenate([bucket.members[:: bucket.global_rows] for bucket in self.buckets])
         self._dataset_order = np.argsort(first_rows)
         self.steps = len(self._batches)
+        self.groups: GroupOrder | None = None
+        self.window: int | None = None
+        self._mixed = False
+
+    def group(
+        self,
+        groups: Sequence[NDArray[np.int64]],
+        datasets: NDArray[np.int64],
+        weights: Sequence[float] | None,
+        window: int | None,
+        basis: Mapping[str, Any],
+    ) -> None:
+        """Order by the group of each bucket's members, as `GroupOrder` does. The shapes of batches stay."""
+        members, sizes = [bucket.members for bucket in self.buckets], [bucket.global_rows for bucket in self.buckets]
+        self.groups = order = GroupOrder(members, groups, sizes, datasets, weights, window, self.order.seed)
+        shares = [total / len(own) for total, own in zip(order.totals, members, strict=True)]
+        self._real_cells = [round(cells * share) for cells, share in zip(self._real_cells, shares, strict=True)]
+        self.buckets = [
+            replace(bucket, members=cells.members, steps=-(-total // bucket.global_rows))
+            for bucket, cells, total in zip(self.buckets, order.cells, order.totals, strict=True)
+        ]
+        self.steps, self.examples = sum(bucket.steps for bucket in self.buckets), sum(order.totals)
+        self.window, self._mixed, self._basis = window, weights is not None, {**self._basis, **basis}
+
+    def steps_in_order(self, bucket: int) -> NDArray[np.int64]:
+        """The step of each of a bucket's members, when nothing is shuffled."""
+        steps = np.argsort(self._dataset_order)[self._batches[:, 0] == bucket]
+        return np.repeat(steps, self.buckets[bucket].global_rows)[: len(self.buckets[bucket].members)]
 
     def draw(self, step: int) -> Draw:
         """`step` counts on through all epochs."""
         epoch, batch = divmod(step, self.steps)
+        if self.groups:
+            number, start = self.groups.batch(epoch, batch)
+            bucket = self.buckets[number]
+            stop = min(start + bucket.global_rows, self.groups.totals[number])
+            rows = self.groups.deal(epoch, number, (start + self.rank.number, stop, self.rank.world_size), bucket.rows)
+            # An example may come several times in a mixture's epoch, and should be augmented anew each time.
+            return Draw(step if self._mixed else epoch, number, rows, stop - start)
         by_length = self.order.shortest_first and epoch == 0
         shuffle = self.order.shuffle and not by_length
         if shuffle:
@@ -126,7 +168,8 @@ class Plan:
         return {
             "examples": self.examples,
             "steps": self.steps,
-            "padding": 1 - self._real_cells / cells,
+            "padding": 1 - sum(self._real_cells) / cells,
+            **({"mix": self.groups.served.tolist()} if self.groups and self._mixed else {}),
             "buckets": [
                 {"length": bucket.edge, "rows": bucket.rows, "examples": len(bucket.members), "steps": bucket.steps}
                 for bucket in self.buckets

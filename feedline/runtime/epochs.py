@@ -1,15 +1,20 @@
 """The stream of a plan: epoch after epoch, with a position."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from feedline.errors import ConfigError
 from feedline.feed import Allocate, ArraySpec, Assemble, Batch, EnterStage, Feed, GraphSource, Work, common_specs
 from feedline.metrics.recorder import Origin
+from feedline.metrics.stats import CACHE_QUEUE, FETCH_STAGE
 from feedline.plan.plan import Plan
 from feedline.runtime.carrier import Carrier, Tensors
+from feedline.runtime.fetch_ahead import SHARDS_AHEAD, FetchAhead
 from feedline.runtime.lane import Depths, Supply
+from feedline.runtime.read_ahead import ReadAhead
 from feedline.runtime.stream import Stream
 
 
@@ -24,13 +29,18 @@ class EpochStream(Stream):
         self._feed, self.steps, self.resumable = feed, feed.plan.steps, resumable
         self.read_ahead = False
         """A backend has taken batches that `position` does not count."""
+        self._ahead: ReadAhead | FetchAhead = ReadAhead(feed)
+        if feed.store.any_remote:
+            self._ahead = FetchAhead(feed, self.meters, depths.host, repeats=resumable)
+            self.earlier_queues = {CACHE_QUEUE: SHARDS_AHEAD}
+            weakref.finalize(self, self._ahead.stop)
         self.lane(None)
 
     def supply(self, work: Work) -> Supply:
         feed, plan = self._feed, self._feed.plan
         deferred = feed.defer(work) if work else None
         specs, assemble, finish = deferred or (feed.specs, feed.assemble, None)
-        make = functools.partial(_make_batch, plan, assemble)
+        make = functools.partial(_make_batch, feed, self._ahead, assemble)
         return Supply(make, _with_common(specs, plan), finish, functools.partial(_compile, feed, assemble))
 
     def loop(self, carrier: Carrier | None = None) -> Iterator[Tensors]:
@@ -72,7 +82,14 @@ class EpochStream(Stream):
         return go_back
 
     def graph_source(self) -> GraphSource:
+        if self._feed.plan.groups:
+            raise ConfigError("in_graph=True has an order of its own. Remove `mix` and `shuffle_window`, or in_graph.")
         return self._feed.graph_source()
+
+    def close(self) -> None:
+        if isinstance(self._ahead, FetchAhead):
+            self._ahead.stop()
+        super().close()
 
 
 def _with_common(specs: list[dict[str, ArraySpec]], plan: Plan) -> list[dict[str, ArraySpec]]:
@@ -85,15 +102,27 @@ def _examples_at(feed: Feed, step: int) -> list[dict[str, str]]:
 
 
 def _compile(feed: Feed, assemble: Assemble, allocate: Allocate) -> None:
-    draw = feed.plan.draw(feed.plan.steps)  # The second epoch, since the first may be sorted, not shuffled.
+    draw = feed.plan.draw(
+        0 if feed.plan.groups else feed.plan.steps
+    )  # The second epoch, since the first may be sorted, not shuffled.
     assemble(draw._replace(rows=np.full_like(draw.rows, -1)), allocate, lambda stage: None)
     feed.compile()
 
 
-def _make_batch(plan: Plan, assemble: Assemble, step: int, allocate: Allocate, enter: EnterStage) -> Batch:
+def _make_batch(
+    feed: Feed, ahead: ReadAhead | FetchAhead, assemble: Assemble, step: int, allocate: Allocate, enter: EnterStage
+) -> Batch:
     enter("plan")
-    draw = plan.draw(step)
-    batch = assemble(draw, allocate, enter)
+    draw = feed.plan.draw(step)
+    if isinstance(ahead, FetchAhead):
+        ahead.reach(step)
+        enter(FETCH_STAGE)
+        with feed.store.holding(feed.rows_in(draw)):
+            batch = assemble(draw, allocate, enter)
+    else:
+        blocks = ahead.before(step, enter)
+        batch = assemble(draw, allocate, enter)
+        ahead.after(step, blocks)
     batch.setdefault("index", draw.rows)
     batch["weight"] = (draw.rows >= 0).astype(np.float32)
     batch["global_weight"] = np.array(draw.global_count, np.float32)

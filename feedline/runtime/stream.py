@@ -33,6 +33,8 @@ class Stream(ABC):
         self.reached = 0
         """The step after the one last taken."""
         self.meters = Meters({HOST_QUEUE: depths.host})
+        self.earlier_queues: dict[str, int] = {}
+        """The capacities of those that come before every lane."""
         self._lanes: dict[Hashable, Lane] = {}
         self._current: tuple[Lane | None, bool] = (None, False)
         self._closed = False
@@ -94,7 +96,9 @@ class Stream(ABC):
             previous, self._current = self._current[0], (lane, hidden)
             if previous and previous is not lane:
                 previous.rest()
-            self.meters.set_queues(lane.capacities, {DEVICE_QUEUE: self.depths.device} if hidden else {})
+            self.meters.set_queues(
+                self.earlier_queues | lane.capacities, {DEVICE_QUEUE: self.depths.device} if hidden else {}
+            )
         batch = lane.take(step)
         self.reached = step + 1
         return batch

@@ -12,6 +12,7 @@ from feedline.config.code import RunTimeTransform
 from feedline.config.splits import TRAIN
 from feedline.feed import Allocate, ArraySpec, Batch, EnterStage, Feed, HostFeed, common_specs
 from feedline.plan.plan import Draw
+from feedline.store.index import Places
 from feedline.user_code import Function, TransformError, Values, functions_of
 
 _ROWS_TRIED = 2
@@ -48,13 +49,17 @@ class _Transformed(HostFeed):
     def rows_in(self, draw: Draw) -> NDArray[np.int64]:
         return self._inner.rows_in(draw)
 
+    def spans(self, draw: Draw) -> Places:
+        return self._inner.spans(draw)
+
     def _trial(self, bucket: int, most_rows: int) -> tuple[Draw, Batch]:
         """The same on every rank, as far as its rows go."""
         members, rows = self.plan.buckets[bucket].members, np.full(self.plan.buckets[bucket].rows, -1)
         count = min(len(members), len(rows), most_rows)
         rows[:count] = members[:count]
         draw = Draw(0, bucket, rows, count)
-        return draw, self._inner.assemble(draw, lambda spec: np.empty(*spec), lambda stage: None)
+        with self.store.holding(self.rows_in(draw)):
+            return draw, self._inner.assemble(draw, lambda spec: np.empty(*spec), lambda stage: None)
 
     def _call(self, values: Values, subject: str, epoch: int, items: list[int]) -> Values:
         # Other splits are the same in every loop.

@@ -14,6 +14,7 @@ from feedline.plan.plan import Draw, Order, Plan, Rank
 from feedline.series import kernels
 from feedline.series.scaler import Scaler
 from feedline.series.stored import scaler_for
+from feedline.store.index import Places
 from feedline.store.reader import Store
 
 _FLOAT32 = np.dtype(np.float32)
@@ -60,6 +61,7 @@ class SeriesFeed(HostFeed):
             "steps": facts["steps"],
             "padding": facts["padding"],
             **shapes,
+            **{key: facts[key] for key in facts.keys() & {"mix"}},
         } | self._left_out
 
     def assemble(self, draw: Draw, allocate: Allocate, enter: EnterStage) -> Batch:
@@ -69,13 +71,22 @@ class SeriesFeed(HostFeed):
             allocate(spec) if self._pooled[key] else np.empty(*spec) for key, spec in self._arrays.items()
         )
         flat = (inputs.reshape(len(inputs), -1), targets.reshape(len(inputs), len(self._picks[1].places)))
-        self.store.check_read(
-            kernels.cut_windows(self.store.files, self._places, located, self._shape, self._picks, flat)
-        )
+        with self.store.holding(located[2]):
+            failed = kernels.cut_windows(self.store.files, self._places, located, self._shape, self._picks, flat)
+        self.store.check_read(failed)
         return dict(zip(self._keys, (inputs, targets), strict=False), start=located[1], index=located[0])
 
     def rows_in(self, draw: Draw) -> kernels.Rows:
         return kernels.locate(self._runs, self._stride, draw.rows)[0]
+
+    def spans(self, draw: Draw) -> Places:
+        rows, starts, _ = kernels.locate(self._runs, self._stride, draw.rows[draw.rows >= 0])
+        row_bytes, (shard, offset, _) = 8 * self._shape[1], self.store.index.spans(["values"], rows)
+        return Places(
+            shard,
+            offset + row_bytes * np.maximum(starts, 0, dtype=np.int64),
+            np.full_like(shard, row_bytes * self._shape[0]),
+        )
 
 
 def _runs_of(store: Store, split: str, window: WindowSettings) -> tuple[kernels.Rows, int, dict[str, int]]:
@@ -90,7 +101,7 @@ def _runs_of(store: Store, split: str, window: WindowSettings) -> tuple[kernels.
         # Targets always stay inside their split.
         reach = window.first_target if window.horizon else window.span - 1
         starts = np.where(starts == 0, -np.minimum(index.numbers("history")[rows], reach), starts)
-        before[starts < 0] = [index.find(index.value("follows", row)) for row in rows[starts < 0].tolist()]
+        before[starts < 0] = [index.find(index.value("follows", row), row) for row in rows[starts < 0].tolist()]
     counts = np.maximum((stops - starts - window.span) // window.stride + 1, 0)
     if not counts.any():
         raise ConfigError(

@@ -31,7 +31,7 @@ class Pick(NamedTuple):
 
 @kernel()
 def locate(runs: Rows, stride: int, numbers: Rows) -> tuple[Rows, NDArray[np.int32], Rows]:
-    """Each window's example, its start there, and the example before. -1 stands for a filler."""
+    """Each window's example, its start there, and the example that it leads in from. -1 stands for none."""
     rows, before = np.full(len(numbers), -1), np.full(len(numbers), -1)
     starts = np.zeros(len(numbers), np.int32)
     for slot, number in enumerate(numbers):
@@ -40,8 +40,8 @@ def locate(runs: Rows, stride: int, numbers: Rows) -> tuple[Rows, NDArray[np.int
             while run < last:
                 middle = (run + last + 1) // 2
                 run, last = (middle, last) if runs[FIRST, middle] <= number else (run, middle - 1)
-            rows[slot], before[slot] = runs[EXAMPLE, run], runs[BEFORE, run]
             starts[slot] = runs[START, run] + (number - runs[FIRST, run]) * stride
+            rows[slot], before[slot] = runs[EXAMPLE, run], runs[BEFORE, run] if starts[slot] < 0 else -1
     return rows, starts, before
 
 

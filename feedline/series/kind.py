@@ -7,6 +7,7 @@ from feedline.feed import Batch
 from feedline.plan.plan import Rank
 from feedline.series.feed import SeriesFeed
 from feedline.store.reader import Store
+from feedline.wording import column_name
 
 if TYPE_CHECKING:
     from feedline.preview import Strip
@@ -26,6 +27,10 @@ def describe(store: Store) -> dict[str, Any]:
     rows, fitted = store.index.numbers("rows"), store.manifest.fitted
     by_split = {split: int(rows[store.rows_of(split)].sum()) for split in store.manifest.splits}
     return {"columns": fitted["columns"], "ordered_by": fitted["clock"], "rows": by_split}
+
+
+def prepare_mixture(store: Store) -> None:
+    store.require_alike("columns", lambda manifest: list(map(column_name, manifest.fitted["columns"])))
 
 
 def open_feed(store: Store, settings: PipelineSettings, split: str, rank: Rank) -> SeriesFeed:

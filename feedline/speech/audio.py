@@ -1,7 +1,6 @@
 """Brings sound to one channel at one rate."""
 
 import io
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ Samples = NDArray[np.float32]
 _MAX_CHANNELS = 64
 
 
-def decode_stored_flac(data: NDArray[np.uint8], samples: int, shard: Path) -> NDArray[np.int16]:
+def decode_stored_flac(data: NDArray[np.uint8], samples: int, shard: object) -> NDArray[np.int16]:
     try:
         with ForwardOnly(io.BytesIO(data.data)) as sound:
             pcm = sound.read(samples, dtype="int16")

@@ -10,7 +10,7 @@ from feedline.compiled.floats import for_kernel
 from feedline.config.schema import PipelineSettings
 from feedline.config.splits import TRAIN
 from feedline.errors import ConfigError
-from feedline.feed import Allocate, ArraySpec, Batch, Deferred, EnterStage, GraphSource, Work
+from feedline.feed import Allocate, ArraySpec, Batch, Deferred, EnterStage, GraphSource, HostFeed, Work
 from feedline.plan.plan import Draw, Rank
 from feedline.speech import kernels
 from feedline.speech.context import Context, normalize_each
@@ -25,7 +25,7 @@ _INT32 = np.dtype(np.int32)
 _NOTHING = np.empty(0, np.float32)
 
 
-class SpeechFeed:
+class SpeechFeed(HostFeed):
     def __init__(self, speech: StoredSpeech, settings: PipelineSettings, split: str, rank: Rank) -> None:
         self.speech, self.store = speech, speech.store
         settings.refuse_other_kinds("speech", self.store.folder)
@@ -124,9 +124,6 @@ class SpeechFeed:
         if len(kept.get("buffer", ())) < bucket.rows * bucket.edge:
             kept["buffer"] = np.empty((bucket.rows * bucket.edge, width), np.float32)
         return np.reshape(kept["buffer"][: bucket.rows * bucket.edge], (bucket.rows, bucket.edge, width))
-
-    def rows_in(self, draw: Draw) -> NDArray[np.int64]:
-        return draw.rows
 
     def defer(self, work: Work) -> Deferred | None:
         return defer_speech(self, work)

@@ -31,9 +31,8 @@ class SpeechGraph:
         self.item_bytes = int(feed.places.size.mean())
         self.filler = {feed.length_key: 1}
         if feed.tokens:
-            # Shards hold only text. The tokens travel inside the graph, so in the smallest type that holds them.
-            small = feed.tokens.values.astype(np.min_scalar_type(len(feed.speech.vocabulary())))
-            self._tokens, self._bounds = tf.constant(small), tf.constant(feed.tokens.bounds)
+            # Shards hold only text, so the tokens travel inside the graph.
+            self._tokens, self._bounds = tf.constant(feed.tokens.values), tf.constant(feed.tokens.bounds)
 
     def items(self, record: Any, row: Any) -> Any:
         return tf.data.Dataset.from_tensors(record)

@@ -5,10 +5,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from feedline.config.schema import PipelineSettings
+from feedline.config.speech import FeatureSettings
+from feedline.errors import warn
 from feedline.feed import Batch
 from feedline.plan.plan import Rank
+from feedline.speech.features import feature_keys
 from feedline.speech.feed import SpeechFeed
 from feedline.speech.stored import StoredSpeech
+from feedline.speech.token_columns import token_columns
+from feedline.store.joined import JoinedIndex
 from feedline.store.reader import Store
 
 if TYPE_CHECKING:
@@ -43,6 +48,23 @@ def describe(store: Store) -> dict[str, Any]:
         characters = store.manifest.fitted["vocabulary"].get("characters")
         facts |= {"characters": "".join(characters)} if characters else {"tokens": len(speech.vocabulary())}
     return facts
+
+
+def prepare_mixture(store: Store) -> None:
+    store.require_alike(
+        "features", lambda manifest: FeatureSettings(**feature_keys(manifest.settings["speech"])).model_dump()
+    )
+    store.require_alike("having text", lambda manifest: "vocabulary" in manifest.fitted)
+    assert isinstance(store.index, JoinedIndex)
+    for folder, manifest, index in zip(store.folders, store.manifests, store.index.parts, strict=True):
+        if manifest.fitted.get("vocabulary") != store.manifest.fitted.get("vocabulary"):
+            columns, unknown = token_columns(index.texts("text"), StoredSpeech(store).vocabulary())
+            index.replace(columns)
+            if unknown:
+                warn(
+                    f"{folder} has {unknown.total():,} characters outside the vocabulary of {store.folder}, such as "
+                    f"{unknown.most_common(1)[0][0]!r}. Give that one a `vocabulary` that covers both."
+                )
 
 
 def open_feed(store: Store, settings: PipelineSettings, split: str, rank: Rank) -> SpeechFeed:

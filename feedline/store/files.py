@@ -32,18 +32,19 @@ class ShardFiles(NamedTuple):
 
 
 class OpenShards:
-    def __init__(self, folder: Path, shards: list[Shard]) -> None:
-        paths = [os.fsencode(folder / shard.name) for shard in shards]
+    def __init__(self, places: list[Path], shards: list[Shard], *, cached: bool) -> None:
+        """`cached` files come and go, so none is kept open."""
+        paths = list(map(os.fsencode, places))
         sizes = np.array([shard.bytes for shard in shards], np.int64)
         descriptors = np.full(len(shards), -1, np.int32)
         weakref.finalize(self, _close_all, descriptors).atexit = False
         self._mappings: list[NDArray[np.uint8]] = []
         # Whatever fails here is tried again at the first read, which reports it.
         with contextlib.suppress(OSError, ValueError):
-            for number, path in enumerate(paths[:MAX_OPEN_SHARDS]):
+            for number, path in enumerate([] if cached else paths[:MAX_OPEN_SHARDS]):
                 descriptors[number] = os.open(path, os.O_RDONLY)
             kept = descriptors[:MAX_OPEN_SHARDS].tolist()
-            if _worth_mapping(kept, int(sizes.sum())):
+            if not cached and _worth_mapping(kept, int(sizes.sum())):
                 for descriptor, shard in zip(kept, shards, strict=False):
                     mapping = mmap.mmap(descriptor, shard.bytes, access=mmap.ACCESS_READ)
                     self._mappings.append(np.frombuffer(mapping, np.uint8))

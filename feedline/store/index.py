@@ -1,6 +1,7 @@
 """The index: a row an example, sorted by id, with its labels and the place of each of its arrays."""
 
 import bisect
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,6 +62,21 @@ class Index:
     def places(self, array: str) -> Places:
         return Places(self.numbers("shard"), self.numbers(f"{array}_offset"), self.numbers(f"{array}_bytes"))
 
-    def find(self, example_id: str) -> int | None:
+    def spans(self, arrays: Iterable[str], rows: NDArray[np.int64]) -> Places:
+        """Where these arrays of these rows lie. Filler rows are left out."""
+        real = rows[rows >= 0]
+        return Places(
+            *(np.concatenate([column[real] for column in same]) for same in zip(*map(self.places, arrays), strict=True))
+        )
+
+    def replace(self, columns: dict[str, Any]) -> None:
+        """In memory only."""
+        self._columns |= columns
+
+    def texts(self, column: str) -> Any:
+        return self._columns[column]
+
+    def find(self, example_id: str, beside: int | None = None) -> int | None:
+        """Where datasets are joined, `beside` is a row of the one to look in."""
         row = bisect.bisect_left(range(len(self)), example_id, key=lambda row: self.value("id", row))
         return row if row < len(self) and self.value("id", row) == example_id else None

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from feedline.errors import ConfigError, DataError, SetupError
 from feedline.store.atomic import sha256_of
+from feedline.store.url import Location, Url
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -21,17 +22,22 @@ class StoredFile(BaseModel):
     # A bare name: a manifest cannot point outside its folder.
     name: Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
     bytes: int
-    sha256: str
+    sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
-    def fault(self, folder: Path, *, checksum: bool = False) -> str | None:
+    def fault(self, folder: Location, *, checksum: bool = False) -> str | None:
         """What is wrong with this file in `folder`, if anything."""
         path = folder / self.name
         try:
-            size = path.stat().st_size
+            if isinstance(path, Path):
+                size = path.stat().st_size
+            elif entry := path.entry():
+                size = entry.size
+            else:
+                return "is missing"
             if size != self.bytes:
                 change = "is truncated" if size < self.bytes else "has grown"
                 return f"{change}: it has {size:,} bytes where {self.bytes:,} were written"
-            if checksum and sha256_of(path) != self.sha256:
+            if checksum and (sha256_of(path) if isinstance(path, Path) else path.sha256(size)) != self.sha256:
                 return "is damaged: its checksum does not match"
         except FileNotFoundError:
             return "is missing"
@@ -80,7 +86,7 @@ class NewerFormat(DataError):
     """Stored by a later release. Nothing may rebuild over it."""
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Location) -> Manifest:
     path = folder / MANIFEST
     try:
         content = json.loads(path.read_bytes())
@@ -92,12 +98,14 @@ def read_manifest(folder: Path) -> Manifest:
             )
         return Manifest.model_validate(content)
     except (FileNotFoundError, NotADirectoryError):
-        cause = f"it has no {MANIFEST}" if folder.exists() else "it does not exist"
+        cause = f"it has no {MANIFEST}" if isinstance(folder, Url) or folder.exists() else "it does not exist"
         raise ConfigError(
             f"{folder} is not a dataset: {cause}. "
             "Check the path, or build the dataset with `feedline preprocess` or builder.prepare()."
         ) from None
     except OSError as error:
         raise SetupError(f"{path} cannot be read ({error.strerror}). Check its permissions.") from None
+    except ConfigError:
+        raise
     except (ValidationError, ValueError, KeyError, TypeError):
         raise DataError(f"{path} is damaged, or is not a feedline manifest. {RESTORE_ADVICE}") from None

@@ -83,10 +83,22 @@ def _end_lease(descriptor: int) -> None:
 
 
 @kernel()
+def descriptor_of(files: ShardFiles, shard: int) -> int:
+    """Negative if the shard cannot be opened."""
+    kept: int = files.descriptors[shard]
+    return kept if kept >= 0 else _open(files.paths[shard].ctypes.data, _READ_FLAGS)
+
+
+@kernel()
+def close_unless_kept(files: ShardFiles, shard: int, descriptor: int) -> None:
+    if files.descriptors[shard] < 0 <= descriptor:
+        _close(descriptor)
+
+
+@kernel()
 def read_into(target: NDArray[Any], files: ShardFiles, shard: int, offset: int) -> bool:
     """Fill the contiguous array `target` from a shard. False if the shard ends early or cannot be read."""
-    kept = files.descriptors[shard]
-    descriptor = kept if kept >= 0 else _open(files.paths[shard].ctypes.data, _READ_FLAGS)
+    descriptor = descriptor_of(files, shard)
     done, failures = 0, 0
     while descriptor >= 0 and done < target.nbytes and failures < _ATTEMPTS:
         count = _pread(descriptor, target.ctypes.data + np.uintp(done), target.nbytes - done, offset + done)
@@ -94,6 +106,5 @@ def read_into(target: NDArray[Any], files: ShardFiles, shard: int, offset: int) 
             done += count
         else:
             failures += 1
-    if kept < 0 and descriptor >= 0:
-        _close(descriptor)
+    close_unless_kept(files, shard, descriptor)
     return done == target.nbytes

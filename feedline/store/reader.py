@@ -1,30 +1,97 @@
 """An open dataset, as the kinds of data see it."""
 
+import contextlib
 import os
+import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.config.storage import StorageSettings
 from feedline.errors import ConfigError, DataError
+from feedline.store.cache import Cache, Remote
 from feedline.store.example import BYTES
 from feedline.store.files import OpenShards
 from feedline.store.index import Index, read_table
-from feedline.store.manifest import RESTORE_ADVICE, read_manifest
+from feedline.store.joined import JoinedIndex, joined_manifest
+from feedline.store.manifest import RESTORE_ADVICE, Manifest, read_manifest
+from feedline.store.url import Location, Url
 from feedline.wording import nearest
+
+# Reading a larger index whole would hold up every rank for seconds, so that is left to `feedline verify`.
+_LARGEST_INDEX_CHECKED = 256_000_000
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
-        self.folder = Path(os.path.abspath(folder))
-        self.manifest = read_manifest(self.folder)
-        self.manifest.index.check(self.folder, checksum=True)
-        self.index = Index(read_table(self.folder / self.manifest.index.name))
-        for shard in self.manifest.shards:
-            shard.check(self.folder)
-        self._shards = OpenShards(self.folder, self.manifest.shards)
+    """One dataset, or several that are mixed. Kernels may read `files` only while `holding` the rows."""
+
+    def __init__(self, *folders: Location, storage: StorageSettings | None = None) -> None:
+        self.folders = [each if isinstance(each, Url) else Path(os.path.abspath(each)) for each in folders]
+        self.folder, self.storage = self.folders[0], storage or StorageSettings()
+        self.cache = Cache(self.storage)
+        self.manifests = list(map(read_manifest, self.folders))
+        self.require_alike("kind of data", lambda manifest: manifest.kind)
+        self.require_alike("stored arrays", lambda manifest: manifest.arrays)
+        indexes = list(map(self._open_index, self.folders, self.manifests))
+        self.manifest = joined_manifest(self.manifests)
+        self.index = JoinedIndex(indexes, self.manifests) if len(indexes) > 1 else indexes[0]
+
+        self.dataset_of_shard = np.repeat(np.arange(len(folders)), [len(each.shards) for each in self.manifests])
+        self._homes = [self.folders[number] for number in self.dataset_of_shard]
+        self.is_remote = np.array([isinstance(home, Url) for home in self._homes])
+        self.any_remote = bool(self.is_remote.any())
+        self.local_paths = [
+            self.cache.path_of(shard) if isinstance(home, Url) else home / shard.name
+            for home, shard in zip(self._homes, self.manifest.shards, strict=True)
+        ]
+        self._shards = OpenShards(self.local_paths, self.manifest.shards, cached=self.any_remote)
         self.files = self._shards.files
+
+    def _open_index(self, folder: Location, manifest: Manifest) -> Index:
+        if isinstance(folder, Url):
+            with self.cache.holding([(folder, manifest.index)]):
+                return Index(read_table(self.cache.path_of(manifest.index)))
+        manifest.index.check(folder, checksum=manifest.index.bytes <= _LARGEST_INDEX_CHECKED)
+        for shard in manifest.shards:
+            shard.check(folder)
+        return Index(read_table(folder / manifest.index.name))
+
+    def require_alike(self, what: str, value_of: Callable[[Manifest], Any]) -> None:
+        first, *others = map(value_of, self.manifests)
+        for folder, value in zip(self.folders[1:], others, strict=True):
+            if value != first:
+                keys = (
+                    [key for key in first | value if first.get(key) != value.get(key)]
+                    if isinstance(first, dict)
+                    else None
+                )
+                own, theirs = ({key: each.get(key) for key in keys} if keys else each for each in (first, value))
+                raise ConfigError(
+                    f"`pipeline.mix`: {folder} and {self.folder} differ in their {what}, {theirs} against {own}. "
+                    "Preprocess them alike."
+                )
+
+    def remote(self, shard: int) -> Remote:
+        home = self._homes[shard]
+        assert isinstance(home, Url)
+        return home, self.manifest.shards[shard]
+
+    def holding(self, rows: NDArray[np.int64]) -> contextlib.AbstractContextManager[None]:
+        """Meanwhile, the shards of these rows are on this machine."""
+        if not self.any_remote:
+            return contextlib.nullcontext()
+        shards = set(self.index.numbers("shard")[rows[rows >= 0]].tolist())
+        return self.cache.holding([self.remote(shard) for shard in shards if self.is_remote[shard]])
+
+    def hold_for_good(self, rows: NDArray[np.int64] | None = None) -> None:
+        """For readers that follow no plan: these rows, or all, stay on this machine while the store lives."""
+        if self.any_remote:
+            held = contextlib.ExitStack()
+            held.enter_context(self.holding(np.arange(len(self.index)) if rows is None else rows))
+            weakref.finalize(self, held.close)
 
     def require_kind(self, kind: str) -> None:
         if self.manifest.kind != kind:
@@ -51,9 +118,13 @@ class Store:
         result = np.empty(shape if part is None else [len(part), *shape[1:]], np.uint8 if dtype == BYTES else dtype)
         shard, offset = self.index.value("shard", row), self.index.value(f"{array}_offset", row)
         offset += part.start * result.strides[0] if part else 0
+        with self.holding(np.array([row])):
+            self._read_into(result.reshape(-1).view(np.uint8).data, shard, offset)
+        return result
+
+    def _read_into(self, unread: memoryview, shard: int, offset: int) -> None:
         kept = int(self.files.descriptors[shard])
         descriptor = kept if kept >= 0 else self._open(shard)
-        unread = result.reshape(-1).view(np.uint8).data
         try:
             while len(unread) and (count := os.preadv(descriptor, [unread], offset)):
                 unread, offset = unread[count:], offset + count
@@ -64,10 +135,10 @@ class Store:
                 os.close(descriptor)
         if len(unread):
             raise self.read_error(shard)
-        return result
 
-    def shard_path(self, row: int) -> Path:
-        return self.folder / self.manifest.shards[int(self.index.value("shard", row))].name
+    def shard_path(self, row: int) -> Location:
+        shard = int(self.index.value("shard", row))
+        return self._homes[shard] / self.manifest.shards[shard].name
 
     def check_read(self, outcome: int) -> None:
         """Raise unless a kernel returned ALL_READ."""
@@ -75,12 +146,12 @@ class Store:
             raise self.read_error(outcome)
 
     def read_error(self, shard: int) -> DataError:
-        entry = self.manifest.shards[shard]
-        fault = entry.fault(self.folder) or "could not be read in full; check its permissions and the disk"
-        return DataError(f"{self.folder / entry.name} {fault}. {RESTORE_ADVICE}")
+        entry, home = self.manifest.shards[shard], self._homes[shard]
+        fault = entry.fault(home) or "could not be read in full; check its permissions and the disk"
+        return DataError(f"{home / entry.name} {fault}. {RESTORE_ADVICE}")
 
     def _open(self, shard: int) -> int:
         try:
-            return os.open(self.folder / self.manifest.shards[shard].name, os.O_RDONLY)
+            return os.open(self.local_paths[shard], os.O_RDONLY)
         except OSError as error:
             raise self.read_error(shard) from error

@@ -13,6 +13,7 @@ from feedline.feed import Allocate, ArraySpec, Batch, Deferred, EnterStage, Grap
 from feedline.plan.buckets import BatchLimit
 from feedline.plan.order import AUGMENT, uniforms
 from feedline.plan.plan import Draw, Order, Plan, Rank
+from feedline.store.index import Places
 from feedline.volume import augment, deferred
 from feedline.volume.patches import Conversion, Tone, cut_images, cut_labels
 from feedline.volume.sampling import Grid, Random, Sampler
@@ -80,7 +81,12 @@ class VolumeFeed:
     def describe(self) -> dict[str, Any]:
         facts = self.plan.describe()
         image = list(self.specs[0]["image"].shape)
-        return {"patches": facts["examples"], "steps": facts["steps"], "padding": facts["padding"], "image": image}
+        return {key: facts[key] for key in facts.keys() & {"mix"}} | {
+            "patches": facts["examples"],
+            "steps": facts["steps"],
+            "padding": facts["padding"],
+            "image": image,
+        }
 
     def compile(self) -> None:
         """Filler rows reach every kernel."""
@@ -89,7 +95,17 @@ class VolumeFeed:
         return self._assemble(self.specs[0], self._conversion, draw, allocate, enter)
 
     def rows_in(self, draw: Draw) -> Rows:
-        return self._sampler.locate(draw.rows, draw.epoch)[0]
+        return self._sampler.rows_of(draw.rows)
+
+    def spans(self, draw: Draw) -> Places:
+        """The planes that each patch lies in."""
+        rows, corners = self._sampler.locate(draw.rows, draw.epoch)
+        arrays = [key for key in ("image", "label") if key in self.specs[0]]
+        shard, offset, size = self.store.index.spans(arrays, rows)
+        first, planes = (np.tile(values[rows >= 0, 0], len(arrays)) for values in (corners, self._volumes.shapes[rows]))
+        return Places(
+            shard, offset + size // planes * first, size // planes * np.minimum(self._size[0], planes - first)
+        )
 
     def defer(self, work: Work) -> Deferred | None:
         image, stored = self.specs[0]["image"], self._volumes.dtype

@@ -36,6 +36,10 @@ def describe(store: Store) -> dict[str, Any]:
     }
 
 
+def prepare_mixture(store: Store) -> None:
+    """Volumes of one dtype need nothing."""
+
+
 def open_feed(store: Store, settings: PipelineSettings, split: str, rank: Rank) -> VolumeFeed:
     return VolumeFeed(StoredVolumes(store), settings, split, rank)
 

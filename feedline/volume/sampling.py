@@ -16,8 +16,11 @@ class Sampler(Protocol):
     rows: Rows
     """The volumes that they come from, in order."""
 
+    def rows_of(self, numbers: Rows) -> Rows:
+        """The dataset row of each patch. The number -1 gives the row -1."""
+
     def locate(self, numbers: Rows, epoch: int) -> tuple[Rows, Rows]:
-        """The dataset row and the corner of each patch. The number -1 gives the row -1."""
+        """The same, and the corners, for which it may read the shards."""
 
 
 class Grid:
@@ -30,12 +33,15 @@ class Grid:
         self._bounds = np.concatenate([[0], np.cumsum(self._counts.prod(axis=1))])
         self.count = int(self._bounds[-1])
 
+    def rows_of(self, numbers: Rows) -> Rows:
+        return np.where(numbers >= 0, self.rows[np.searchsorted(self._bounds, numbers, side="right") - 1], -1)
+
     def locate(self, numbers: Rows, epoch: int) -> tuple[Rows, Rows]:
-        real, numbers = numbers >= 0, np.maximum(numbers, 0)
+        rows, numbers = self.rows_of(numbers), np.maximum(numbers, 0)
         member = np.searchsorted(self._bounds, numbers, side="right") - 1
         counts, within = self._counts[member], numbers - self._bounds[member]
         cell = np.stack([within // (counts[:, 1] * counts[:, 2]), within // counts[:, 2], within], axis=1) % counts
-        return np.where(real, self.rows[member], -1), cell * self._slack[member] // np.maximum(counts - 1, 1)
+        return rows, cell * self._slack[member] // np.maximum(counts - 1, 1)
 
 
 class Random:
@@ -45,9 +51,11 @@ class Random:
         self._foreground = volumes.store.index.places("foreground")
         self.count = len(rows) * settings.per_volume
 
+    def rows_of(self, numbers: Rows) -> Rows:
+        return np.where(numbers >= 0, self.rows[numbers // self.settings.per_volume], -1)
+
     def locate(self, numbers: Rows, epoch: int) -> tuple[Rows, Rows]:
-        store, real = self._volumes.store, numbers >= 0
-        rows = np.where(real, self.rows[numbers // self.settings.per_volume], -1)
+        store, real, rows = self._volumes.store, numbers >= 0, self.rows_of(numbers)
         draws = uniforms((self._seed, epoch, PATCH, 0), numbers, 5)
         slack = np.maximum(self._volumes.shapes[rows, :3] - self._size, 0)
         corners = (draws[:, :3] * (slack + 1)).astype(np.int64)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.config.schema import PreprocessSettings
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile, ConfigError
 from feedline.feed import EnterStage, common_specs
@@ -21,6 +22,10 @@ _DERIVED = re.compile(r"(.*)_(offset|bytes|shape|padding|lengths)")
 
 class ArraysRecipe(Recipe):
     kind = "arrays"
+
+    def __init__(self, settings: PreprocessSettings) -> None:
+        super().__init__(settings)
+        self.needs_workers = bool(self.transforms)
 
     def discover(self, source: SourceSettings, enter: EnterStage) -> Discovery:
         raise ConfigError(
@@ -53,4 +58,7 @@ class ArraysRecipe(Recipe):
 
     def fit(self, index: Any, is_train: NDArray[np.bool_], totals: Totals, earlier: dict[str, Any]) -> Fit:
         texts = [field.name for field in index.schema if "string" in str(field.type) and field.name != "id"]
-        return Fit({}, {"texts": texts}, {})
+        axes = {
+            name: len(index[name][0]) for name in index.column_names if name.endswith("_shape") and name not in texts
+        }
+        return Fit({}, {"texts": texts, "axes": axes}, {})

@@ -39,6 +39,7 @@ from feedline.wording import column_name
 
 class SeriesRecipe(Recipe):
     kind = "series"
+    needs_workers = False
 
     def __init__(self, settings: PreprocessSettings) -> None:
         super().__init__(settings)

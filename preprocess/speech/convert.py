@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from feedline.compiled import kernel
 from feedline.compiled.floats import PCM_SCALE, for_kernel, store
 from feedline.config.speech import SpeechSettings
-from feedline.errors import BadFile
+from feedline.errors import BadFile, SetupError
 from feedline.preprocess.recipe import LOSS, Converted, Source, check_encodable
 from feedline.preprocess.speech.files import tidy
 from feedline.preprocess.speech.sound import from_samples, sound_of
@@ -87,7 +87,10 @@ def _quantise(samples: Samples, notes: list[str]) -> NDArray[np.int16]:
 def _encode_flac(pcm: NDArray[np.int16], rate: int) -> bytes:
     # A real file, because writing to memory goes through Python callbacks, which swallow Ctrl-C.
     with tempfile.NamedTemporaryFile(suffix=".flac") as file:
-        soundfile.write(file.name, pcm, rate, subtype="PCM_16")
+        try:
+            soundfile.write(file.name, pcm, rate, subtype="PCM_16")
+        except soundfile.LibsndfileError as error:
+            raise SetupError(f"cannot write {file.name} ({error}). Free some space there, or set TMPDIR.") from None
         return file.read()
 
 

@@ -1,6 +1,5 @@
 """Fits the vocabulary and the feature statistics, and tokenises the text."""
 
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +11,7 @@ from feedline.config.speech import VocabularySettings
 from feedline.preprocess.recipe import LOSS, Fit, Totals, digest
 from feedline.preprocess.speech.tokens import fit_tokens, given_vocabulary, vocabulary_of
 from feedline.speech.context import SMALLEST_STD
-from feedline.speech.vocabulary import Vocabulary
+from feedline.speech.token_columns import token_columns
 
 _UNKNOWN_SHOWN = 8
 
@@ -39,7 +38,7 @@ def fit(
             tokens = fit_tokens(settings, _texts(index["text"].filter(pa.array(is_train))), int(is_train.sum()))
         vocabulary = vocabulary_of(settings, tokens)
     fitted["vocabulary"] = vocabulary.to_dict()
-    columns, unknown = _token_columns(index["text"], vocabulary)
+    columns, unknown = token_columns(index["text"], vocabulary)
 
     notes = {}
     if unknown:
@@ -61,18 +60,3 @@ def _statistics(totals: Totals, features_digest: str, earlier: dict[str, Any]) -
 
 def _texts(column: Any) -> Iterator[str]:
     return (text.as_py() for text in column)
-
-
-def _token_columns(texts: Any, vocabulary: Vocabulary) -> tuple[dict[str, Any], Counter[str]]:
-    """Also counts the characters that no token spells."""
-    values, unknown = bytearray(), Counter[str]()
-    bounds, ctc_frames = np.zeros(len(texts) + 1, np.int64), np.zeros(len(texts), np.int64)
-    for row, text in enumerate(_texts(texts)):
-        ids, strangers = vocabulary._encode(text)
-        unknown.update(strangers)
-        values += ids.tobytes()
-        bounds[row + 1] = bounds[row] + len(ids)
-        # CTC needs a frame for each token, and a blank between equal neighbours.
-        ctc_frames[row] = len(ids) + np.count_nonzero(ids[1:] == ids[:-1])
-    tokens = pa.LargeListArray.from_arrays(bounds, np.frombuffer(values, np.int32))
-    return {"tokens": tokens, "ctc_frames": pa.array(ctc_frames)}, unknown

@@ -1,7 +1,9 @@
 """A case is the files of one example: what a layout finds, and what conversion reads."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 from feedline.errors import BadFile, ConfigError
 from feedline.preprocess.recipe import Discovery, Source, check_encodable, digest, size_and_time
@@ -38,6 +40,12 @@ class VolumeSource(Source):
 
     def files(self) -> list[Path]:
         return [file for image in (*self.images, *filter(None, [self.label])) for file in image.files()]
+
+    def moved(self, copies: Mapping[Path, Path]) -> Self:
+        def move(image: Image) -> Image:
+            return image._replace(path=copies.get(image.path, image.path))
+
+        return replace(self, images=tuple(map(move, self.images)), label=self.label and move(self.label))
 
 
 def add_cases(found: Discovery, cases: list[Case], landmark_space: str | None) -> None:

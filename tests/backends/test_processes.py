@@ -1,10 +1,6 @@
 """Real ranks and servers. They would listen on every interface, so each job gets a network with only a loopback."""
 
 import json
-import os
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,23 +10,6 @@ import feedline
 from tests.support import needs
 
 PROGRAMS = Path(__file__).parent / "programs"
-ALONE = ["unshare", "--map-root-user", "--net"]
-
-
-@pytest.fixture
-def job(tmp_path):
-    if not shutil.which("unshare") or subprocess.run([*ALONE, "true"], capture_output=True).returncode:
-        pytest.skip("needs a network namespace of its own, which `unshare` cannot make here")
-
-    def run(*commands):
-        command = [*ALONE, sys.executable, PROGRAMS / "loopback.py", json.dumps(commands, default=str)]
-        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-        direct = {name: value for name, value in environment.items() if not name.lower().endswith("_proxy")}
-        result = subprocess.run(command, cwd=tmp_path, env=direct, capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr
-        return [json.loads(path.read_text()) for path in sorted(tmp_path.glob("?.json"))]
-
-    return run
 
 
 @pytest.fixture

@@ -93,7 +93,7 @@ def test_a_misspelt_key_gets_file_line_and_nearest_name(load, tmp_path, right, w
         ("5%", "*_test", r":8: not valid YAML.*quotes"),
         ("seed: 0", "seed: !!python/name:os.getcwd", r":10: the YAML tag"),
         ("seed: 0", "seed: &a [*a]", r"32 levels"),
-        ("shards/librispeech", "s3://bucket/set", r":1: .*URLs are not supported"),
+        ("mels: 80", "vocabulary: {file: 's3://bucket/a'}", r":7: .*on a local or mounted disk"),
         ("dataset: shards/librispeech", "", r"`dataset` is required"),
         (FULL, "", r"a config is a YAML mapping"),
     ],

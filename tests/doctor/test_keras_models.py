@@ -196,7 +196,9 @@ def test_a_step_that_is_quicker_on_the_cpu(latency):
 
 @only_tensorflow
 def test_a_model_under_a_strategy(stored):
-    strategy = needs("tensorflow").distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    # Two strategies in one process reuse the keys of their collective operations, and other tests have one.
+    distribute = needs("tensorflow").distribute
+    strategy = distribute.MirroredStrategy(["CPU:0", "CPU:1"], distribute.ReductionToOneDevice())
     with strategy.scope():
         model = compiled(keras.Input((None, 80)), layers.Conv1D(256, 9), layers.GlobalMaxPooling1D())
     before, pipeline = model.get_weights(), builder_for(stored()).pipeline()

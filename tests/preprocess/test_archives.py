@@ -103,7 +103,7 @@ def test_nothing_in_an_archive_reaches_outside_it(tmp_path):
         for name, content in (("a.wav", sound), ("wav.scp", listing), ("..\\up.wav", sound)):
             archive.writestr(name, content)
     assert [example["id"] for example in build(tmp_path / "b.zip", tmp_path / "two", max_rejected="100%")] == ["in"]
-    assert "not found inside the archive" in rejections(tmp_path / "two")["secret.wav"]
+    assert "not found inside the source" in rejections(tmp_path / "two")["secret.wav"]
     assert os.listdir(tmp_path / "outside") == ["secret.wav"]
 
 

@@ -16,6 +16,7 @@ from feedline.preprocess.speech.recipe import SpeechRecipe
 from tests.support import (
     build,
     epoch_of,
+    files_in,
     flip_byte,
     manifest_of,
     pipeline_for,
@@ -46,17 +47,13 @@ def run(config, *overrides, **options):
     return Job(load_config(config, overrides), **options).run()
 
 
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
-
-
 @pytest.mark.parametrize("shard_format", ["arrow", "tfrecord"])
 def test_worker_processes_write_the_same_bytes(config, corpus, tmp_path, shard_format):
     write_librispeech(corpus, 1, 130, first_speaker=8)
     flip_byte(corpus / "8/7/8-7-0100.flac", 3000)
     for workers in (1, 3):
         run(config, f"dataset={tmp_path}/by{workers}", f"preprocess.format={shard_format}", workers=workers)
-    assert contents(tmp_path / "by1") == contents(tmp_path / "by3")
+    assert files_in(tmp_path / "by1") == files_in(tmp_path / "by3")
     assert list(rejections(tmp_path / "by3")) == ["8-7-0100.flac"]
 
 
@@ -90,11 +87,11 @@ def test_an_interrupted_job_keeps_its_finished_shards_and_ends_with_the_same_byt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
         patch.setattr(SpeechRecipe, "convert", interrupted)
-        run(config)
+        run(config, workers=0)
     assert not (out / "manifest.json").exists()
     assert 0 < run(config).converted < 35
     run(config, f"dataset={tmp_path}/undisturbed")
-    assert contents(out) == contents(tmp_path / "undisturbed")
+    assert files_in(out) == files_in(tmp_path / "undisturbed")
 
 
 def test_a_full_disk_is_a_setup_error_and_leaves_the_published_dataset(config, out, monkeypatch):
@@ -102,16 +99,16 @@ def test_a_full_disk_is_a_setup_error_and_leaves_the_published_dataset(config, o
         raise OSError(errno.ENOSPC, "No space left on device")
 
     run(config)
-    before = contents(out)
+    before = files_in(out)
     monkeypatch.setattr(shards.WRITERS["arrow"], "finish", fail)
     with pytest.raises(feedline.SetupError, match="No space left on device"):
         run(config, "preprocess.speech.mels=40")
-    assert contents(out) == before
+    assert files_in(out) == before
 
 
 def test_prepare_only_warns_of_a_stale_dataset(config, corpus, out):
     feedline.DatasetBuilder(config).prepare()
-    before = contents(out)
+    before = files_in(out)
     with warnings.catch_warnings(action="error"):
         feedline.DatasetBuilder(config, overrides=["pipeline.seed=3", "preprocess.max_rejected=9%"]).prepare()
         feedline.DatasetBuilder({"dataset": out}).prepare()
@@ -120,21 +117,21 @@ def test_prepare_only_warns_of_a_stale_dataset(config, corpus, out):
     write_librispeech(corpus, 1, 2, first_speaker=6)
     with pytest.warns(feedline.FeedlineWarning, match="added, changed or removed"):
         assert len(feedline.DatasetBuilder(config).prepare()) == 35
-    assert contents(out) == before
+    assert files_in(out) == before
     assert len(feedline.DatasetBuilder(config).prepare(update=True)) == 37
 
 
 @pytest.mark.parametrize("empty", [False, True])
 def test_an_absent_or_empty_source_removes_nothing(config, corpus, out, empty):
     run(config)
-    before = contents(out)
+    before = files_in(out)
     shutil.rmtree(corpus)
     if empty:
         corpus.mkdir()
     assert len(feedline.DatasetBuilder(config).prepare()) == 35
     with pytest.raises(feedline.FeedlineError, match=str(corpus)):
         run(config, prune=True)
-    assert contents(out) == before
+    assert files_in(out) == before
 
 
 def test_an_update_keeps_splits_vocabulary_statistics_and_old_shards_until_told(config, corpus, out):
@@ -151,14 +148,14 @@ def test_an_update_keeps_splits_vocabulary_statistics_and_old_shards_until_told(
     assert update.manifest.fitted == first.fitted
     assert splits.items() < {example["id"]: example["split"] for example in feedline.Dataset.open(out)}.items()
     assert feedline.Dataset.open(out)[changed]["text"].startswith("Q")
-    assert {file.name for file in first.files()} <= contents(out).keys()
+    assert {file.name for file in first.files()} <= files_in(out).keys()
 
     (out / "notes.arrow").write_text("mine")
     last = run(config, refit=True, prune=True)
     assert last.converted == 0
     assert "Q" in last.manifest.fitted["vocabulary"]["characters"]
     assert last.manifest.fitted["mean"] != first.fitted["mean"]
-    assert contents(out).keys() == {
+    assert files_in(out).keys() == {
         "manifest.json",
         "rejected.jsonl",
         "notes.arrow",
@@ -169,7 +166,9 @@ def test_an_update_keeps_splits_vocabulary_statistics_and_old_shards_until_told(
 
 def test_new_feature_settings_refit_the_statistics_and_going_back_converts_nothing(config):
     first = run(config).manifest
-    assert len(run(config, "preprocess.speech.mels=20").manifest.fitted["mean"]) == 20
+    changed = run(config, "preprocess.speech.mels=20")
+    assert len(changed.manifest.fitted["mean"]) == 20
+    assert "`preprocess.speech.mels` was 80 and is now 20" in str(changed)
     back = run(config)
     assert (back.converted, back.manifest) == (0, first)
 
@@ -177,19 +176,19 @@ def test_new_feature_settings_refit_the_statistics_and_going_back_converts_nothi
 @pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 9), lambda path: flip_byte(path, 5000)])
 def test_a_damaged_shard_is_rebuilt_alone(config, out, damage):
     shard = run(config).manifest.shards[1]
-    before = contents(out)
+    before = files_in(out)
     damage(out / shard.name)
     assert run(config).converted == shard.examples
-    assert contents(out) == before
+    assert files_in(out) == before
 
 
 def test_a_damaged_manifest_or_receipt_is_replaced_but_a_newer_manifest_never(config, out):
     run(config)
-    before = contents(out)
+    before = files_in(out)
     (out / "manifest.json").write_text("{")
     next(out.rglob("*.receipt")).write_text("x")
     run(config)
-    assert contents(out) == before
+    assert files_in(out) == before
     (out / "manifest.json").write_text(json.dumps(manifest_of(out) | {"format_version": 2}))
     with pytest.raises(feedline.DataError, match="Upgrade"):
         run(config)

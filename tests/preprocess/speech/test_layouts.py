@@ -123,7 +123,7 @@ def test_a_recording_is_decoded_once_even_for_segments_of_different_splits(tmp_p
     append(tmp_path / "in/data/train/text", "z9 end")
     decoded, decode = [], sound.read_recording
     monkeypatch.setattr(sound, "read_recording", lambda path: decoded.append(path.name) or decode(path))
-    dataset = build(tmp_path / "in", tmp_path / "out", splits={"validation": ["a2"]}, **PCM)
+    dataset = build(tmp_path / "in", tmp_path / "out", 0, splits={"validation": ["a2"]}, **PCM)
     assert sorted(decoded) == ["a.wav", "b.wav"]
     assert dataset.splits == {"train": 2, "test": 1, "validation": 1}
     assert contents(dataset)["z9"] == (TALKS["a"][16000:].tolist(), "end", None, "train")

@@ -1,0 +1,133 @@
+"""Fills the cache along the plan, so that a batch finds its shards there."""
+
+import contextlib
+import functools
+import os
+import threading
+
+import numpy as np
+
+from feedline.errors import FeedlineError, warn
+from feedline.feed import Feed
+from feedline.metrics.meters import Meters
+from feedline.metrics.stats import CACHE_QUEUE
+from feedline.runtime.shard_use import most_bytes_at_once, shard_lifetimes
+from feedline.wording import byte_size
+
+SHARDS_AHEAD = 8
+_THREADS = 4
+# Each shard that is marked as wanted takes a file descriptor.
+_MOST_MARKED = 256
+_PAUSE = 0.05
+
+
+class FetchAhead:
+    """Failures are left for the batch that needs the shard, which tries again and reports them."""
+
+    def __init__(self, feed: Feed, meters: Meters, in_flight: int, *, repeats: bool) -> None:
+        """`in_flight` is how many steps are made at once. Only a split that `repeats` is fetched past its end."""
+        self._store, self._meters, self._in_flight, self._steps = feed.store, meters, in_flight, feed.plan.steps
+        self._lifetimes, self._epochs = functools.lru_cache(3)(shard_lifetimes(feed)), 2 if repeats else 1
+        self._sizes = feed.store.files.sizes * feed.store.is_remote
+        self._stopped = False
+        self._reset()
+        needed, limit = most_bytes_at_once(self._lifetimes(0), self._sizes), feed.store.cache.limit
+        if needed > limit:
+            advice = "Raise it" + (", or set a `pipeline.shuffle_window` that fits" if feed.plan.order.shuffle else "")
+            warn(
+                f"{feed.store.folder}: this order works on {byte_size(needed)} of shards at a time, and "
+                f"`storage.cache_size` is {byte_size(limit)}, so shards will be fetched again and again. {advice}."
+            )
+
+    def _reset(self) -> None:
+        self._changed, self._process, self._started = threading.Condition(), os.getpid(), False
+        self._valid = range(0)
+        """The steps for which the lists below hold."""
+        self._live: list[int] = []
+        self._next: list[int] = []
+        self._to_fetch: list[int] = []
+        self._ready: set[int] = set()
+        self._claimed: set[int] = set()
+        self._marks: dict[int, int] = {}
+
+    def reach(self, step: int) -> None:
+        """This step is about to be made."""
+        if self._process != os.getpid():
+            self._reset()
+        if step in self._valid:
+            return
+        with self._changed:
+            if self._stopped or step in self._valid:
+                return
+            self._look_from(step)
+            for _ in range(0 if self._started else _THREADS):
+                threading.Thread(target=self._work, name="feedline-fetch", daemon=True).start()
+            self._started = True
+            self._changed.notify_all()
+
+    def stop(self) -> None:
+        with self._changed:
+            self._stopped = True
+            self._mark([])
+            self._changed.notify_all()
+
+    def _look_from(self, step: int) -> None:
+        oldest = max(step - self._in_flight, 0)
+        parts = [
+            (shards, first + epoch * self._steps, stop + epoch * self._steps)
+            for epoch in range(oldest // self._steps, step // self._steps + self._epochs)
+            for shards, first, stop in [self._lifetimes(epoch)]
+        ]
+        shards, first, stop = map(np.concatenate, zip(*parts, strict=True))
+        needed = (stop > oldest) & (self._sizes[shards] > 0)
+        live = needed & (first <= step)
+        self._live, self._next = shards[live].tolist(), shards[needed & ~live][:SHARDS_AHEAD].tolist()
+        changes = [*(stop[live] + self._in_flight), *first[needed & ~live][:1], (step // self._steps + 1) * self._steps]
+        self._valid = range(oldest, int(min(changes)))
+
+        # What only a batch still in flight may need is kept, but not fetched anew.
+        passing = set(self._live) - set(shards[needed & (stop > step)].tolist())
+        self._live = [shard for shard in self._live if shard not in passing]
+        order = list(dict.fromkeys([*(passing & self._marks.keys()), *self._live, *self._next]))
+        fitting = order[: np.searchsorted(self._sizes[order].cumsum(), self._store.cache.limit, "right")]
+        self._ready = {shard for shard in self._ready if shard in self._marks or len(fitting) > _MOST_MARKED}
+        self._ready &= set(fitting)
+        self._to_fetch = [shard for shard in fitting if shard not in self._ready and shard not in passing]
+        self._mark(fitting[:_MOST_MARKED])
+        self._report()
+
+    def _mark(self, shards: list[int]) -> None:
+        for shard in self._marks.keys() - set(shards):
+            os.close(self._marks.pop(shard))
+        with contextlib.suppress(OSError):
+            for shard in set(shards) - self._marks.keys():
+                self._marks[shard] = self._store.cache.want(self._store.manifest.shards[shard])
+
+    def _report(self) -> None:
+        waiting = [number for number, shard in enumerate(self._next) if shard not in self._ready]
+        depth = min(waiting, default=SHARDS_AHEAD) if self._ready.issuperset(self._live) else 0
+        self._meters.set_depth(CACHE_QUEUE, depth)
+
+    def _work(self) -> None:
+        while (shard := self._claim()) is not None:
+            try:
+                fetched = self._store.cache.fetch(*self._store.remote(shard), urgent=False)
+            except (FeedlineError, OSError):
+                fetched = False
+            with self._changed:
+                if not fetched:
+                    self._changed.wait(_PAUSE)
+                elif shard in self._to_fetch:
+                    self._to_fetch.remove(shard)
+                    self._ready.add(shard)
+                    self._report()
+                self._claimed.discard(shard)
+
+    def _claim(self) -> int | None:
+        with self._changed:
+            while not self._stopped:
+                if (shard := next((each for each in self._to_fetch if each not in self._claimed), None)) is not None:
+                    self._claimed.add(shard)
+                    return shard
+                self._changed.wait()
+        return None

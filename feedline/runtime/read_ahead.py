@@ -1,0 +1,43 @@
+"""Has the system read the next batches' examples from the disk, many at once, while the page cache lacks them."""
+
+import resource
+import threading
+
+from feedline.feed import EnterStage, Feed
+from feedline.store.advice import CAN_ADVISE, will_need
+
+_BYTES_AHEAD = 64 << 20
+_MOST_STEPS_AHEAD = 64
+# For what is already in memory the advice only costs time, so it stops after so many steps without a disk read.
+_QUIET_STEPS = 32
+
+
+class ReadAhead:
+    def __init__(self, feed: Feed) -> None:
+        self._feed, self._lock = feed, threading.Lock()
+        self._until = self._next = self._steps_ahead = 0
+
+    def before(self, step: int, enter: EnterStage) -> int:
+        """Returns what `after` needs."""
+        blocks = _blocks_read()
+        if step < self._until:
+            enter("read")
+            for later in self._claim(step):
+                spans = self._feed.spans(self._feed.plan.draw(later))
+                will_need(self._feed.store.files, spans)
+                self._steps_ahead = min(_BYTES_AHEAD // max(int(spans.size.sum()), 1) + 1, _MOST_STEPS_AHEAD)
+        return blocks
+
+    def after(self, step: int, blocks_before: int) -> None:
+        if _blocks_read() > blocks_before:
+            self._until = step + _QUIET_STEPS
+
+    def _claim(self, step: int) -> range:
+        with self._lock:
+            start = self._next if step <= self._next <= step + 2 * _MOST_STEPS_AHEAD else step
+            self._next = max(start, step + self._steps_ahead + 1)
+            return range(start, self._next)
+
+
+def _blocks_read() -> int:
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock if CAN_ADVISE else 0
