@@ -61,10 +61,8 @@ def first_batch(arguments: argparse.Namespace, folder: Path) -> None:
                 runs.append((time.perf_counter() - started, child.stdout.read()))
         memory = (f"{max(megabytes(status, field) for _, status in runs[1:]):.0f}" for field in ("VmHWM", "RssAnon"))
         rows.append((name, f"{statistics.median(seconds for seconds, _ in runs[1:]):.2f}", *memory))
-    shards = len(list(huge.glob("*.arrow")))
-    print(
-        f"{len(feedline.Dataset.open(huge)):,} examples in {shards:,} shards, index {byte_size((huge / 'index.feather').stat().st_size)}"
-    )
+    shards, index = len(list(huge.glob("*.arrow"))), byte_size((huge / "index.feather").stat().st_size)
+    print(f"{len(feedline.Dataset.open(huge)):,} examples in {shards:,} shards, index {index}")
     print(table(("first batch", "seconds", "peak MB, with mapped pages", "own MB afterwards"), rows))
 
 
@@ -121,7 +119,10 @@ def long_run(arguments: argparse.Namespace, folder: Path) -> None:
         "augment": ["spec_augment"],
     }
     remote = {"dataset": f"file://{dataset}", "storage": {"cache": folder / "cache", "cache_size": "40MB"}}
-    configs = ({"dataset": dataset, "pipeline": settings}, remote | {"pipeline": settings | {"shuffle_window": 4}})
+    configs: tuple[dict[str, Any], ...] = (
+        {"dataset": dataset, "pipeline": settings},
+        remote | {"pipeline": settings | {"shuffle_window": 4}},
+    )
     pipelines = [
         feedline.DatasetBuilder(config).pipeline().record(folder / "run", name=f"p{number}")
         for number, config in enumerate(configs)

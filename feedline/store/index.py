@@ -1,6 +1,7 @@
 """The index: a row an example, sorted by id, with its labels and the place of each of its arrays."""
 
 import bisect
+import mmap
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,7 +39,10 @@ def read_table(path: Path) -> Any:
 
 
 class Index:
-    def __init__(self, table: Any) -> None:
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        table = pa.ipc.open_file(pa.py_buffer(self._mapping)).read_all()
         self._columns = {name: table[name].chunk(0) for name in table.column_names}
         self._length: int = table.num_rows
 
@@ -68,6 +72,10 @@ class Index:
         return Places(
             *(np.concatenate([column[real] for column in same]) for same in zip(*map(self.places, arrays), strict=True))
         )
+
+    def let_go(self) -> None:
+        """Planning reads whole columns once. They stay in the page cache, but no longer count as this process's."""
+        self._mapping.madvise(mmap.MADV_DONTNEED)
 
     def replace(self, columns: dict[str, Any]) -> None:
         """In memory only."""

@@ -15,7 +15,7 @@ from feedline.errors import ConfigError, DataError
 from feedline.store.cache import Cache, Remote
 from feedline.store.example import BYTES
 from feedline.store.files import OpenShards
-from feedline.store.index import Index, read_table
+from feedline.store.index import Index
 from feedline.store.joined import JoinedIndex, joined_manifest
 from feedline.store.manifest import RESTORE_ADVICE, Manifest, read_manifest
 from feedline.store.url import Location, Url
@@ -53,11 +53,11 @@ class Store:
     def _open_index(self, folder: Location, manifest: Manifest) -> Index:
         if isinstance(folder, Url):
             with self.cache.holding([(folder, manifest.index)]):
-                return Index(read_table(self.cache.path_of(manifest.index)))
+                return Index(self.cache.path_of(manifest.index))
         manifest.index.check(folder, checksum=manifest.index.bytes <= _LARGEST_INDEX_CHECKED)
         for shard in manifest.shards:
             shard.check(folder)
-        return Index(read_table(folder / manifest.index.name))
+        return Index(folder / manifest.index.name)
 
     def require_alike(self, what: str, value_of: Callable[[Manifest], Any]) -> None:
         first, *others = map(value_of, self.manifests)

@@ -41,6 +41,8 @@ def kill_while_converting():
 threading.Thread(target=kill_while_converting, daemon=True).start()
 try:
     facts["examples"] = len(feedline.DatasetBuilder(config).prepare(executor="ray"))
+    while facts.get("killed") and all(node["Alive"] for node in ray.nodes()):  # Ray takes a moment to give it up.
+        time.sleep(0.1)
     facts["alive"] = sum(node["Alive"] for node in ray.nodes())
 finally:
     ray.shutdown()
