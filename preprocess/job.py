@@ -110,32 +110,19 @@ class Job:
     def _plan(self, gathered: Gathered | None) -> _Plan:
         gathered = gathered or self._gatherer.gather(self._clock.enter)
         recipe, settings, published = gathered.recipe, self._settings, self._published()
-        same_splits = (
-            published and published.settings.get("splits") == recorded_settings(settings, recipe.kind)["splits"]
-        )
-        sources, cuts = self._split(
-            recipe, gathered.found.sources, published.split_cuts if published and same_splits else {}
-        )
+        rules = recorded_settings(settings, recipe.kind)["splits"]
+        earlier_cuts = published.split_cuts if published and published.settings.get("splits") == rules else {}
+        sources, cuts = self._split(recipe, gathered.found.sources, earlier_cuts)
+
         shaping = [settings.format, settings.shard_size, recipe.shard_settings, recipe.transforms.digests()]
+        settings_digest = digest([FORMAT_VERSION, recipe.kind, *shaping])
         conversion = Conversion(recipe, self._gatherer.mirror, settings.max_seconds_per_file)
-        work = Work(
-            conversion,
-            self._output,
-            settings.format,
-            settings.shard_size,
-            digest([FORMAT_VERSION, recipe.kind, *shaping]),
-        )
+        work = Work(conversion, self._output, settings.format, settings.shard_size, settings_digest)
         by_stamp = {source.stamp: source for source in sources}
-        inventory = take_inventory(self._output, work.settings_digest, by_stamp, published)
+        inventory = take_inventory(self._output, settings_digest, by_stamp, published)
+        tasks = plan_tasks(by_stamp, inventory, work)
         self._clock.enter(None)
-        return _Plan(
-            gathered,
-            published,
-            cuts,
-            inventory.published + inventory.unpublished,
-            work,
-            plan_tasks(by_stamp, inventory, work),
-        )
+        return _Plan(gathered, published, cuts, inventory.published + inventory.unpublished, work, tasks)
 
     def _convert(self, plan: _Plan, parts: int | None = None) -> list[Done]:
         outcomes, tasks = [], plan.tasks

@@ -76,8 +76,9 @@ def _leased(lease: Url, holder: str, output: Output) -> Iterator[None]:
             current = lease.read_bytes()
         except FileNotFoundError:
             with contextlib.suppress(FileExistsError):
-                lease.write_bytes(content(), only_if_new=True)
-                break
+                lease.write_bytes(mine := content(), only_if_new=True)
+                if seen is None or _survives(lease, mine):
+                    break
             continue
         if current != seen:
             if seen is None:
@@ -97,6 +98,14 @@ def _leased(lease: Url, holder: str, output: Output) -> Iterator[None]:
         heart.join(_HEARTBEAT_SECONDS)
         with contextlib.suppress(FeedlineError):
             Url(lease.text).unlink()  # With little patience, since the job may be ending for lack of an answer.
+
+
+def _survives(lease: Url, content: bytes) -> bool:
+    """Another job that found the old lease expired may be just about to delete this one."""
+    time.sleep(1)
+    with contextlib.suppress(FileNotFoundError):
+        return lease.read_bytes() == content
+    return False
 
 
 def _say_waiting(output: Output) -> None:

@@ -16,8 +16,8 @@ def prometheus_text(source: str, total: Stats, latest: Stats, gpus: Sequence[Gpu
         ("loop_seconds_total", "Time in loops over the batches.", {"": total.seconds}),
         ("wait_seconds_total", "Time that the consumer waited for input.", {"": total.wait_seconds}),
         ("stage_seconds_total", "Time of the prefetch threads in each stage.", stages),
-        ("queue_depth", "Mean number of batches, or shards of the cache, ready.", {key: queue.mean_depth for key, queue in queues.items()}),
-        ("queue_capacity", "Most batches that a queue holds.", {key: queue.capacity for key, queue in queues.items()}),
+        ("queue_depth", "Mean number of items ready.", {key: queue.mean_depth for key, queue in queues.items()}),
+        ("queue_capacity", "Most items that a queue holds.", {key: queue.capacity for key, queue in queues.items()}),
         ("gpu_utilization_ratio", "Share of the time in which a kernel ran.", busy),
     ]
     lines = []

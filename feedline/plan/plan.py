@@ -68,11 +68,7 @@ class Plan:
         edges = best_edges(lengths, buckets, limit)
         _check_world_size(limit, int(edges[-1]), rank.world_size)
 
-        homes = (
-            np.searchsorted(edges, np.arange(edges[-1] + 1)).astype(np.uint8)[lengths]
-            if edges[-1] < len(rows)
-            else np.searchsorted(edges, lengths)
-        )
+        homes = np.searchsorted(edges, lengths).astype(np.uint8)  # Bytes, since it is scanned once for each bucket.
         self.buckets: list[Bucket] = []
         self._by_length: list[NDArray[np.int64]] = []
         for number, edge in enumerate(edges.tolist()):

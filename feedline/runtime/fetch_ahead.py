@@ -110,16 +110,17 @@ class FetchAhead:
 
     def _work(self) -> None:
         while (shard := self._claim()) is not None:
+            fetched = failed = False
             try:
                 fetched = self._store.cache.fetch(*self._store.remote(shard), urgent=False)
             except (FeedlineError, OSError):
-                fetched = False
+                failed = True
             with self._changed:
-                if not fetched:
+                if not (fetched or failed):  # There is no room until another rank moves on.
                     self._changed.wait(_PAUSE)
                 elif shard in self._to_fetch:
                     self._to_fetch.remove(shard)
-                    self._ready.add(shard)
+                    self._ready |= {shard} if fetched else set()
                     self._report()
                 self._claimed.discard(shard)
 

@@ -53,7 +53,7 @@ class _Transformed(HostFeed):
         return self._inner.spans(draw)
 
     def _trial(self, bucket: int, most_rows: int) -> tuple[Draw, Batch]:
-        """The same on every rank, as far as its rows go."""
+        """A batch of the bucket's first members."""
         members, rows = self.plan.buckets[bucket].members, np.full(self.plan.buckets[bucket].rows, -1)
         count = min(len(members), len(rows), most_rows)
         rows[:count] = members[:count]
@@ -119,17 +119,11 @@ class _PerExample(_Transformed):
         ]
 
     def _padded_like(self, key: str, trials: list[tuple[Batch, int, Batch]]) -> str | None:
-        for other, lengths in self._inner.padded.items():
-            sizes = [
-                (
-                    np.shape(result.get(key, 0))[:1],
-                    (len(result[other]) if other in result and result[other].ndim else int(batch[lengths][slot]),),
-                )
-                for batch, slot, result in trials
-            ]
-            if all(own == theirs for own, theirs in sizes):
-                return other
-        return None
+        def as_long(other: str, batch: Batch, slot: int, result: Batch) -> bool:
+            given = (batch[self._inner.padded[other]][slot],)
+            return key in result and result[key].shape[:1] == (np.shape(result.get(other, 0))[:1] or given)
+
+        return next((other for other in self._inner.padded if all(as_long(other, *trial) for trial in trials)), None)
 
     def _specs_of(self, inner: dict[str, ArraySpec], rows: int) -> dict[str, ArraySpec]:
         specs = {}
@@ -194,18 +188,15 @@ class _PerBatch(_Transformed):
                 raise self._error(
                     f"changed the shape of {key!r} for {subject}; it must depend on the batch's shape alone"
                 )
-        return {key: np.require(result[key], spec.dtype, ["C", "W"]) for key, spec in specs.items()} | {
-            "index": self.rows_in(draw)
-        }
+        arrays = {key: np.require(result[key], spec.dtype, ["C", "W"]) for key, spec in specs.items()}
+        return arrays | {"index": self.rows_in(draw)}
 
     def _run(self, draw: Draw, batch: Batch) -> tuple[str, Batch]:
         rows = self.rows_in(draw)
         ids = [self._id_of(row) for row in rows[rows >= 0][: _IDS_SHOWN + 1].tolist()]
         subject = f"the batch of {', '.join(map(repr, ids[:_IDS_SHOWN]))}{' and more' * (len(ids) > _IDS_SHOWN)}"
-        given = {key: batch[key] for key in self._inner.specs[0]} | {
-            "index": rows.copy(),
-            "weight": (rows >= 0).astype("f"),
-        }
+        given = {key: batch[key] for key in self._inner.specs[0]}
+        given |= {"index": rows.copy(), "weight": (rows >= 0).astype(np.float32)}
         result = self._call(given, subject, draw.epoch, draw.rows[:1].tolist())
         return subject, {
             key: self._array(value, key, subject) for key, value in result.items() if key not in ("index", "weight")

@@ -218,11 +218,11 @@ print([name for name in ("tensorflow", "keras", "torch", "jax") if name in sys.m
 """
 
 
-def test_several_ranks_prepare_once_without_a_main_guard_or_a_framework(config, corpus, tmp_path):
+def test_eight_ranks_prepare_once_without_a_main_guard_or_a_framework(config, corpus, tmp_path):
     write_librispeech(corpus, 1, 70, first_speaker=8)
     (tmp_path / "train.py").write_text(UNGUARDED_SCRIPT)
     command = [sys.executable, tmp_path / "train.py", json.dumps(config)]
-    ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(3)]
+    ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(8)]
     (output,) = {rank.communicate(timeout=200)[0] for rank in ranks}
     assert output.splitlines()[::2] == ["105", "[]"]
 
