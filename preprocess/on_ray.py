@@ -72,7 +72,10 @@ def _connected(ray: Any) -> Generator[None, None, None]:
         except ConnectionError:
             if os.environ.get("RAY_ADDRESS"):
                 raise
-            ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1", **quiet)
+            # Ray swaps a loopback address for the machine's own, unless clusters are off.
+            os.environ[ray._private.ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
+            ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+            ray.init("local", include_dashboard=False, **quiet)
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise SetupError(f"cannot reach Ray ({error!s:.200}). Check RAY_ADDRESS, or unset it.") from None
     try:

@@ -129,10 +129,11 @@ def eventually(condition, seconds=30):
         time.sleep(0.005)
 
 
-def python(*arguments, **options):
-    return subprocess.run(
-        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=280, **options
-    )
+def python(*arguments, usual_exit=False, env=os.environ, **options):
+    paths = [] if usual_exit else [str(ROOT / "tests/quick")]
+    env = {**env, "PYTHONPATH": os.pathsep.join(filter(None, [*paths, env.get("PYTHONPATH")]))}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=280, env=env, **options)
 
 
 def cli(*arguments, status=0, **options):

@@ -24,6 +24,7 @@ _NOT_PASSING = (
     "NotImplementedError",
     "TypeError",
 )
+_HTTP_REFUSALS = (400, 401, 403, 405, 501)
 _TIME_KEYS = ("ETag", "etag", "md5Hash", "LastModified", "last_modified", "mtime", "updated", "created")
 
 
@@ -143,7 +144,7 @@ class Url:
             except (FileNotFoundError, FileExistsError, NotADirectoryError, FeedlineError):
                 raise
             except Exception as error:  # Each protocol has exceptions of its own.
-                if isinstance(error, PermissionError) or type(error).__name__ in _NOT_PASSING:
+                if _will_not_pass(error):
                     raise SetupError(f"{self} is refused ({error}). Check the address and the credentials.") from None
                 if time.monotonic() > deadline:
                     raise SetupError(
@@ -175,6 +176,14 @@ _jitter = random.SystemRandom()
 
 def location_of(given: Any) -> Location:
     return given if isinstance(given, Url) else Url(str(given)) if "://" in str(given) else Path(given).expanduser()
+
+
+def _will_not_pass(error: Exception) -> bool:
+    return (
+        isinstance(error, PermissionError)
+        or type(error).__name__ in _NOT_PASSING
+        or getattr(error, "status", None) in _HTTP_REFUSALS
+    )
 
 
 def _entry_of(facts: dict[str, Any]) -> Entry:

@@ -179,7 +179,7 @@ sys.exit(7)
 @pytest.mark.parametrize("backend", ["tf", "torch", "jax", "dali"])
 def test_the_process_exits_with_transfers_under_way(stored, backend):
     needs(MODULES[backend])
-    result = python("-c", LEAVE_EARLY, stored("flac"), backend)
+    result = python("-c", LEAVE_EARLY, stored("flac"), backend, usual_exit=True)
     assert result.returncode == 7, result.stderr
     assert "Traceback" not in result.stderr
 

@@ -227,5 +227,5 @@ def test_a_loop_left_open_at_exit_ends_quietly(stored):
     script = (
         "import sys, feedline; loop = iter(feedline.DatasetBuilder({'dataset': sys.argv[1]}).pipeline()); next(loop)"
     )
-    result = python("-c", f"import os; {script}; os.loop = loop", stored())
+    result = python("-c", f"import os; {script}; os.loop = loop", stored(), usual_exit=True)
     assert (result.returncode, result.stderr) == (0, "")

@@ -7,7 +7,7 @@ import threading
 import time
 from pathlib import Path
 
-os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "HOME": os.getcwd()}
+os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "HOME": os.getcwd()}
 
 import psutil
 import ray
