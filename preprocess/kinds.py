@@ -94,6 +94,8 @@ def _detected_kind(source: SourceSettings) -> str:
         )
     if not volume and (audio or speech_layouts.names_audio(source, files)):
         return "speech"
+    if root.is_file() and not volume and series_files.has_rows_of_numbers(root):
+        return "series"
     if volume or any(map(is_dicom, files)) or (root.is_file() and volume_layouts.names_volumes(root)):
         return "volume"
     if any(map(series_files.is_table, files)):

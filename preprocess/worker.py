@@ -58,7 +58,7 @@ class Worker:
                 limit = f"`preprocess.max_seconds_per_file` ({conversion.most_seconds:g})"
                 fault = f"was not converted within {limit}; replace the file, or raise that"
             except (EOFError, ConnectionError):
-                cause = self._kill()
+                cause = self._kill(after=1)
                 if suspect != done:  # The first death may have had nothing to do with the file.
                     suspect = done
                     continue
@@ -127,10 +127,12 @@ class Worker:
             raise answer
         return answer
 
-    def _kill(self) -> str:
+    def _kill(self, after: float = 0) -> str:
         """Returns how it ended."""
         process, self._process, self._briefed = self._process, None, None
         assert process
+        with contextlib.suppress(subprocess.TimeoutExpired):  # One that is already ending has a cause of its own.
+            process.wait(after)
         process.kill()
         self._connection.close()
         status = process.wait()

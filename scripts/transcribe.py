@@ -31,7 +31,7 @@ def main(folder: Path, files: list[Path]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="the folder that train_speech.py --out wrote")
-    parser.add_argument("audio", type=Path, nargs="+", help="FLAC or WAV files")
+    parser.add_argument("audio", type=Path, nargs="+", help="audio files")
     arguments = parser.parse_args()
     with feedline.plain_errors():
         main(arguments.model, arguments.audio)

@@ -73,6 +73,11 @@ def test_any_iterable_of_dicts_is_stored_exactly_and_batched_with_padding(tmp_pa
     assert not rows
 
 
+def test_a_list_of_plain_values_is_not_taken_for_a_list_of_sources(tmp_path):
+    dataset = feedline.DatasetBuilder({"dataset": tmp_path, "preprocess": {"source": [{"x": [1, 2]}]}}).prepare()
+    assert dataset[0]["x"].tolist() == [1, 2]
+
+
 def test_import_paths_in_yaml_reach_the_workers_and_each_is_a_metered_stage(tmp_path):
     (tmp_path / "project").mkdir()
     (tmp_path / "project/own.py").write_text(OWN_CODE)

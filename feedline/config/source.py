@@ -1,7 +1,6 @@
 """`preprocess.source`: where examples come from."""
 
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, cast
 
@@ -75,8 +74,13 @@ def _as_list(given: Any) -> Any:
 
 
 def _is_example(item: Any) -> bool:
-    values: Iterable[Any] = item.values() if isinstance(item, dict) and "examples" not in item else ()
-    return any(hasattr(value, "__array__") for value in values)
+    if not isinstance(item, dict) or "examples" in item:
+        return False
+    return any(
+        hasattr(value, "__array__")
+        or (key not in SourceSettings.model_fields and isinstance(value, list | int | float))
+        for key, value in item.items()
+    )
 
 
 Sources = Annotated[list[SourceSettings], BeforeValidator(_as_list)]

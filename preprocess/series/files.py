@@ -1,5 +1,6 @@
 """Reads a file of any format that holds series, as named columns."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,21 @@ from feedline.errors import BadFile
 from feedline.preprocess.parquet import is_parquet, open_parquet
 from feedline.preprocess.series.frame import Frame, check_size
 from feedline.preprocess.series.text_table import read_text_table
+from feedline.textfile import read_head
 
 WHAT_IS_READ = "time series as CSV, TSV, Parquet or .npy"
+_ROW_OF_NUMBERS = re.compile(r"(?=.*\d)(?=.*[,;\t ])[-+\d.,;:/\t eE?]+")
 _DAMAGED = (OSError, ValueError, EOFError, SyntaxError, OverflowError)
 
 
 def is_table(path: Path) -> bool:
     return path.suffix.lower() in (".csv", ".tsv", ".npy") or is_parquet(path)
+
+
+def has_rows_of_numbers(path: Path) -> bool:
+    """For a file such as a .txt, whose name does not tell."""
+    lines = read_head(path).strip().split("\n")[-3:-1]
+    return bool(lines) and all(_ROW_OF_NUMBERS.fullmatch(line.strip()) for line in lines)
 
 
 def is_flat_array(path: Path) -> bool:

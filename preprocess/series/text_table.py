@@ -31,6 +31,9 @@ def read_text_table(path: Path, named: list[str]) -> Frame:
     if not numbers:
         raise BadFile(path, "is empty; fill it in, or remove it")
     delimiter, width = _delimiter_of([lines[number] for number in numbers[:_LINES_EXAMINED]])
+    if width == 1 and _parted_by_spaces([lines[number] for number in numbers[:_LINES_EXAMINED]]):
+        lines = [re.sub(r"(?<=[^#\s]) +(?=\S)", "\t", line.strip()) for line in lines]
+        delimiter, width = _delimiter_of([lines[number] for number in numbers[:_LINES_EXAMINED]])
     rows = [[cell.strip() for cell in cells_of(lines[number], delimiter)] for number in numbers[:_LINES_EXAMINED]]
     names, start = _header_of(rows, width, named)
     if start == 0 and numbers[0] > 0:  # NumPy's savetxt writes the header as a comment.
@@ -56,6 +59,14 @@ def _delimiter_of(lines: list[str]) -> tuple[str, int]:
         if width > 1 and not (delimiter == "," and one_name):
             return delimiter, width
     return ";", 1
+
+
+def _parted_by_spaces(lines: list[str]) -> bool:
+    """As NumPy's savetxt writes, and unlike one column of numbers such as 1 200."""
+    body = [line.strip() for line in lines[len(lines) // 2 :]]
+    return all(" " in line for line in body) and not all(
+        re.fullmatch(r"-?\d{1,3}( \d{3})+([.,]\d+)?", line) for line in body
+    )
 
 
 def _header_of(rows: list[list[str]], width: int, named: list[str]) -> tuple[list[str], int]:

@@ -68,7 +68,8 @@ def names_audio(source: SourceSettings, files: list[Path]) -> bool:
             return "audio" in peek(path, source.columns)
         return is_manifest(path) and any(suffix in read_head(path).lower() for suffix in AUDIO_SUFFIXES)
 
-    return kaldi.recognises(source, files) or lhotse.recognises(source, files) or any(map(is_list, files))
+    layouts: list[Layout] = [librispeech, kaldi, lhotse, tedlium, shtooka]
+    return any(layout.recognises(source, files) for layout in layouts) or any(map(is_list, files))
 
 
 def discover(source: SourceSettings, *, alone: bool) -> Discovery:

@@ -109,6 +109,8 @@ def test_what_is_ambiguous_or_wrong_is_named_with_its_line(tmp_path, content, me
     [
         ("1,2\n3,4\n", {}, ["0", "1"], [[1, 2], [3, 4]]),
         ("0,1\n3,4\n", {}, ["0", "1"], [[3, 4]]),
+        ("# a b\n1.0e+00 2.0e+00\n 3  4\n", {}, ["a", "b"], [[1, 2], [3, 4]]),
+        ("x\n1 200\n3 400,5\n", {}, ["x"], [[1200], [3400.5]]),
         ("# a,b\n1,2\n", {}, ["a", "b"], [[1, 2]]),
         ("load\n1,5\n\n2,5\n3\n", {}, ["load"], [[1.5], [None], [2.5], [3]]),
         ("date,0,1,OT\n2024-01-02,1,2,3\n", {}, ["0", "1", "OT"], [[1, 2, 3]]),
@@ -146,6 +148,10 @@ def test_other_shapes_of_table(tmp_path, content, settings, columns, values):
 def test_what_is_doubtful_draws_a_warning(tmp_path, content, doubt):
     with pytest.warns(feedline.FeedlineWarning, match=doubt):
         read(tmp_path, content)
+
+
+def test_a_txt_of_numbers_is_a_series(tmp_path):
+    assert read(tmp_path, table("%d/%m/%Y", ";"), "a.txt")[0]["values"].tolist() == VALUES
 
 
 def test_a_folder_of_formats_shares_its_columns_and_names_the_odd_one_out(tmp_path):
