@@ -35,11 +35,13 @@ class Output:
     def refuse_if_foreign(self) -> None:
         folder = self._impatient
         if isinstance(folder, Url):
-            ours, names = bool((folder / WORK).files()), [folder.name] if folder.exists() else None
-            names = [] if ours else names or [name.partition("/")[0] for name in folder.files()]
+            ours = bool((folder / WORK).files())
+            is_file = not ours and folder.exists()
+            names = [] if ours or is_file else [name.partition("/")[0] for name in folder.files()]
         else:
-            ours, names = (folder / WORK).is_dir(), os.listdir(folder) if folder.is_dir() else [""] * folder.exists()
-        if ours or all(name.startswith(".") or name == "lost+found" for name in names):
+            ours, is_file = (folder / WORK).is_dir(), folder.exists() and not folder.is_dir()
+            names = os.listdir(folder) if folder.is_dir() else []
+        if ours or (not is_file and all(name.startswith(".") or name == "lost+found" for name in names)):
             return
         if MANIFEST in names:
             read_manifest(folder)

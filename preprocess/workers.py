@@ -26,9 +26,7 @@ def convert_all(
     conversion: Conversion, units: list[Unit], count: int | None, clock: StageClock
 ) -> Generator[list[Outcome], None, None]:
     """The outcomes of each unit in turn. With a `count` of 0, this process does the work."""
-    if count == 0 or not units or not conversion.recipe.needs_workers or (problem := cannot_travel(conversion)):
-        if count != 0 and units and conversion.recipe.needs_workers:
-            warn(f"{problem}, so this one does the work. Name it by import path.")
+    if count == 0 or not units or not _goes_to_workers(conversion):
         yield from (conversion(unit, clock) for unit in units)
         return
 
@@ -74,6 +72,14 @@ def cannot_travel(conversion: Conversion) -> str | None:
     except Exception as error:  # The user's transform may hold anything.
         return f"a transform cannot be sent to other processes ({error})"
     return None
+
+
+def _goes_to_workers(conversion: Conversion) -> bool:
+    if not conversion.recipe.needs_workers:
+        return False
+    if problem := cannot_travel(conversion):
+        warn(f"{problem}, so this one does the work. Name it by import path.")
+    return not problem
 
 
 def _a_worker(reusable: bool) -> Worker:

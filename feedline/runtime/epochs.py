@@ -102,9 +102,8 @@ def _examples_at(feed: Feed, step: int) -> list[dict[str, str]]:
 
 
 def _compile(feed: Feed, assemble: Assemble, allocate: Allocate) -> None:
-    draw = feed.plan.draw(
-        0 if feed.plan.groups else feed.plan.steps
-    )  # The second epoch, since the first may be sorted, not shuffled.
+    # The second epoch, since the first may be sorted, not shuffled. A grouped order would have to lay that one out.
+    draw = feed.plan.draw(0 if feed.plan.groups else feed.plan.steps)
     assemble(draw._replace(rows=np.full_like(draw.rows, -1)), allocate, lambda stage: None)
     feed.compile()
 

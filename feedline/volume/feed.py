@@ -9,7 +9,7 @@ from feedline.compiled.floats import HALF_MAX, for_kernel
 from feedline.config.schema import PipelineSettings
 from feedline.config.splits import TRAIN
 from feedline.errors import ConfigError, warn
-from feedline.feed import Allocate, ArraySpec, Batch, Deferred, EnterStage, GraphSource, Work
+from feedline.feed import Allocate, ArraySpec, Batch, Deferred, EnterStage, GraphSource, HostFeed, Work
 from feedline.plan.buckets import BatchLimit
 from feedline.plan.order import AUGMENT, uniforms
 from feedline.plan.plan import Draw, Order, Plan, Rank
@@ -22,7 +22,7 @@ from feedline.volume.stored import Rows, StoredVolumes
 _FLOAT32, _INT32 = np.dtype(np.float32), np.dtype(np.int32)
 
 
-class VolumeFeed:
+class VolumeFeed(HostFeed):
     def __init__(self, volumes: StoredVolumes, settings: PipelineSettings, split: str, rank: Rank) -> None:
         self._volumes, self.store = volumes, volumes.store
         _check_settings(volumes, settings)
@@ -87,9 +87,6 @@ class VolumeFeed:
             "padding": facts["padding"],
             "image": image,
         }
-
-    def compile(self) -> None:
-        """Filler rows reach every kernel."""
 
     def assemble(self, draw: Draw, allocate: Allocate, enter: EnterStage) -> Batch:
         return self._assemble(self.specs[0], self._conversion, draw, allocate, enter)
