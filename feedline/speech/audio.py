@@ -1,17 +1,15 @@
 """Brings sound to one channel at one rate."""
 
-import io
 from typing import Any
 
 import numpy as np
-import soundfile
 import soxr
 from numpy.typing import ArrayLike, NDArray
 
 from feedline.compiled.floats import PCM_SCALE
 from feedline.config.speech import FeatureSettings
 from feedline.errors import BadFile
-from feedline.speech.decoders import ForwardOnly
+from feedline.speech.decoders import with_dr_flac
 from feedline.speech.recording import REPLACE, check_length
 
 Samples = NDArray[np.float32]
@@ -20,14 +18,10 @@ _MAX_CHANNELS = 64
 
 
 def decode_stored_flac(data: NDArray[np.uint8], samples: int, shard: object) -> NDArray[np.int16]:
-    try:
-        with ForwardOnly(io.BytesIO(data.data)) as sound:
-            pcm = sound.read(samples, dtype="int16")
-    except soundfile.LibsndfileError:
-        pcm = None
-    if pcm is None or pcm.shape != (samples,):
+    pcm, _ = with_dr_flac(data.tobytes())
+    if pcm.shape != (samples, 1):
         raise BadFile(shard, "is damaged: stored FLAC does not decode. `feedline verify` lists all damaged shards.")
-    return np.asarray(pcm, np.int16)
+    return pcm[:, 0]
 
 
 def to_float(samples: NDArray[Any]) -> Samples:

@@ -1,4 +1,4 @@
-"""The two decoders: libsndfile, and FFmpeg through PyAV for what that refuses."""
+"""The decoders: dr_flac for plain FLAC, libsndfile for the rest, and FFmpeg through PyAV for what that refuses."""
 
 import contextlib
 import importlib.util
@@ -41,17 +41,28 @@ class Decoding(NamedTuple):
     """[time, channels]: int16, int32 or float32, each at its full scale."""
 
 
-class ForwardOnly(soundfile.SoundFile):  # type: ignore[misc]
+class _ForwardOnly(soundfile.SoundFile):  # type: ignore[misc]
     """soundfile seeks after every read, which is slow in FLAC and fails when the header gives no length."""
 
     def seekable(self) -> bool:
         return False
 
 
+def with_dr_flac(data: bytes) -> tuple[NDArray[np.int16], int]:
+    """[time, channels] and the rate, in 0.6 of libsndfile's time. It skips damaged frames, so check the result."""
+    import miniaudio
+
+    try:
+        sound = miniaudio.flac_read_s16(data)
+    except (miniaudio.DecodeError, ZeroDivisionError):  # It divides by the rate.
+        return np.empty((0, 1), np.int16), 0
+    return np.frombuffer(sound.samples, np.int16).reshape(-1, sound.nchannels), sound.sample_rate
+
+
 @contextlib.contextmanager
 def with_libsndfile(encoded: Encoded) -> Iterator[Decoding]:
     try:
-        sound = ForwardOnly(io.BytesIO(encoded) if isinstance(encoded, bytes) else os.fsencode(encoded))
+        sound = _ForwardOnly(io.BytesIO(encoded) if isinstance(encoded, bytes) else os.fsencode(encoded))
     except (soundfile.LibsndfileError, TypeError) as error:  # TypeError: it takes a `.raw` for bare samples.
         raise Refused(_cause(error)) from None
     dtype = "int16" if sound.subtype in _SIXTEEN_BITS_AT_MOST else "int32" if sound.format == "FLAC" else "float32"

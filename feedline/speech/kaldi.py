@@ -46,7 +46,7 @@ def _mel(hz: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(1127 * np.log1p(hz / 700))
 
 
-@kernel(release_gil=True, fastmath={"reassoc"})
+@kernel(inner=True, fastmath={"reassoc"})
 def cut_frames(
     samples: Floats, start: int, hop: int, weights: Floats, shaping: tuple[float, float], frames: Floats, energy: Floats
 ) -> None:

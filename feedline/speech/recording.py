@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from feedline.errors import BadFile
 from feedline.speech import headers
-from feedline.speech.decoders import Damaged, Decoding, Encoded, Refused, has_ffmpeg, with_ffmpeg, with_libsndfile
+from feedline.speech.decoders import Damaged, Decoding, Encoded, Refused, has_ffmpeg, with_dr_flac, with_ffmpeg, with_libsndfile
 
 Decoder = Callable[[Encoded], AbstractContextManager[Decoding]]
 
@@ -34,8 +34,8 @@ class Recording:
     frames: NDArray[Any]
     """[time, channels]: int16 if the file has 16 bits at most, else float32 in ±1."""
     rate: int
-    plain_flac: bytes | Path | None = None
-    """The file, if it is 16-bit FLAC with nothing before it and its length in its header."""
+    plain_flac: bytes | None = None
+    """The file, if it is 16-bit FLAC that dr_flac decodes to the MD5 in its header."""
 
 
 class _Claims(NamedTuple):
@@ -50,6 +50,9 @@ def read_recording(encoded: Encoded, name: object = None) -> Recording:
     name = name or encoded
     try:
         with io.BytesIO(encoded) if isinstance(encoded, bytes) else encoded.open("rb") as file:
+            if recording := _read_plain_flac(file):
+                return recording
+            file.seek(0)
             claims = _read_claims(file, name)
             if claims.start:
                 file.seek(claims.start)
@@ -67,8 +70,7 @@ def read_recording(encoded: Encoded, name: object = None) -> Recording:
         frames = np.multiply(frames, 2.0**-31, dtype=np.float32)
     elif frames.dtype != np.int16 and not np.isfinite(frames).all():
         raise BadFile(name, f"holds NaN or infinite samples; {REPLACE}")
-    plain = flac and flac.bits == 16 and flac.frames and not claims.start
-    return Recording(frames, rate, encoded if plain else None)
+    return Recording(frames, rate)
 
 
 def check_length(name: object, samples: float) -> None:
@@ -76,6 +78,17 @@ def check_length(name: object, samples: float) -> None:
         raise BadFile(
             name, f"is too long: it has more than {MAX_SAMPLES:,} samples over all channels; split it, or {REPLACE}"
         )
+
+
+def _read_plain_flac(file: BinaryIO) -> Recording | None:
+    """The quick way. Whatever is unusual or wrong is left to the other decoders, which can name a cause."""
+    flac = headers.flac_info(file)
+    if not (flac and flac.bits == 16 and flac.md5 and 0 < flac.frames <= _KEPT_UNCOUNTED):
+        return None
+    file.seek(0)
+    frames, rate = with_dr_flac(data := file.read())
+    exact = len(frames) == flac.frames and rate >= LOWEST_RATE and _md5_of(frames, flac.bits) == flac.md5
+    return Recording(frames, rate, data) if exact else None
 
 
 def _read_claims(file: BinaryIO, name: object) -> _Claims:

@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -49,8 +48,7 @@ class Converter:
             payload = pcm = np.ascontiguousarray(recording.frames[:, 0]) if untouched else _quantise(samples, notes)
             samples = to_float(pcm)  # Statistics describe what the pipeline will see.
             if settings.store == "flac":
-                flac = (untouched and recording.plain_flac) or _encode_flac(pcm, settings.sample_rate)
-                payload = flac.read_bytes() if isinstance(flac, Path) else flac
+                payload = (untouched and recording.plain_flac) or _encode_flac(pcm, settings.sample_rate)
 
         features = self._features(samples)
         halves = np.empty(features.shape, np.float16)
