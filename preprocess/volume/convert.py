@@ -82,7 +82,7 @@ def convert(
         "source_affine": scan.affine,
         "label": np.empty((0, 0, 0), settings.label_dtype)
         if volume.label is None
-        else np.ascontiguousarray(volume.label),
+        else geometry.in_c_order(volume.label, volume.label.dtype),
         "landmarks": volume.points,
         "foreground": _foreground(image, volume.label, volume.points),
     }

@@ -13,6 +13,7 @@ from feedline.volume.points import Points, moved
 
 Voxels = NDArray[Any]
 Integers = NDArray[np.int64]
+Floats = NDArray[np.float32]
 
 # Headers hold float32, so a spacing of 1 may read 0.99999994.
 _SAME_SPACING = 1e-5
@@ -36,6 +37,17 @@ def reorient(voxels: Voxels, affine: Affine, orientation: str) -> tuple[Voxels, 
     """Flips and swaps axes, so that each points as nearly as it can the way that its letter says."""
     change = orientations.ornt_transform(orientations.io_orientation(affine), orientations.axcodes2ornt(orientation))
     return orientations.apply_orientation(voxels, change), affine @ orientations.inv_ornt_aff(change, voxels.shape[:3])
+
+
+def in_c_order(voxels: Voxels, dtype: np.dtype[Any]) -> Voxels:
+    """As `np.ascontiguousarray`, which misses the cache at every voxel of a file's Fortran order."""
+    steps = [abs(step) if size > 1 else np.inf for step, size in zip(voxels.strides[:3], voxels.shape, strict=False)]
+    if (quickest := int(np.argmin(steps))) == 2 or voxels.flags.c_contiguous:
+        return np.ascontiguousarray(voxels, dtype)
+    out = np.empty(voxels.shape, dtype)
+    for source, target in zip(np.moveaxis(voxels, 1 - quickest, 0), np.moveaxis(out, 1 - quickest, 0), strict=True):
+        target[...] = source.copy("K")
+    return out
 
 
 def voxels_apart(first: Affine, second: Affine, shape: tuple[int, ...]) -> float:
@@ -73,13 +85,14 @@ class Resampling:
 
     def linear(self, voxels: Voxels) -> NDArray[np.float32]:
         """One axis after another. An axis that shrinks is first smoothed, against aliasing."""
-        values = np.ascontiguousarray(voxels, np.float32)
+        values = in_c_order(voxels, np.dtype(np.float32))
         for axis in self.axes:
             taps, weights = _taps(self._positions(axis, values.shape[axis]), self._factors[axis], values.shape[axis])
             before, after = values.shape[:axis], values.shape[axis + 1 :]
             out = np.empty((*before, len(taps), *after), np.float32)
             outer = int(np.prod(before))
-            _mix(values.reshape(outer, values.shape[axis], -1), taps, weights, out.reshape(outer, len(taps), -1))
+            mix = _mix_pairs if taps.shape[1] == 2 else _mix
+            mix(values.reshape(outer, values.shape[axis], -1), taps, weights, out.reshape(outer, len(taps), -1))
             values = out
         return values
 
@@ -106,7 +119,25 @@ def _taps(positions: NDArray[np.float64], factor: float, length: int) -> tuple[I
 
 
 @kernel(release_gil=True)
-def _mix(values: NDArray[np.float32], taps: Integers, weights: NDArray[np.float64], out: NDArray[np.float32]) -> None:
+def _mix_pairs(values: Floats, taps: Integers, weights: NDArray[np.float64], out: Floats) -> None:
+    """`_mix` for an axis that is not smoothed."""
+    lows, highs = taps[:, 0].astype(np.uint64), taps[:, 1].astype(np.uint64)
+    shares = weights[:, 1].copy()
+    for outer in range(len(out)):
+        if out.shape[2] == 1:
+            row, target = values[outer].reshape(-1), out[outer].reshape(-1)
+            for position in range(len(target)):
+                low = np.float64(row[lows[position]])
+                target[position] = low + (row[highs[position]] - low) * shares[position]
+            continue
+        for position in range(len(taps)):
+            first, second, share = values[outer, lows[position]], values[outer, highs[position]], shares[position]
+            for inner in range(len(first)):
+                out[outer, position, inner] = first[inner] + (second[inner] - np.float64(first[inner])) * share
+
+
+@kernel(release_gil=True)
+def _mix(values: Floats, taps: Integers, weights: NDArray[np.float64], out: Floats) -> None:
     """Along the middle axis. Sums are float64, so that a constant volume stays exactly constant."""
     sums = np.empty(out.shape[2])
     for outer in range(len(out)):

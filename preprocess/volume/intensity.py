@@ -5,37 +5,43 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.compiled import kernel
 from feedline.config.volume import Intensity
 from feedline.errors import BadFile
+from feedline.preprocess.volume.geometry import Floats, Voxels, in_c_order
+from feedline.preprocess.volume.percentiles import percentiles
 
-Voxels = NDArray[Any]
 Mask = NDArray[np.bool_]
 
 
 def rescaled(voxels: Voxels, missing: Mask | None, settings: Intensity, dtype: np.dtype[Any]) -> NDArray[np.float32]:
     """Each channel on its own. Voxels that are missing, or zero under `nonzero`, play no part and become zero."""
-    top = np.iinfo(dtype).max if dtype.kind in "iu" else 1
-    out = np.empty(voxels.shape, np.float32)
+    top, channels = np.iinfo(dtype).max if dtype.kind in "iu" else 1, []
     for channel in range(voxels.shape[3]):
-        values = np.array(voxels[..., channel], np.float32, order="C")
+        values = in_c_order(voxels[..., channel], np.dtype(np.float32))
         ignored = values == 0 if settings.nonzero else None
         if missing is not None:
             ignored = missing[..., channel] if ignored is None else ignored | missing[..., channel]
-        counted = values.reshape(-1) if ignored is None else values[~ignored]
+        counted, scaled = values.reshape(-1) if ignored is None else values[~ignored], np.zeros(values.shape, np.float32)
         if counted.size and settings.zscore:
             mean, deviation = float(counted.mean(dtype=np.float64)), float(counted.std(dtype=np.float64))
-            values = (values - mean) / (deviation or 1)
+            scaled = (values - mean) / (deviation or 1)
         elif counted.size:
-            low, high = settings.window or map(float, np.percentile(counted, settings.percentiles or ()))
-            # Where nearly all voxels are equal, the few above them are all that there is to see.
-            values = (
-                (np.clip(values, low, high) - low) / (high - low) if high > low else (values > low).astype(np.float32)
-            )
-            values = np.minimum(values, 1, out=values) * top
+            low, high = np.array(settings.window or percentiles(counted, settings.percentiles or ()), np.float32)
+            _stretch(values.reshape(-1), low, high, np.float32(top), scaled.reshape(-1))
         if ignored is not None:
-            values[ignored] = 0
-        out[..., channel] = values
-    return out
+            scaled[ignored] = 0
+        channels.append(scaled[..., None])
+    return channels[0] if len(channels) == 1 else np.concatenate(channels, axis=3)
+
+
+@kernel(release_gil=True)
+def _stretch(values: Floats, low: np.float32, high: np.float32, top: np.float32, out: Floats) -> None:
+    for position in range(len(values)):
+        if high > low:
+            out[position] = (min(max(values[position], low), high) - low) / (high - low) * top
+        elif values[position] > low:  # Where nearly all voxels are equal, the few above them are all there is to see.
+            out[position] = top
 
 
 def as_stored(path: str, voxels: Voxels, dtype: np.dtype[Any], way_out: str) -> Voxels:
@@ -47,4 +53,4 @@ def as_stored(path: str, voxels: Voxels, dtype: np.dtype[Any], way_out: str) -> 
         low, high = float(voxels.min()), float(voxels.max())
         if not float(limits.min) <= low <= high <= float(limits.max):
             raise BadFile(path, f"holds values from {low:g} to {high:g}, which do not fit {dtype}; {way_out}")
-    return np.ascontiguousarray(voxels, dtype)
+    return in_c_order(voxels, dtype)

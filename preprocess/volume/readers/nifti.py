@@ -7,6 +7,7 @@ from typing import Any
 
 import nibabel
 import numpy as np
+from isal import igzip
 from numpy.typing import NDArray
 
 from feedline.errors import BadFile
@@ -61,7 +62,9 @@ def _stored_values(path: Path, proxy: Any) -> NDArray[Any]:
     unread = voxels.view(np.uint8).data
     if not Path(proxy.file_like).exists():
         raise BadFile(path, f"is a header, and its {Path(proxy.file_like).name} is missing; put it back")
-    with nibabel.openers.ImageOpener(proxy.file_like) as file:
+    # ISA-L inflates about three times as quickly as zlib.
+    gzipped = str(proxy.file_like).lower().endswith((".gz", ".mgz"))
+    with (igzip.IGzipFile if gzipped else nibabel.openers.ImageOpener)(proxy.file_like, "rb") as file:
         file.seek(proxy.offset)
         while len(unread) and (count := file.readinto(unread[:_PIECE])):
             unread = unread[count:]

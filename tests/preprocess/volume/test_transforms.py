@@ -1,9 +1,16 @@
+import itertools
+
 import nibabel
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 from scipy import ndimage
 
 import feedline
+from feedline.preprocess.volume.geometry import in_c_order
+from feedline.preprocess.volume.percentiles import percentiles
 from tests.support import build, needs
 from tests.volumes import LAS, assert_same_in_world, only_example, ramp, reasons, world, write_nifti, write_text
 
@@ -164,3 +171,27 @@ def test_statistics_stay_fixed_when_volumes_are_added(tmp_path):
 def test_wrong_settings_are_explained(volume, cause):
     with pytest.raises(feedline.ConfigError, match=cause):
         feedline.DatasetBuilder({"dataset": "x", "preprocess": {"volume": volume}})
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(
+    arrays(np.float32, st.integers(1, 300), elements=st.floats(-(2.0**100), 2.0**100, width=32) | st.floats(-1, -0.5, width=32)),
+    st.lists(st.floats(0, 100), min_size=2, max_size=2),
+)
+def test_percentiles_from_histograms_are_numpys(values, wanted):
+    expected = np.percentile(values.astype(np.float64), wanted)
+    np.testing.assert_allclose(percentiles(values, wanted), expected, rtol=1e-9, atol=1e-12 * np.abs(values).max())
+
+
+def test_percentiles_are_exact_among_many_close_values():
+    values = np.random.default_rng(0).normal(0, 1, 200_001).astype(np.float32)
+    assert percentiles(values, [0, 25, 50, 75, 100]) == np.sort(values)[::50_000].tolist()
+
+
+@pytest.mark.parametrize("axes", list(itertools.permutations(range(3))))
+def test_any_order_in_memory_becomes_c_order(axes):
+    for voxels in (NOISE, np.asfortranarray(NOISE)[::-1], NOISE[:, :1]):
+        turned = voxels.transpose(*axes, 3)
+        ordered = in_c_order(turned, np.dtype(np.float64))
+        assert ordered.flags.c_contiguous
+        np.testing.assert_array_equal(ordered, turned.astype(np.float64), strict=True)
