@@ -132,7 +132,12 @@ def _add_operator(symbol: Any, instruction: str) -> None:
     overload(symbol)(lambda left, right: (lambda left, right: apply(left, right)) if left == right == _LANES else None)
 
 
-for _symbol, _name in {operator.add: "fadd", operator.sub: "fsub", operator.mul: "fmul", operator.truediv: "fdiv"}.items():
+for _symbol, _name in {
+    operator.add: "fadd",
+    operator.sub: "fsub",
+    operator.mul: "fmul",
+    operator.truediv: "fdiv",
+}.items():
     _add_operator(_symbol, _name)
 
 

@@ -101,6 +101,12 @@ def address_of(array: NDArray[Any]) -> int:
 @kernel()
 def stream_copy(source: NDArray[Any], target: NDArray[Any]) -> None:
     """Copy between contiguous arrays of one size, past the cache. An ordinary store first reads what it overwrites."""
+    stream_unfenced(source, target)
+    fence()  # Streamed stores are not ordered with the ones that publish the batch.
+
+
+@kernel(inner=True)
+def stream_unfenced(source: NDArray[Any], target: NDArray[Any]) -> None:
     start, origin = address_of(target), address_of(source)
     head = min(-start % LINE, target.nbytes)
     half = (target.nbytes - head) // (2 * LINE) * LINE
@@ -111,4 +117,3 @@ def stream_copy(source: NDArray[Any], target: NDArray[Any]) -> None:
         stream_line(start + position + half, origin + position + half)
     done = head + 2 * half
     copy_bytes(start + done, origin + done, target.nbytes - done)
-    fence()  # Streamed stores are not ordered with the ones that publish the batch.

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from feedline.compiled.floats import PCM_SCALE, for_kernel
 from feedline.feed import Allocate, ArraySpec, Batch, Deferred, EnterStage, Finish, Work
 from feedline.plan.plan import Draw
+from feedline.speech.masks import kept
 from feedline.speech.mel import POWER_FLOOR, hann_window
 from feedline.store.gather import gather_as_stored
 
@@ -58,9 +59,9 @@ class _CompactSpeech:
         batch["real_frames"] = real
         if feed.augments:
             enter("augment")
-            batch["kept_frames"], batch["kept_bands"] = real.copy(), np.ones((rows, 1, mels), _FLOAT32)
-            feed.mask(batch["kept_frames"], draw, lengths, np.zeros(1, _FLOAT32), bands=False)
-            feed.mask(batch["kept_bands"], draw, np.ones_like(lengths), np.zeros(mels, _FLOAT32), spans=False)
+            masks = feed.draw_masks(draw, lengths)
+            batch["kept_frames"] = real * kept(masks.spans, frames)[:, :, None]
+            batch["kept_bands"] = kept(masks.bands, mels)[:, None].astype(_FLOAT32)
         return batch
 
     def compute(self, ops: Any, arrays: dict[str, Any]) -> Any:
@@ -74,8 +75,8 @@ class _CompactSpeech:
         if len(feed.mean):
             values = (values - ops.constant(feed.mean)) * ops.constant(feed.scale)
         if feed.augments:
-            kept = arrays["kept_frames"] * arrays["kept_bands"]
-            values = values * kept + ops.constant(feed.mask_fill.astype(_FLOAT32)) * (arrays["real_frames"] - kept)
+            unmasked = arrays["kept_frames"] * arrays["kept_bands"]
+            values = values * unmasked + ops.constant(feed.mask_fill) * (arrays["real_frames"] - unmasked)
         elif "real_frames" in arrays:
             values = values * arrays["real_frames"]
         return ops.cast(values, feed.specs[0][feed.key].dtype)

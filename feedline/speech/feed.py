@@ -15,6 +15,7 @@ from feedline.plan.plan import Draw, Rank
 from feedline.speech import kernels
 from feedline.speech.context import Context, normalize_each
 from feedline.speech.deferred import defer_speech
+from feedline.speech.masks import MaskDrawer, Masks, apply_masks
 from feedline.speech.mel import MelTransform
 from feedline.speech.planning import plan_speech
 from feedline.speech.stored import StoredSpeech
@@ -69,7 +70,8 @@ class SpeechFeed(HostFeed):
         self.only_copies = self.as_stored and not self.augments
         # A mask holds the corpus mean, which normalisation turns into zero.
         fill = mean if settings.normalize == "none" else np.zeros_like(mean)
-        self.mask_fill = fill.astype(np.float32 if self._scratch else settings.dtype)
+        self.mask_fill = fill.astype(np.float32)
+        self.draw_masks = MaskDrawer(self.augments, self.plan.order.seed, self.mask_fill)
 
     def _make_specs(self, dtype: np.dtype[Any]) -> list[dict[str, ArraySpec]]:
         shapes: list[tuple[int, ...]]
@@ -101,16 +103,20 @@ class SpeechFeed(HostFeed):
         sound = allocate(self.specs[draw.bucket][self.key])
         batch = {self.key: sound, **self.small_arrays(draw)}
         lengths, raw = batch[self.length_key], self._scratch_for(draw) if self._scratch else for_kernel(sound)
-        if self.speech.stored_as == ("pcm" if self.waveform else "logmel") and not self._sound_steps:
-            self._gather(draw.rows, raw.reshape(len(raw), -1))
+        gathered = self.speech.stored_as == ("pcm" if self.waveform else "logmel") and not self._sound_steps
+        # Masks go in with the gather, unless a later step would change what they hold.
+        masks_last = bool(self.augments) and (self._per_utterance or not gathered)
+        if gathered:
+            masks = self.draw_masks.none if masks_last else self.draw_masks(draw, lengths)
+            self._gather(draw.rows, masks, raw.reshape(len(raw), -1))
         else:
             self._compute(draw, raw.reshape(len(raw), -1), lengths, enter)
         if self._per_utterance:
             enter("context")
             normalize_each(raw, lengths)
-        if self.augments:
+        if masks_last:
             enter("augment")
-            self.mask(raw, draw, lengths, for_kernel(self.mask_fill))
+            apply_masks(raw, lengths, self.draw_masks(draw, lengths))
         if self._scratch:
             enter("context")
             self._context.apply(raw, lengths, for_kernel(sound))
@@ -140,30 +146,14 @@ class SpeechFeed(HostFeed):
             batch["tokens"], batch["token_lengths"] = kernels.gather_tokens(self.tokens, draw.rows, width)
         return batch
 
-    def mask(
-        self,
-        features: NDArray[Any],
-        draw: Draw,
-        lengths: NDArray[np.int32],
-        fill: NDArray[Any],
-        *,
-        bands: bool = True,
-        spans: bool = True,
-    ) -> None:
-        """SpecAugment. Leaving out the bands does not move the spans, nor the other way round."""
-        for number, step in enumerate(self.augments):
-            masks = (step.frequency_masks * bands, step.frequency_width, step.time_masks * spans, step.time_width)
-            key = (self.plan.order.seed, draw.epoch, number)
-            kernels.spec_augment(features, draw.rows, lengths, fill, masks, step.time_share, key)
-
-    def _gather(self, rows: NDArray[np.int64], out: NDArray[Any]) -> None:
+    def _gather(self, rows: NDArray[np.int64], masks: Masks, out: NDArray[Any]) -> None:
         """The shards already hold what the batch needs: one compiled call."""
         files = self.store.files
-        if self.as_stored:
+        if self.only_copies:
             failed = gather_as_stored(files, self.places, rows, out)
         else:
             like = np.empty(0, np.int16 if self.waveform else np.uint16)
-            failed = kernels.gather_converted(files, self.places, rows, like, self.mean, self.scale, out)
+            failed = kernels.gather_converted(files, self.places, rows, like, self.mean, self.scale, masks, out)
         self.store.check_read(failed)
 
     def _compute(self, draw: Draw, out: NDArray[Any], lengths: NDArray[np.int32], enter: EnterStage) -> None:

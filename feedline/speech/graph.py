@@ -47,7 +47,7 @@ class SpeechGraph:
             widest = tf.minimum(step.time_width, tf.cast(step.time_share * tf.cast(length, tf.float64), tf.int32))
             spans = _masked(step.time_masks, length, widest)
             bands = _masked(step.frequency_masks, len(feed.mask_fill), step.frequency_width)
-            values = tf.where(spans[:, None] | bands, feed.mask_fill.astype(np.float32), values)
+            values = tf.where(spans[:, None] | bands, feed.mask_fill, values)
         decoded = {feed.key: tf.cast(values, feed.specs[0][feed.key].dtype), feed.length_key: length}
         if feed.tokens:
             tokens = tf.cast(self._tokens[self._bounds[row] : self._bounds[row + 1]], tf.int32)

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from feedline.compiled import kernel
 from feedline.compiled.floats import load, store
-from feedline.compiled.memory import array_at
-from feedline.plan.order import AUGMENT, below, epoch_key, mix
+from feedline.compiled.memory import LINE, address_of, array_at, copy_bytes, fence, prefetch_line, stream_unfenced
+from feedline.speech.masks import Masks
 from feedline.store.files import ShardFiles
 from feedline.store.gather import zero
 from feedline.store.index import Places, Ragged
@@ -17,30 +17,85 @@ from feedline.store.native import ALL_READ, mapped_address, no_leases, read_into
 Rows = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
+# A tile is converted in the nearest cache and streamed out. It has whole frames, and fills whole cache lines.
+_TILE_VALUES, _TILE_FRAMES = 1280, 16
+# For an unmapped shard: so many are read at once, and still stay in the cache.
+_TILES_A_READ = 24
+
 
 @kernel(release_gil=True)
 def gather_converted(
-    files: ShardFiles, places: Places, rows: Rows, like: NDArray[Any], mean: Floats, scale: Floats, out: NDArray[Any]
+    files: ShardFiles,
+    places: Places,
+    rows: Rows,
+    like: NDArray[Any],
+    mean: Floats,
+    scale: Floats,
+    masks: Masks,
+    out: NDArray[Any],
 ) -> int:
-    """The same with conversion and normalisation, for values stored in the dtype of `like`."""
-    # Small enough to stay in the cache between the read and the conversion, and a whole number of frames.
-    piece = max(len(mean), 1) * max(32768 // max(len(mean), 1), 1)
-    scratch = np.empty(piece, like.dtype)
+    """Like `gather_as_stored`, for values with the dtype of `like`, which it converts, normalises and masks."""
+    width = len(masks.fill)
+    size = width * _TILE_FRAMES * max(_TILE_VALUES // (width * _TILE_FRAMES), 1)
+    scratch, tile = np.empty(size * _TILES_A_READ, like.dtype), np.empty(size, out.dtype)
+    terms = np.empty((3, size), np.float32)
     leases, failed = no_leases(files), ALL_READ
     for slot, row in enumerate(rows):
         count = min(places.size[row] // like.itemsize, out.shape[1]) if row >= 0 else 0
-        for start in range(0, count, piece):
-            values = scratch[: count - start]
-            shard, offset = places.shard[row], places.offset[row] + start * like.itemsize
+        if slot == 0 or masks.bands.shape[1]:
+            _set_terms(mean, scale, masks, slot, terms)
+        for first in range(0, count, len(scratch)):
+            values = scratch[: count - first]
+            shard, offset = places.shard[row], places.offset[row] + first * like.itemsize
             address = mapped_address(files, leases, shard, offset, values.nbytes)
             if address:
                 values = array_at(address, len(values), values)
             elif not read_into(values, files, shard, offset):
                 failed = shard
-            _convert(values, mean, scale, out[slot, start : start + len(values)])
+            for start in range(0, len(values), size):
+                part, at = values[start : start + size], first + start
+                for ahead in range(0, part.nbytes, LINE):
+                    prefetch_line(address_of(part) + part.nbytes + ahead)
+                _convert_tile(part, terms, tile)
+                _mask_spans(masks, slot, at // width, tile)
+                stream_unfenced(tile[: len(part)], out[slot, at : at + len(part)])
         zero(out[slot, count:])
+    fence()
     release(leases)
     return failed
+
+
+@kernel(inner=True)
+def _set_terms(mean: Floats, scale: Floats, masks: Masks, slot: int, terms: Floats) -> None:
+    """A value becomes `(value - terms[0]) * terms[1] + terms[2]`, which also masks the bands at no further cost."""
+    width = len(masks.fill)
+    for mel in range(width):
+        terms[0, mel], terms[1, mel] = (mean[mel], scale[mel]) if len(mean) else (np.float32(0), np.float32(1))
+        terms[2, mel] = 0
+    for mask in range(masks.bands.shape[1]):
+        for mel in range(masks.bands[slot, mask, 0], masks.bands[slot, mask, 1]):
+            terms[1, mel], terms[2, mel] = 0, masks.fill[mel]
+    for term in range(3):
+        for start in range(width, terms.shape[1], width):
+            copy_bytes(address_of(terms[term, start:]), address_of(terms[term]), masks.fill.nbytes)
+
+
+@kernel(inner=True)
+def _convert_tile(values: NDArray[Any], terms: Floats, tile: NDArray[Any]) -> None:
+    mean, scale, fill = terms[0], terms[1], terms[2]
+    for position in range(len(values)):
+        store(tile, position, (load(values, position) - mean[position]) * scale[position] + fill[position])
+
+
+@kernel(inner=True)
+def _mask_spans(masks: Masks, slot: int, first_frame: int, tile: NDArray[Any]) -> None:
+    fill, spans = masks.fill, masks.spans
+    for mask in range(spans.shape[1]):
+        start, stop = spans[slot, mask, 0] - first_frame, spans[slot, mask, 1] - first_frame
+        for frame in range(max(start, 0), min(stop, len(tile) // len(fill))):
+            target = tile[frame * len(fill) :]
+            for mel in range(len(fill)):
+                store(target, mel, fill[mel])
 
 
 @kernel(release_gil=True)
@@ -51,7 +106,7 @@ def place(values: NDArray[Any], mean: Floats, scale: Floats, target: NDArray[Any
     zero(target[len(values) :])
 
 
-@kernel()
+@kernel(inner=True)
 def _convert(values: NDArray[Any], mean: Floats, scale: Floats, target: NDArray[Any]) -> None:
     if len(mean) == 0:
         for position in range(len(values)):
@@ -73,48 +128,3 @@ def gather_tokens(tokens: Ragged, rows: Rows, width: int) -> tuple[NDArray[np.in
             for position in range(len(source)):
                 target[position] = source[position]
     return out, lengths
-
-
-@kernel(release_gil=True)
-def spec_augment(
-    features: NDArray[Any],
-    rows: Rows,
-    lengths: NDArray[np.int32],
-    fill: NDArray[Any],
-    masks: tuple[int, int, int, int],
-    time_share: float,
-    key: tuple[int, int, int],
-) -> None:
-    """Overwrite bands and spans of [rows, frames, mels] with `fill`, inside each true length.
-
-    `masks` is (frequency masks, their width, time masks, their width); `key` is (seed, epoch, place in `augment`).
-    """
-    frequency_masks, frequency_width, time_masks, time_width = masks
-    step_key = mix(epoch_key(key[0], key[1], AUGMENT), key[2])
-    for slot, row in enumerate(rows):
-        if row < 0:
-            continue
-        example, example_key = features[slot, : lengths[slot]], mix(step_key, row)
-        for mask in range(frequency_masks):
-            low, high = _span(mix(example_key, 2 * mask), len(fill), frequency_width)
-            _fill(example, fill, low, high)
-        widest = min(time_width, int(time_share * len(example)))
-        for mask in range(time_masks):
-            start, stop = _span(mix(example_key, 2 * mask + 1), len(example), widest)
-            _fill(example[start:stop], fill, 0, len(fill))
-
-
-@kernel()
-def _span(key: np.uint64, extent: int, widest: int) -> tuple[int, int]:
-    width = below(mix(key, 0), min(widest, extent) + 1)
-    start = below(mix(key, 1), extent - width + 1)
-    return start, start + width
-
-
-@kernel()
-def _fill(frames: NDArray[Any], fill: NDArray[Any], low: int, high: int) -> None:
-    values = fill[low:high]
-    for frame in range(len(frames)):
-        target = frames[frame, low:high]
-        for position in range(len(values)):
-            target[position] = values[position]

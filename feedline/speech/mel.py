@@ -104,7 +104,9 @@ def mel_filters(settings: FeatureSettings) -> Floats:
 
 
 @kernel(release_gil=True)
-def _log_mels(samples: Floats, framing: _Framing, fourier: Fourier, filters: _Filters, out: Floats, energy: Floats) -> None:
+def _log_mels(
+    samples: Floats, framing: _Framing, fourier: Fourier, filters: _Filters, out: Floats, energy: Floats
+) -> None:
     """Eight frames at a time go all the way from samples to logarithms, without leaving the nearest cache."""
     size, mels = max(len(fourier.turns), LANES), out.shape[1]
     frames, by_time, power = zeros(LANES, size), zeros(size, LANES), zeros(size // 2 + 1, LANES)
@@ -112,7 +114,9 @@ def _log_mels(samples: Floats, framing: _Framing, fourier: Fourier, filters: _Fi
     for first in range(0, len(out), LANES):
         count, start = min(len(out) - first, LANES), framing.start + first * framing.hop
         if framing.like_kaldi:
-            kaldi.cut_frames(samples, start, framing.hop, framing.window, framing.shaping, frames[:count], energy[first:])
+            kaldi.cut_frames(
+                samples, start, framing.hop, framing.window, framing.shaping, frames[:count], energy[first:]
+            )
         else:
             _cut_frames(samples, start, framing.hop, framing.window, frames[:count])
         for time in range(0, size, LANES):

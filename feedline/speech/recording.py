@@ -5,7 +5,6 @@ import io
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -13,7 +12,16 @@ from numpy.typing import NDArray
 
 from feedline.errors import BadFile
 from feedline.speech import headers
-from feedline.speech.decoders import Damaged, Decoding, Encoded, Refused, has_ffmpeg, with_dr_flac, with_ffmpeg, with_libsndfile
+from feedline.speech.decoders import (
+    Damaged,
+    Decoding,
+    Encoded,
+    Refused,
+    has_ffmpeg,
+    with_dr_flac,
+    with_ffmpeg,
+    with_libsndfile,
+)
 
 Decoder = Callable[[Encoded], AbstractContextManager[Decoding]]
 

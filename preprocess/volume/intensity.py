@@ -22,10 +22,13 @@ def rescaled(voxels: Voxels, missing: Mask | None, settings: Intensity, dtype: n
         ignored = values == 0 if settings.nonzero else None
         if missing is not None:
             ignored = missing[..., channel] if ignored is None else ignored | missing[..., channel]
-        counted, scaled = values.reshape(-1) if ignored is None else values[~ignored], np.zeros(values.shape, np.float32)
+        counted, scaled = (
+            values.reshape(-1) if ignored is None else values[~ignored],
+            np.zeros(values.shape, np.float32),
+        )
         if counted.size and settings.zscore:
             mean, deviation = float(counted.mean(dtype=np.float64)), float(counted.std(dtype=np.float64))
-            scaled = (values - mean) / (deviation or 1)
+            np.divide(values - mean, deviation or 1, out=scaled)
         elif counted.size:
             low, high = np.array(settings.window or percentiles(counted, settings.percentiles or ()), np.float32)
             _stretch(values.reshape(-1), low, high, np.float32(top), scaled.reshape(-1))
