@@ -99,6 +99,6 @@ def _chunks(units: list[Unit]) -> Iterator[list[Unit]]:
 
 
 @atexit.register
-def _end_resting() -> None:
+def end_resting() -> None:
     while _resting:
         _resting.pop().end()

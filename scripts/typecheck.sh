@@ -10,4 +10,4 @@ cp -R "$root/scripts" "$stage/scripts"
 cd "$stage"
 options=(--config-file "$root/pyproject.toml" --cache-dir "$root/.mypy_cache")
 mypy "${options[@]}" -p feedline
-mypy "${options[@]}" scripts/*.py
+mypy "${options[@]}" scripts/*.py scripts/comparisons

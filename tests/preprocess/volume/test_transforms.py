@@ -175,7 +175,11 @@ def test_wrong_settings_are_explained(volume, cause):
 
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(
-    arrays(np.float32, st.integers(1, 300), elements=st.floats(-(2.0**100), 2.0**100, width=32) | st.floats(-1, -0.5, width=32)),
+    arrays(
+        np.float32,
+        st.integers(1, 300),
+        elements=st.floats(-(2.0**100), 2.0**100, width=32) | st.floats(-1, -0.5, width=32),
+    ),
     st.lists(st.floats(0, 100), min_size=2, max_size=2),
 )
 def test_percentiles_from_histograms_are_numpys(values, wanted):

@@ -1,0 +1,136 @@
+"""The data that all sides share. Each part is made when a side first asks for it."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import feedline
+
+MELS, FRAMES_A_SECOND = 80, 100
+BATCH_SECONDS, BUCKETS = 400, 16
+VOLUME_SHAPE = (182, 218, 182)
+PATCH, PATCHES = 96, 4
+CROP, FRAMES, TRANSITIONS = 45, 5, 48
+PERCENTILES = (10, 99)
+WINDOW, HORIZON, WINDOWS = 96, 24, 128
+
+_SCAN_SHAPE, _SCAN_AFFINE = (256, 256, 150), np.diag([-0.9375, -0.9375, 1.2, 1])
+_TABLE_SHAPE = (17_420, 7)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    folder: Path
+    librispeech: Path
+    hours: float
+    volume_count: int
+
+    def made(self, name: str, make: Callable[[Path], object]) -> Path:
+        """A file or folder, which `make` writes the first time."""
+        path, finished = self.folder / name, self.folder / f"{name}.finished"
+        if not finished.exists():
+            shutil.rmtree(path, ignore_errors=True)
+            self.folder.mkdir(parents=True, exist_ok=True)
+            make(path)
+            finished.touch()
+        return path
+
+    def jobs(self, run: Callable[[Path], Any]) -> Iterator[Any]:
+        """Runs a job again and again, each time into a new folder."""
+        while True:
+            (self.folder / "jobs").mkdir(parents=True, exist_ok=True)
+            yield run(Path(tempfile.mkdtemp(dir=self.folder / "jobs")))
+
+    def clear_jobs(self) -> None:
+        """Between turns, so that no side pays for deleting another's files, or for writing them to the disk."""
+        shutil.rmtree(self.folder / "jobs", ignore_errors=True)
+
+    def corpus(self) -> Path:
+        def make(path: Path) -> None:
+            from benchmark_corpus import repeat_corpus
+
+            repeat_corpus(self.librispeech, path, self.hours)
+
+        return self.made("corpus", make)
+
+    def speech(self, store: str = "logmel", **pipeline: Any) -> "feedline.DatasetBuilder":
+        settings = {"batch": {"seconds": BATCH_SECONDS, "buckets": BUCKETS}, "dtype": "float16"} | pipeline
+        return self._builder(store, {"source": self.corpus(), "speech": {"store": store}}, pipeline=settings)
+
+    def utterances(self) -> Iterator[tuple[NDArray[np.float16], NDArray[np.int32]]]:
+        """Features and tokens, for a peer to store in its own way. They are in the order of the corpus's files."""
+        builder = self.speech()
+        vocabulary = builder.vocabulary()
+        for example in builder.prepare():
+            yield example["features"].astype(np.float16), vocabulary.encode(example["text"])
+
+    def lengths(self) -> NDArray[np.int64]:
+        return np.array(self._noted("lengths", lambda: [len(features) for features, _ in self.utterances()]))
+
+    def buckets(self) -> list[tuple[int, int]]:
+        """The rows and frames of feedline's batches, shortest first."""
+        shapes = self._noted("shapes", lambda: [b["features"].shape[:2] for b in self.speech().pipeline(world_size=1)])
+        return sorted({(rows, frames) for rows, frames in shapes}, key=lambda shape: shape[1])
+
+    def homes(self) -> NDArray[np.int64]:
+        """The bucket of each utterance."""
+        return np.searchsorted([frames for _, frames in self.buckets()], self.lengths())
+
+    def volume_files(self) -> list[Path]:
+        """Noise, since no side's speed depends on the values."""
+
+        def make(folder: Path) -> None:
+            import nibabel
+
+            folder.mkdir()
+            for number in range(self.volume_count):
+                voxels = np.random.default_rng(number).integers(0, 256, VOLUME_SHAPE, np.uint8)
+                nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), folder / f"{number:03}.nii")
+                (folder / f"{number:03}.txt").write_text("90,100,80")
+
+        return sorted(self.made("volumes", make).glob("*.nii"))
+
+    def volumes(self, dtype: str, **sections: Any) -> "feedline.DatasetBuilder":
+        source = {"path": self.volume_files()[0].parent, "landmark_space": "voxel"}
+        return self._builder(dtype, {"source": source, "volume": {"dtype": dtype}}, **sections)
+
+    def scan_files(self) -> list[Path]:
+        """Like a head's MRI in what costs time: int16, gzipped, LPS, a smooth body and a scanner's noise."""
+
+        def make(folder: Path) -> None:
+            import nibabel
+
+            folder.mkdir()
+            x, y, z = np.meshgrid(*(np.linspace(-1, 1, size) for size in _SCAN_SHAPE), indexing="ij", sparse=True)
+            body = (x**2 + y**2 + z**2 < 0.8) * (600 + 300 * np.sin(9 * x + 1) * np.sin(7 * y + 2) * np.sin(11 * z))
+            for number in range(self.volume_count):
+                voxels = np.abs(np.random.default_rng(number).normal(body, 12)).astype(np.int16)
+                nibabel.save(nibabel.Nifti1Image(voxels, _SCAN_AFFINE), folder / f"{number:03}.nii.gz")
+
+        return sorted(self.made("scans", make).iterdir())
+
+    def table(self) -> Path:
+        """Of the size of ETTh1."""
+        values = np.random.default_rng(0).normal(size=_TABLE_SHAPE).cumsum(axis=0).astype(np.float32)
+        return self.made("table.npy", lambda path: np.save(path, values))
+
+    def series(self) -> "feedline.DatasetBuilder":
+        settings = {"window": {"length": WINDOW, "horizon": HORIZON}, "batch": {"size": WINDOWS}, "normalize": "corpus"}
+        return self._builder("series", {"source": self.table(), "series": {}}, pipeline=settings)
+
+    def _builder(self, name: str, preprocess: dict[str, Any], **sections: Any) -> "feedline.DatasetBuilder":
+        shards = self.made(
+            f"shards-{name}",
+            lambda path: feedline.DatasetBuilder({"dataset": path, "preprocess": preprocess}).prepare(),
+        )
+        return feedline.DatasetBuilder({"dataset": shards, **sections})
+
+    def _noted(self, name: str, find: Callable[[], Any]) -> Any:
+        return json.loads(self.made(f"{name}.json", lambda path: path.write_text(json.dumps(find()))).read_text())

@@ -1,0 +1,118 @@
+"""How much work an output holds, and whether it is the one that every side must give."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import feedline
+from comparisons.inputs import (
+    CROP,
+    FRAMES,
+    FRAMES_A_SECOND,
+    HORIZON,
+    MELS,
+    PATCH,
+    PATCHES,
+    PERCENTILES,
+    TRANSITIONS,
+    WINDOW,
+    WINDOWS,
+    Inputs,
+)
+
+
+class Job(NamedTuple):
+    amount: float
+    count: Callable[[], int] = int
+    """Of the examples that it stored."""
+    first: Callable[[], Any] = tuple
+    """Reads the first of them back."""
+
+
+def amount_of_job(job: Job) -> float:
+    return job.amount
+
+
+def seconds_of_audio(batch: Any) -> float:
+    lengths = np.asarray(batch["feature_lengths"])
+    return float(lengths.sum(where=lengths > 1)) / FRAMES_A_SECOND  # A filler row has the length 1.
+
+
+def one_batch(batch: Any) -> float:
+    return 1
+
+
+def patches_in(batch: Any) -> float:
+    return PATCHES
+
+
+def windows_in(batch: Any) -> float:
+    return int(batch[0].shape[0])
+
+
+def check_speech(inputs: Inputs, batch: Any) -> None:
+    _check_utterances(inputs, batch, least_equal=1, most_equal=1)
+
+
+def check_masked_speech(inputs: Inputs, batch: Any) -> None:
+    _require(np.asarray(batch["features"]).dtype == np.float32, "features that are not float32")
+    _check_utterances(inputs, batch, least_equal=0.15, most_equal=0.95)
+
+
+def check_log_mels(inputs: Inputs, job: Job) -> None:
+    """Lhotse's filters are Kaldi's, so only the outline can agree."""
+    ours, theirs = next(inputs.utterances())[0].astype(float), np.asarray(job.first())
+    _require(job.count() == len(inputs.lengths()), "too few utterances")
+    _require(theirs.shape[1] == MELS and abs(len(theirs) - len(ours)) <= 1, f"features of the shape {theirs.shape}")
+    loudness = [values[: len(ours) - 1].mean(axis=1) for values in (ours, theirs)]
+    _require(np.corrcoef(*loudness)[0, 1] > 0.9, "other features")
+
+
+def check_resampled(inputs: Inputs, job: Job) -> None:
+    """Against SciPy. Libraries place the new grid up to a voxel apart, which moves the body's edge."""
+    import nibabel
+    from scipy import ndimage
+
+    image, theirs = nibabel.as_closest_canonical(nibabel.load(inputs.scan_files()[0])), np.asarray(job.first())
+    expected = ndimage.zoom(image.get_fdata(), image.header.get_zooms(), order=1)
+    _require(job.count() == len(inputs.scan_files()), "too few volumes")
+    _require(theirs.dtype == np.uint8 and np.allclose(theirs.shape, expected.shape, atol=1), "another grid or type")
+    common = tuple(map(slice, np.minimum(theirs.shape, expected.shape)))
+    expected = np.interp(expected, np.percentile(expected, PERCENTILES), (0, 255))
+    _require(np.abs(expected[common] - theirs[common]).mean() < 4, "other voxels")
+
+
+def check_patches(inputs: Inputs, batch: Any) -> None:
+    image = np.asarray(batch["image"])
+    _require(image.squeeze().shape == (PATCHES, *[PATCH] * 3) and image.dtype == np.float32, "other patches")
+    _require(60 < image.mean() < 130, "patches with other values")
+
+
+def check_frames(inputs: Inputs, batch: Any) -> None:
+    frames = batch["frames"]
+    _require(frames.shape == (TRANSITIONS, FRAMES, *[CROP] * 3) and frames.dtype == np.uint8, "other frames")
+    _require(frames.mean() > 10, "empty frames")
+
+
+def check_windows(inputs: Inputs, batch: Any) -> None:
+    table, window = np.load(inputs.table()), np.concatenate([batch[0][0], batch[1][0]])
+    scaled = (table - table.mean(axis=0)) / table.std(axis=0)
+    start = np.abs(scaled - window[0]).sum(axis=1).argmin()
+    _require(len(batch[0]) == WINDOWS, "another number of windows")
+    _require(np.allclose(window, scaled[start : start + WINDOW + HORIZON], atol=1e-3), "another window")
+
+
+def _check_utterances(inputs: Inputs, batch: Any, least_equal: float, most_equal: float) -> None:
+    dataset, lengths, shares = feedline.Dataset.open(inputs.speech().config["dataset"]), inputs.lengths(), []
+    for row, length in zip(np.asarray(batch["features"]), np.asarray(batch["feature_lengths"]).ravel(), strict=True):
+        if length > 1:
+            candidates = (dataset[int(number)]["features"] for number in np.flatnonzero(lengths == length))
+            equal = (np.isclose(row[:length], features, atol=0.05).mean() for features in candidates)
+            shares.append(next((share for share in equal if share >= least_equal), 0))
+    _require(min(shares) >= least_equal and np.mean(shares) <= most_equal, "other features than the stored ones")
+
+
+def _require(condition: Any, fault: str) -> None:
+    if not condition:
+        raise feedline.DataError(f"this side gave {fault}, so it does not do the same work. Mend the side.")

@@ -1,0 +1,80 @@
+"""Lhotse, with uncompressed features, which it reads and writes more quickly than its default of lilcom."""
+
+import functools
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import lhotse
+import torch
+from lhotse.dataset import DynamicBucketingSampler, K2SpeechRecognitionDataset
+from lhotse.dataset.collation import collate_features
+
+from comparisons.inputs import BATCH_SECONDS, BUCKETS, FRAMES_A_SECOND, MELS, Inputs
+from comparisons.outputs import Job
+from comparisons.sides import Tunings
+
+torch.set_num_threads(1)  # As its documentation asks.
+
+
+class _FeaturesOnly:
+    """Less than its speech dataset does: no validation, and no text."""
+
+    def __getitem__(self, cuts: Any) -> dict[str, Any]:
+        features, lengths = collate_features(cuts)
+        return {"inputs": features, "supervisions": {"num_frames": lengths}}
+
+
+def stored_features(inputs: Inputs) -> Tunings:
+    cuts = lhotse.CutSet.from_file(inputs.made("lhotse", functools.partial(_write, inputs)) / "cuts.jsonl").to_eager()
+
+    def start(dataset: Any, workers: int) -> Iterator[Any]:
+        sampler = DynamicBucketingSampler(
+            cuts.repeat(), max_duration=BATCH_SECONDS, num_buckets=BUCKETS, shuffle=True, buffer_size=2000
+        )
+        for batch in torch.utils.data.DataLoader(dataset(), None, sampler=sampler, num_workers=workers):
+            yield {"features": batch["inputs"], "feature_lengths": batch["supervisions"]["num_frames"]}
+
+    datasets = {"K2SpeechRecognitionDataset": K2SpeechRecognitionDataset, "collate_features alone": _FeaturesOnly}
+    return {
+        f"{name}, {workers} workers": functools.partial(start, datasets[name], workers)
+        for name, workers in itertools.product(datasets, (0, 1, 2))
+    }
+
+
+def log_mels(inputs: Inputs) -> Tunings:
+    """Listing the recordings is not timed, though feedline's is."""
+    recordings = lhotse.RecordingSet(list(map(lhotse.Recording.from_file, sorted(inputs.corpus().glob("*.flac")))))
+    cuts, cores = lhotse.CutSet.from_manifests(recordings), len(os.sched_getaffinity(0))
+    seconds, extractor = inputs.lengths().sum() / FRAMES_A_SECOND, lhotse.Fbank(lhotse.FbankConfig(num_mel_bins=MELS))
+
+    def job(batched: bool, out: Path) -> Job:
+        common = {"extractor": extractor, "storage_path": out, "storage_type": lhotse.NumpyFilesWriter}
+        if batched:
+            made = cuts.compute_and_store_features_batch(**common, batch_duration=60, num_workers=cores - 1)
+        else:
+            made = cuts.compute_and_store_features(**common, num_jobs=cores, progress_bar=False)
+        return Job(seconds, lambda: sum(1 for _ in made), lambda: min(made, key=_recording_of).load_features())
+
+    ways = {"compute_and_store_features": False, "compute_and_store_features_batch": True}
+    return {name: functools.partial(inputs.jobs, functools.partial(job, batched)) for name, batched in ways.items()}
+
+
+def _recording_of(cut: Any) -> str:
+    return str(cut.recording_id)
+
+
+def _write(inputs: Inputs, folder: Path) -> None:
+    cuts = []
+    with lhotse.NumpyFilesWriter(folder) as writer:
+        for row, (values, _) in enumerate(inputs.utterances()):
+            name, seconds = f"{row:07}", len(values) / FRAMES_A_SECOND
+            place = (writer.name, str(folder), writer.write(name, values))
+            features = lhotse.Features(
+                "fbank", len(values), MELS, 1 / FRAMES_A_SECOND, 16000, 0, seconds, *place, name, 0
+            )
+            text = lhotse.SupervisionSegment(name, name, 0, seconds, text="")
+            cuts.append(lhotse.MonoCut(name, 0, seconds, 0, [text], features))
+    lhotse.CutSet(cuts).to_file(folder / "cuts.jsonl")
