@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from feedline.config.values import Count, Positive, Probability, Section, Share, Switch
+from feedline.config.values import Count, Positive, Probability, Section, Share, Switch, setting
 from feedline.config.volume import Amount, Size
 
 # The replay keeps these in one byte.
@@ -12,8 +12,8 @@ Small = Annotated[Positive, Field(le=255)]
 
 
 class Oscillation(Section):
-    visits: Annotated[Small, Field(ge=2)] = 4
-    window: Small = 20
+    visits: Annotated[Small, Field(ge=2)] = setting(4, "So many visits to one position.")
+    window: Small = setting(20, "They count among the last so many positions.")
 
     @model_validator(mode="after")
     def _check_window(self) -> Self:
@@ -23,46 +23,54 @@ class Oscillation(Section):
 
 
 class EnvironmentSettings(Section):
-    agents: Annotated[Positive, Field(le=65536)] = 16
-    landmark: Count = 0
-    channel: Count = 0
-    crop: Size = (45, 45, 45)
-    history: Small = 4
-    scales: list[tuple[Small, Small]] = Field(default_factory=lambda: [(3, 9), (2, 3), (1, 1)], min_length=1)
-    oscillation: Oscillation = Oscillation()
-    tolerance_mm: Amount = 1
-    max_steps: Positive = 200
-    start_margin: Annotated[Share, Field(le=0.5)] = 0.2
-    field: Size | None = None
+    agents: Annotated[Positive, Field(le=65536)] = setting(16, "They step as one batch.")
+    landmark: Count = setting(0, "The one to seek.")
+    channel: Count = setting(0, "The one to see.")
+    crop: Size = setting((45, 45, 45), "A frame's size, as one number or three.")
+    history: Small = setting(4, "The frames in an observation.")
+    scales: Annotated[list[tuple[Small, Small]], Field(min_length=1)] = setting(
+        [(3, 9), (2, 3), (1, 1)], "Stride and step in voxels, coarsest first."
+    )
+    oscillation: Oscillation = setting(
+        Oscillation(), "What sends an agent to the next scale, or at the last ends its episode."
+    )
+    tolerance_mm: Amount = setting(1, "A training episode ends this near to the landmark.")
+    max_steps: Positive = setting(200, "An episode is truncated after so many.")
+    start_margin: Annotated[Share, Field(le=0.5)] = setting(
+        0.2, "The part of the field, at each end of each axis, in which no training episode starts."
+    )
+    field: Size | None = setting(None, "The size of a space to shift each volume about in.", unset="the volume")
 
 
 class Prioritized(Section):
-    alpha: Probability = 0.6
-    beta: Probability = 0.4
+    alpha: Probability = setting(0.6, "The exponent of the priorities.")
+    beta: Probability = setting(0.4, "The exponent of the importance weights.")
 
 
 class ReplaySettings(Section):
-    capacity: Positive = 100_000
-    batch_size: Annotated[Positive, Field(le=65536)] = 48
-    warmup: Positive = 1000
-    steps_per_update: Annotated[float, Field(ge=1e-3, le=1e6)] = 4
-    gamma: Probability = 0.9
-    n_step: Small = 1
-    prioritized: Annotated[Prioritized | None, Switch] = None
+    capacity: Positive = setting(100_000, "Transitions, rounded up to a multiple of the agents.")
+    batch_size: Annotated[Positive, Field(le=65536)] = setting(48, "Rows in the global batch, which all ranks share.")
+    warmup: Positive = setting(1000, "Transitions before the first update.")
+    steps_per_update: Annotated[float, Field(ge=1e-3, le=1e6)] = setting(4, "Transitions for each further one.")
+    gamma: Probability = setting(0.9, "The discount for each step.")
+    n_step: Small = setting(1, "The most steps that a reward sums.")
+    prioritized: Annotated[Prioritized | None, Switch] = setting(
+        None, "`true` to draw by TD error, or the exponents for that."
+    )
 
 
 class DQNSettings(Section):
-    filters: list[Positive] = Field(default_factory=lambda: [32, 32, 64, 64], min_length=1)
-    kernels: list[Positive] = Field(default_factory=lambda: [5, 5, 4, 3])
-    padding: Literal["same", "valid"] = "same"
-    dense: list[Positive] = Field(default_factory=lambda: [512, 256, 128])
-    double: bool = True
-    dueling: bool = True
-    target_every: Positive = 2500
-    updates: Positive = 500_000
-    learning_rate: Annotated[float, Field(gt=0)] = 1e-4
-    final_epsilon: Probability = 0.1
-    exploration: Probability = 0.2
+    filters: Annotated[list[Positive], Field(min_length=1)] = setting([32, 32, 64, 64], "One entry a convolution.")
+    kernels: list[Positive] = setting([5, 5, 4, 3], "The kernel size of each.")
+    padding: Literal["same", "valid"] = setting("same", "Of the convolutions.")
+    dense: list[Positive] = setting([512, 256, 128], "The units of each dense layer.")
+    double: bool = setting(True, "The network chooses the next action, and the target network values it.")
+    dueling: bool = setting(True, "Separate dense layers for the state's value and the actions' advantages.")
+    target_every: Positive = setting(2500, "Updates between copies to the target network.")
+    updates: Positive = setting(500_000, "The length of training.")
+    learning_rate: Annotated[float, Field(gt=0)] = setting(1e-4, "The training script lowers it along a cosine.")
+    final_epsilon: Probability = setting(0.1, "The chance of a random move falls from 1 to this.")
+    exploration: Probability = setting(0.2, "The share of the updates over which it falls.")
 
     @model_validator(mode="after")
     def _check_layers(self) -> Self:

@@ -17,7 +17,7 @@ import numpy as np
 from pydantic import Field, PlainSerializer, PlainValidator, SerializationInfo, field_serializer, model_validator
 
 from feedline.config.document import typed
-from feedline.config.values import PORTABLE, Section, folder_of
+from feedline.config.values import PORTABLE, Section, folder_of, setting
 from feedline.errors import ConfigError
 from feedline.wording import nearest
 
@@ -146,7 +146,7 @@ Code = Annotated[UserCode, PlainValidator(UserCode), PlainSerializer(UserCode.wr
 
 
 class Call(Section):
-    args: dict[str, Any] = Field(default_factory=dict)
+    args: dict[str, Any] = setting({}, "Keyword arguments for your function.")
 
     @model_validator(mode="before")
     @classmethod
@@ -169,7 +169,9 @@ def _plain(value: Any) -> Any:
 
 
 class Transform(Call):
-    function: Code
+    function: Code = Field(
+        description="`module:function` or `folder/file.py:function`; in a dict, also the function itself."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -178,5 +180,5 @@ class Transform(Call):
 
 
 class RunTimeTransform(Transform):
-    per: Literal["example", "batch"] = "example"
-    train_only: bool = False
+    per: Literal["example", "batch"] = setting("example", "What the function is given.")
+    train_only: bool = setting(False, "Leaves the other splits as they are.")

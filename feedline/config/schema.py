@@ -1,4 +1,4 @@
-"""The config's sections. docs/config.md describes every key."""
+"""The config's sections. After changing a key, run scripts/write_config_reference.py."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -12,7 +12,7 @@ from feedline.config.source import Sources
 from feedline.config.speech import Deltas, Gain, Noise, SpecAugment, SpeechSettings, Speed, Stacking
 from feedline.config.splits import Splits
 from feedline.config.storage import StorageSettings
-from feedline.config.values import ByteSize, Count, OneOrMore, PathOrUrl, Positive, Section, Share
+from feedline.config.values import ByteSize, Count, OneOrMore, PathOrUrl, Positive, Section, Share, setting
 from feedline.config.volume import (
     Affine,
     Flip,
@@ -43,18 +43,37 @@ _KIND_KEYS = {
 }
 
 
+def kinds_with(key: str) -> list[str]:
+    """The kinds of data that a pipeline key or an augmentation step is for; none if it is for all."""
+    return [kind for kind, keys in _KIND_KEYS.items() if key in keys]
+
+
 class PreprocessSettings(Section):
-    source: Sources = Field(default_factory=list)
-    kind: Literal["speech", "volume", "series", "arrays"] | None = None
-    format: Literal["arrow", "tfrecord"] = "arrow"
-    shard_size: ByteSize = 256_000_000
-    max_rejected: Share = 0.01
-    max_seconds_per_file: Annotated[float, Field(gt=0, le=1e6)] = 600
-    speech: SpeechSettings = SpeechSettings()
-    volume: VolumeSettings = VolumeSettings()
-    series: SeriesSettings = SeriesSettings()
-    transforms: Annotated[list[Transform], OneOrMore] = Field(default_factory=list)
-    splits: Splits | None = None
+    source: Sources = setting(
+        [],
+        "[Where the examples come from](#preprocesssource): one source, or a [list](preprocessing.md#sources). "
+        "`source: PATH` is short for `source: {path: PATH}`.",
+    )
+    kind: Literal["speech", "volume", "series", "arrays"] | None = setting(
+        None, "A key that belongs to another kind is an error.", unset="detected"
+    )
+    format: Literal["arrow", "tfrecord"] = setting("arrow", "Batches are the same from both.")
+    shard_size: ByteSize = setting(256_000_000, "The most a shard holds, unless one example is larger.")
+    max_rejected: Share = setting(0.01, "With a larger share of bad files, nothing is published.")
+    max_seconds_per_file: Annotated[float, Field(gt=0, le=1e6)] = setting(
+        600, "A file that takes longer to convert is rejected."
+    )
+    speech: SpeechSettings = setting(SpeechSettings(), "[What is stored of speech](#preprocessspeech).")
+    volume: VolumeSettings = setting(VolumeSettings(), "[What is done to volumes](#preprocessvolume).")
+    series: SeriesSettings = setting(SeriesSettings(), "[How tables of series are read](#preprocessseries).")
+    transforms: Annotated[list[Transform], OneOrMore] = setting(
+        [], "[Your own functions](code.md#offline-transforms): each a name, or `{function: NAME, args: {...}}`."
+    )
+    splits: Splits | None = setting(
+        None,
+        "Split names with a share, a pattern or a list, or for series a date. See [splits](preprocessing.md#splits).",
+        unset="the corpus's own, else all `train`",
+    )
 
     @field_validator("shard_size")
     @classmethod
@@ -65,9 +84,13 @@ class PreprocessSettings(Section):
 
 
 class BatchSettings(Section):
-    size: Positive | None = None
-    seconds: Annotated[float, Field(gt=0, le=1e7)] | None = None
-    buckets: Annotated[Positive, Field(le=256)] = 16
+    size: Positive | None = setting(None, "Rows in it.")
+    seconds: Annotated[float, Field(gt=0, le=1e7)] | None = setting(
+        None, "Instead of `size`: the most audio in a global batch, padding included."
+    )
+    buckets: Annotated[Positive, Field(le=256)] = setting(
+        16, "The most length buckets, and so the most tensor shapes, for speech and plain arrays."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -83,16 +106,16 @@ class BatchSettings(Section):
 class AugmentStep(Section):
     """One entry of `augment`: a name, or a name with settings."""
 
-    spec_augment: SpecAugment | None = None
-    speed: Speed | None = None
-    gain: Gain | None = None
-    noise: Noise | None = None
-    flip: Flip | None = None
-    quarter_turn: QuarterTurn | None = None
-    affine: Affine | None = None
-    intensity_scale: IntensityScale | None = None
-    intensity_shift: IntensityShift | None = None
-    gaussian_noise: GaussianNoise | None = None
+    spec_augment: SpecAugment | None = setting(None, "[Masks bands and spans](#spec_augment) of the features.")
+    speed: Speed | None = setting(None, "Changes the speed of the sound. Pitch changes with it.")
+    gain: Gain | None = setting(None, "Changes its level. Nothing is clipped.")
+    noise: Noise | None = setting(None, "Adds noise to it.")
+    flip: Flip | None = setting(None, "Mirrors the patch.")
+    quarter_turn: QuarterTurn | None = setting(None, "One to three turns.")
+    affine: Affine | None = setting(None, "About the patch's middle, and rigid in mm apart from the scale.")
+    intensity_scale: IntensityScale | None = setting(None, "Multiplies the values.")
+    intensity_shift: IntensityShift | None = setting(None, "Adds one amount to the values.")
+    gaussian_noise: GaussianNoise | None = setting(None, "Adds noise, whose tails end at 3.7 deviations.")
 
     @property
     def name(self) -> str:
@@ -117,8 +140,8 @@ class AugmentStep(Section):
 
 
 class MixEntry(Section):
-    dataset: PathOrUrl
-    weight: Annotated[float, Field(gt=0, le=1e9)] = 1
+    dataset: PathOrUrl = Field(description="A folder or URL.")
+    weight: Annotated[float, Field(gt=0, le=1e9)] = setting(1, "Its part of an epoch, relative to the others.")
 
     @model_validator(mode="before")
     @classmethod
@@ -127,30 +150,68 @@ class MixEntry(Section):
 
 
 class PipelineSettings(Section):
-    seed: Count = 0
-    shuffle: bool = True
-    shuffle_window: Annotated[Positive, Field(le=4096)] | None = None
-    mix: Annotated[list[MixEntry], OneOrMore] = Field(default_factory=list)
-    shortest_first: bool = False
-    batch: BatchSettings = BatchSettings(size=_DEFAULT_BATCH_SIZE)
-    patch: PatchSettings | None = None
-    window: WindowSettings | None = None
-    output: Literal["features", "audio"] = "features"
-    dtype: Literal["float32", "float16", "uint8", "int16", "uint16"] = "float32"
-    normalize: Literal["none", "corpus", "utterance", "minmax"] = "none"
-    deltas: Deltas = 0
-    stack: Stacking = Stacking(frames=1)
-    min_seconds: Annotated[float, Field(ge=0)] = 0
-    max_seconds: Annotated[float, Field(gt=0)] | None = None
-    max_tokens: Positive | None = None
-    augment: list[AugmentStep] = Field(default_factory=list)
-    transforms: Annotated[list[RunTimeTransform], OneOrMore] = Field(default_factory=list)
-    ctc_stride: Positive = 1
-    prefetch: Annotated[Positive, Field(le=1024)] = 4
-    threads: Positive | None = None
-    backend: Literal["numpy", "tf", "dali", "torch", "jax"] | None = None
-    device: str | None = None
-    device_prefetch: Annotated[Positive, Field(le=64)] = 2
+    seed: Count = setting(0, "For the order and the augmentation.")
+    shuffle: bool = setting(True, "Train split only.")
+    shuffle_window: Annotated[Positive, Field(le=4096)] | None = setting(
+        None, "Shuffle among so many shards at a time, for [a small cache](large.md#a-cache-smaller-than-the-dataset)."
+    )
+    mix: Annotated[list[MixEntry], OneOrMore] = setting(
+        [], "[Datasets to mix](large.md#mixing-datasets): each a path, or a `dataset` with a `weight`."
+    )
+    shortest_first: bool = setting(
+        False, "The first training epoch runs from the shortest example to the longest. Also for plain arrays."
+    )
+    batch: BatchSettings = setting(BatchSettings(size=_DEFAULT_BATCH_SIZE), "The global batch, which all ranks share.")
+    patch: PatchSettings | None = setting(None, "Cuts patches from the volumes.", unset="whole volumes")
+    window: WindowSettings | None = setting(None, "Cuts windows from the series.", unset="required")
+    output: Literal["features", "audio"] = setting(
+        "features", "`audio` is the float32 waveform. It needs `pcm` or `flac` shards."
+    )
+    dtype: Literal["float32", "float16", "uint8", "int16", "uint16"] = setting(
+        "float32",
+        "Of features or images. An integer type must be a volume's stored one. The stored type needs no conversion.",
+    )
+    normalize: Literal["none", "corpus", "utterance", "minmax"] = setting(
+        "none",
+        "`corpus` (or `true`) subtracts each mel's or channel's mean and divides by its deviation, both from the "
+        "train split. `utterance` is for speech, and takes the example's own; `minmax` is for series.",
+    )
+    deltas: Deltas = setting(0, "`1` appends the first differences to each frame, and `2` the second too.")
+    stack: Stacking = setting(Stacking(frames=1), "Joins frames. A bare number is `frames`.")
+    min_seconds: Annotated[float, Field(ge=0)] = setting(
+        0, "Training leaves out shorter examples. `feedline inspect` counts them."
+    )
+    max_seconds: Annotated[float, Field(gt=0)] | None = setting(None, "The same for longer examples.")
+    max_tokens: Positive | None = setting(None, "The same for examples with more tokens.")
+    augment: list[AugmentStep] = setting(
+        [],
+        "Steps for the train split, of [speech](#speech-augmentation) or [volumes](#volume-augmentation): each a "
+        "name, or `name: {settings}`.",
+    )
+    transforms: Annotated[list[RunTimeTransform], OneOrMore] = setting(
+        [], "[Your own functions](code.md#run-time-transforms): each a name, or `{function: NAME, args: {...}}`."
+    )
+    ctc_stride: Positive = setting(
+        1,
+        "How much the model shortens time, after `stack`. Training leaves out text that CTC then cannot align, "
+        "with a warning.",
+    )
+    prefetch: Annotated[Positive, Field(le=1024)] = setting(4, "Batches made ahead.")
+    threads: Positive | None = setting(
+        None,
+        "Each makes whole batches. Plain `float16` log-mels leave one core free. Results do not depend on it.",
+        unset="one a core, at most `prefetch`",
+    )
+    backend: Literal["numpy", "tf", "dali", "torch", "jax"] | None = setting(
+        None,
+        "[What carries batches](backends.md#devices) for `as_keras` and the scripts. `feedline bench` defaults to "
+        "`numpy`.",
+        unset="the one Keras runs on",
+    )
+    device: str | None = setting(
+        None, "`gpu`, `gpu:1`, `cpu` or `auto`.", unset="[depends on the backend](backends.md)"
+    )
+    device_prefetch: Annotated[Positive, Field(le=64)] = setting(2, "Batches kept ready on the device.")
 
     @field_validator("backend", mode="before")
     @classmethod
@@ -205,7 +266,7 @@ class PipelineSettings(Section):
             f"dtype: {self.dtype}",
         ]
         for key in used:
-            owners = [name for name, keys in _KIND_KEYS.items() if key in keys]
+            owners = kinds_with(key)
             if owners and kind not in owners:
                 raise ConfigError(
                     f"{folder} holds {kind}, and `{key}` is for {' or '.join(owners)}. Remove it from `pipeline`."
@@ -213,13 +274,15 @@ class PipelineSettings(Section):
 
 
 class Config(Section):
-    dataset: PathOrUrl
-    preprocess: PreprocessSettings = PreprocessSettings()
-    pipeline: PipelineSettings = PipelineSettings()
-    environment: EnvironmentSettings = EnvironmentSettings()
-    replay: ReplaySettings = ReplaySettings()
-    dqn: DQNSettings = DQNSettings()
-    storage: StorageSettings = Field(default_factory=StorageSettings)
+    dataset: PathOrUrl = Field(description="The dataset's folder or URL.")
+    preprocess: PreprocessSettings = setting(PreprocessSettings(), "[How the dataset is built](#preprocess).")
+    pipeline: PipelineSettings = setting(PipelineSettings(), "[How it is served in batches](#pipeline).")
+    environment: EnvironmentSettings = setting(EnvironmentSettings(), "[The landmark environment](#environment).")
+    replay: ReplaySettings = setting(ReplaySettings(), "[The replay of its steps](#replay).")
+    dqn: DQNSettings = setting(DQNSettings(), "[The reference DQN and its training](#dqn).")
+    storage: StorageSettings = Field(
+        default_factory=StorageSettings, description="[How data behind a URL is reached](#storage)."
+    )
 
     def weights(self) -> dict[Location, float]:
         """The datasets that pipelines serve, starting with the config's own."""

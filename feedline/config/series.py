@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from feedline.config.values import Count, Names, Positive, Section
+from feedline.config.values import Count, Names, Positive, Section, setting
 
 _SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 
@@ -18,25 +18,33 @@ def _parse_span(value: Any) -> float:
 
 
 class SeriesSettings(Section):
-    columns: Names | None = None
-    time: Names | None = None
-    id: str | None = None
-    decimal: Literal["point", "comma"] | None = None
-    date_order: Literal["dmy", "mdy", "ymd"] | None = None
-    missing: Literal["skip", "forward"] = "skip"
-    missing_values: list[str] = Field(default_factory=list)
-    max_gap: Annotated[float, BeforeValidator(_parse_span), Field(gt=0)] | None = None
+    columns: Names | None = setting(None, "The [columns of values](series.md#sources).", unset="detected")
+    time: Names | None = setting(
+        None, "A column, several that are joined (`[year, month, day, hour]`), or `none`.", unset="detected"
+    )
+    id: str | None = setting(None, "The column that tells series apart, or `none`.", unset="detected")
+    decimal: Literal["point", "comma"] | None = setting(None, "The decimal mark.", unset="detected")
+    date_order: Literal["dmy", "mdy", "ymd"] | None = setting(
+        None, "The order of day, month and year.", unset="detected"
+    )
+    missing: Literal["skip", "forward"] = setting(
+        "skip", "Windows avoid missing values, or the value before is repeated."
+    )
+    missing_values: list[str] = setting([], "Further ways to write one: `[-999, ERR]`.")
+    max_gap: Annotated[float, BeforeValidator(_parse_span), Field(gt=0)] | None = setting(
+        None, "No window spans a longer step in time: `90min`, `4d`, or a number where times are numbers."
+    )
 
 
 class WindowSettings(Section):
-    length: Positive
-    horizon: Annotated[Count, Field(lt=2**31)] = 1
-    gap: Annotated[Count, Field(lt=2**31)] = 0
-    stride: Positive = 1
-    every: Positive = 1
-    inputs: Names | None = None
-    targets: Names | None = None
-    lead_in: bool = False
+    length: Positive = Field(description="Rows of input.")
+    horizon: Annotated[Count, Field(lt=2**31)] = setting(1, "The rows after them to predict.")
+    gap: Annotated[Count, Field(lt=2**31)] = setting(0, "Rows skipped before the first target.")
+    stride: Positive = setting(1, "Rows from one window's start to the next.")
+    every: Positive = setting(1, "Take every so-manyth row within a window.")
+    inputs: Names | None = setting(None, "The columns of input.", unset="all columns")
+    targets: Names | None = setting(None, "The columns to predict.", unset="all columns")
+    lead_in: bool = setting(False, "Inputs may start in the split before.")
 
     @property
     def input_span(self) -> int:

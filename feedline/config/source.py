@@ -4,38 +4,44 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, model_validator
 
 from feedline.config.code import Call, Code
-from feedline.config.values import Name, Section, SourcePath
+from feedline.config.values import Name, Section, SourcePath, setting
 
 
 class Columns(Section):
     """What a speech manifest calls each of its columns, where the name is not a usual one."""
 
-    audio: str | None = None
-    text: str | None = None
-    speaker: str | None = None
-    id: str | None = None
-    split: str | None = None
-    start: str | None = None
-    end: str | None = None
-    duration: str | None = None
+    audio: str | None = setting(None, "The audio file, or in Parquet the sound itself.")
+    text: str | None = setting(None, "The transcript.")
+    speaker: str | None = setting(None, "The speaker.")
+    id: str | None = setting(None, "The example's id.")
+    split: str | None = setting(None, "The example's split.")
+    start: str | None = setting(None, "Where a segment starts.")
+    end: str | None = setting(None, "Where a segment ends.")
+    duration: str | None = setting(None, "The length of a segment, or without a start that of the file.")
 
 
 class SourceSettings(Call):
-    path: SourcePath | None = None
-    images: SourcePath | None = None
-    examples: Code | None = None
-    labels: SourcePath | None = None
-    landmarks: SourcePath | None = None
-    landmark_space: Literal["voxel", "ras", "lps"] | None = None
-    layout: str | None = None
-    name: Name | None = None
-    split: Name | None = None
-    columns: Columns = Columns()
-    id_pattern: str | None = None
-    text_map: dict[str, str] = Field(default_factory=dict)
+    path: SourcePath | None = setting(None, "A folder, an archive, a manifest or one file.")
+    images: SourcePath | None = setting(None, "For volumes, instead of `path`: a folder or a list file.")
+    examples: Code | None = setting(None, "Instead of `path`: [your own source](code.md).")
+    labels: SourcePath | None = setting(None, "The label maps of volumes: a folder or a list file.")
+    landmarks: SourcePath | None = setting(None, "The landmarks of volumes: a folder or a list file.")
+    landmark_space: Literal["voxel", "ras", "lps"] | None = setting(None, "For landmark files that do not say.")
+    layout: str | None = setting(
+        None, "One of those for [speech](corpora.md#layouts) or [volumes](volumes.md#sources).", unset="detected"
+    )
+    name: Name | None = setting(None, "A prefix for this source's ids and speakers.")
+    split: Name | None = setting(None, "The split that all of this source goes to.")
+    columns: Columns = setting(
+        Columns(), "A [manifest's](corpora.md#manifests) names for its columns.", unset="the usual names"
+    )
+    id_pattern: str | None = setting(
+        None, "Takes `{text}` and `{speaker}`, or `{subject}`, from each id; `*` skips anything."
+    )
+    text_map: dict[str, str] = setting({}, "Replaces whole transcripts: `{7: seven}`. Others stay as they are.")
 
     @property
     def root(self) -> Path:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from feedline.config.values import Count, LocalPath, OneOrMore, Positive, Probability, Section, Share, Switch
+from feedline.config.values import Count, LocalPath, OneOrMore, Positive, Probability, Section, Share, Switch, setting
 
 _KALDI_MIN_HZ = 20
 
@@ -14,26 +14,34 @@ _KALDI_MIN_HZ = 20
 class KaldiSettings(Section):
     """The defaults are those of Kaldi's own programs, but for dither, which is never added."""
 
-    snip_edges: bool = True
-    window: Literal["povey", "hamming", "hanning"] = "povey"
-    preemphasis: Annotated[float, Field(ge=0, le=1)] = 0.97
-    scale: Annotated[float, Field(ge=1, le=32768)] = 32768
-    energy: bool = True
-    lifter: Annotated[float, Field(ge=0)] = 22
+    snip_edges: bool = setting(True, "As in Kaldi: only frames that lie wholly within the sound.")
+    window: Literal["povey", "hamming", "hanning"] = setting("povey", "As in Kaldi.")
+    preemphasis: Annotated[float, Field(ge=0, le=1)] = setting(0.97, "The coefficient, as in Kaldi.")
+    scale: Annotated[float, Field(ge=1, le=32768)] = setting(32768, "What samples in ±1 are multiplied by.")
+    energy: bool = setting(True, "For MFCCs: the log energy as the first.")
+    lifter: Annotated[float, Field(ge=0)] = setting(22, "For MFCCs: the lifter, or `0` for none.")
 
 
 class FeatureSettings(Section):
     """Everything that decides the features of a file."""
 
-    sample_rate: Annotated[int, Field(ge=1000, le=384_000)] = 16000
-    channel: Literal["mix"] | Count = "mix"
-    mels: Positive = 80
-    window_ms: Annotated[float, Field(ge=1, le=1000)] = 25
-    hop_ms: Annotated[float, Field(ge=1, le=1000)] = 10
-    min_hz: Annotated[float, Field(ge=0)] = 0
-    max_hz: Annotated[float, Field(gt=0)] | None = None
-    kaldi: Annotated[KaldiSettings | None, Switch] = None
-    mfcc: Positive | None = None
+    sample_rate: Annotated[int, Field(ge=1000, le=384_000)] = setting(
+        16000, "Files at another rate are resampled with soxr at its HQ setting."
+    )
+    channel: Literal["mix"] | Count = setting("mix", "The mean of all channels, or the one with this number, from 0.")
+    mels: Positive = setting(80, "Mel bands in a frame.")
+    window_ms: Annotated[float, Field(ge=1, le=1000)] = setting(
+        25, "A frame's length. The FFT size is the window rounded up to a power of two."
+    )
+    hop_ms: Annotated[float, Field(ge=1, le=1000)] = setting(10, "From one frame's start to the next.")
+    min_hz: Annotated[float, Field(ge=0)] = setting(
+        0, f"The bottom of the band that the mels span. With `kaldi` the default is `{_KALDI_MIN_HZ}`."
+    )
+    max_hz: Annotated[float, Field(gt=0)] | None = setting(None, "The top of that band.", unset="half the rate")
+    kaldi: Annotated[KaldiSettings | None, Switch] = setting(
+        None, "`true` for [Kaldi's features](speech.md#features), or their settings."
+    )
+    mfcc: Positive | None = setting(None, "So many cepstral coefficients instead of the mels.")
 
     @property
     def window(self) -> int:
@@ -85,9 +93,9 @@ TextStep = Literal["nfkc", "lower", "upper", "no_tags", "no_accents", "no_punctu
 class SentencePieceSettings(Section):
     """A model to load, or the size of one to train."""
 
-    model: LocalPath | None = None
-    size: Annotated[Positive, Field(le=1_000_000)] | None = None
-    type: Literal["unigram", "bpe"] = "unigram"
+    model: LocalPath | None = setting(None, "The file of one to load.")
+    size: Annotated[Positive, Field(le=1_000_000)] | None = setting(None, "Instead: the size of one to train.")
+    type: Literal["unigram", "bpe"] = setting("unigram", "Of the one to train.")
 
     @model_validator(mode="before")
     @classmethod
@@ -104,11 +112,19 @@ class SentencePieceSettings(Section):
 class TextSettings(Section):
     """How text becomes tokens, once the tokens are known."""
 
-    characters: list[str] | None = None
-    tokens: Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)] | None = None
-    unknown: Literal["replace", "drop"] = "replace"
-    normalize: Annotated[list[TextStep], OneOrMore] = Field(default_factory=list)
-    replace: dict[Annotated[str, Field(min_length=1)], str] = Field(default_factory=dict)
+    characters: list[str] | None = setting(
+        None, "A string or a list. Its order gives the token ids, from 3.", unset="those in the train split"
+    )
+    tokens: Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)] | None = setting(
+        None, "A list of [tokens of any length](speech.md#text-and-tokens)."
+    )
+    unknown: Literal["replace", "drop"] = setting(
+        "replace", "Other characters become `<unk>`, or are left out. Both are counted."
+    )
+    normalize: Annotated[list[TextStep], OneOrMore] = setting(
+        [], "[Steps](speech.md#text-and-tokens) that apply before text is cut into tokens."
+    )
+    replace: dict[Annotated[str, Field(min_length=1)], str] = setting({}, "Replacements that apply before those steps.")
 
     @field_validator("characters", mode="before")
     @classmethod
@@ -135,8 +151,10 @@ class TextSettings(Section):
 
 
 class VocabularySettings(TextSettings):
-    file: LocalPath | None = None
-    sentencepiece: SentencePieceSettings | None = None
+    file: LocalPath | None = setting(None, "[Tokens of any length](speech.md#text-and-tokens), in a file.")
+    sentencepiece: SentencePieceSettings | None = setting(
+        None, "A SentencePiece model to load or to train. A bare file or size will do."
+    )
 
     @model_validator(mode="after")
     def _check_choice(self) -> Self:
@@ -146,43 +164,53 @@ class VocabularySettings(TextSettings):
 
 
 class SpeechSettings(FeatureSettings):
-    store: Literal["logmel", "pcm", "flac"] = "logmel"
-    vocabulary: VocabularySettings = VocabularySettings()
+    store: Literal["logmel", "pcm", "flac"] = setting(
+        "logmel", "Log-mels are float16, PCM is int16 and FLAC has 16 bits."
+    )
+    vocabulary: VocabularySettings = setting(
+        VocabularySettings(), "[How text becomes tokens](#preprocessspeechvocabulary)."
+    )
 
 
 class SpecAugment(Section):
-    frequency_masks: Annotated[Count, Field(le=1000)] = 2
-    frequency_width: Count = 27
-    time_masks: Annotated[Count, Field(le=1000)] = 2
-    time_width: Count = 100
-    time_share: Share = 0.2
+    frequency_masks: Annotated[Count, Field(le=1000)] = setting(2, "How many bands.")
+    frequency_width: Count = setting(27, "The most mels in each.")
+    time_masks: Annotated[Count, Field(le=1000)] = setting(2, "How many spans.")
+    time_width: Count = setting(100, "The most frames in each.")
+    time_share: Share = setting(0.2, "The most of an example that one span covers.")
 
 
 class Speed(Section):
-    factors: Annotated[list[Annotated[float, Field(ge=0.5, le=2)]], OneOrMore, Field(min_length=1)] = Field(
-        [0.9, 1.0, 1.1]
+    factors: Annotated[list[Annotated[float, Field(ge=0.5, le=2)]], OneOrMore, Field(min_length=1)] = setting(
+        [0.9, 1.0, 1.1], "One is drawn for each example and epoch."
     )
 
 
 class Gain(Section):
-    db: Annotated[float, Field(ge=0, le=60)] = 6
-    probability: Probability = 1
+    db: Annotated[float, Field(ge=0, le=60)] = setting(6, "Drawn evenly from minus to plus this.")
+    probability: Probability = setting(1, "That an example gets it.")
 
 
 class Noise(Section):
-    dataset: LocalPath | None = None
-    snr_db: Annotated[list[Annotated[float, Field(ge=-60, le=120)]], OneOrMore, Field(min_length=1, max_length=2)] = (
-        Field([10, 20])
+    dataset: LocalPath | None = setting(
+        None,
+        "One that stores `pcm` at the same rate. A random piece is added, repeated if it is short.",
+        unset="white noise",
     )
-    probability: Probability = 0.5
+    snr_db: Annotated[list[Annotated[float, Field(ge=-60, le=120)]], OneOrMore, Field(min_length=1, max_length=2)] = (
+        setting([10, 20], "The range of the signal-to-noise ratio, or one value.")
+    )
+    probability: Probability = setting(0.5, "That an example gets it.")
 
 
 Deltas = Annotated[Count, Field(le=2)]
 
 
 class Stacking(Section):
-    frames: Annotated[Positive, Field(le=64)]
-    stride: Annotated[Positive, Field(le=64)] | None = None
+    frames: Annotated[Positive, Field(le=64)] = Field(description="So many frames are joined into one.")
+    stride: Annotated[Positive, Field(le=64)] | None = setting(
+        None, "From one stack's start to the next. `{frames: 4, stride: 3}` lets them overlap.", unset="as `frames`"
+    )
 
     @property
     def step(self) -> int:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, PlainValidator, model_validator
 
-from feedline.config.values import Section, check_name, parse_share
+from feedline.config.values import Section, check_name, parse_share, setting
 
 TRAIN = "train"
 
@@ -33,7 +33,9 @@ class Splits(Section):
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, Annotated[Any, PlainValidator(_parse_rule)]] = Field(init=False)
 
-    by: Literal["id", "speaker", "subject", "time"] | None = None
+    by: Literal["id", "speaker", "subject", "time"] | None = setting(
+        None, "What shares group by, and what patterns match.", unset="`id`; `time` for series"
+    )
 
     @property
     def shares(self) -> dict[str, float]:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from feedline.config.values import ByteSize, LocalPath, Section
+from feedline.config.values import UNSET, ByteSize, LocalPath, Section, setting
 
 
 def _usual_cache() -> Path:
@@ -14,6 +14,12 @@ def _usual_cache() -> Path:
 
 
 class StorageSettings(Section):
-    cache: LocalPath = Field(default_factory=_usual_cache)
-    cache_size: Annotated[ByteSize, Field(ge=1000)] = 50_000_000_000
-    retry_seconds: Annotated[float, Field(ge=0)] = 600
+    cache: LocalPath = Field(
+        default_factory=_usual_cache,
+        description="A folder on a local disk.",
+        json_schema_extra={UNSET: "`feedline` under `XDG_CACHE_HOME` or `~/.cache`"},
+    )
+    cache_size: Annotated[ByteSize, Field(ge=1000)] = setting(
+        50_000_000_000, "The most that cached shards and indexes take."
+    )
+    retry_seconds: Annotated[float, Field(ge=0)] = setting(600, "How long a server may fail before that is an error.")

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -23,8 +23,17 @@ from feedline.store.url import Location, Url, location_of
 
 PORTABLE = "portable"
 """The context of a dump that names files without saying where they lie."""
+UNSET = "unset"
+"""In a field's extras: its default in words, where that is not one fixed value."""
+
+T = TypeVar("T")
 
 _BYTE_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+def setting(default: T, meaning: str, *, unset: str | None = None) -> T:
+    """A key and its line in docs/config.md. Attribute docstrings would double the time to import the schema."""
+    return Field(default=default, description=meaning, json_schema_extra={UNSET: unset} if unset else None)
 
 
 class Section(BaseModel):

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from feedline.config.values import PerAxis, Positive, Probability, Section, Share, Switch
+from feedline.config.values import PerAxis, Positive, Probability, Section, Share, Switch, setting
 
 Axis = Annotated[int, Field(ge=0, le=2)]
 Extent = Annotated[Positive, Field(le=4096)]
@@ -15,10 +15,12 @@ Size = Annotated[tuple[Extent, Extent, Extent], PerAxis]
 
 
 class Intensity(Section):
-    percentiles: tuple[Percentile, Percentile] | None = None
-    window: tuple[float, float] | None = None
-    zscore: bool = False
-    nonzero: bool = False
+    percentiles: tuple[Percentile, Percentile] | None = setting(
+        None, "The lowest and highest value, as percentiles: `[10, 99]`."
+    )
+    window: tuple[float, float] | None = setting(None, "The lowest and highest value: `[-1000, 400]`.")
+    zscore: bool = setting(False, "Gives each channel of each volume a mean of 0 and a deviation of 1.")
+    nonzero: bool = setting(False, "Leaves zeros out of the statistics, and at zero: `{zscore: true, nonzero: true}`.")
 
     @model_validator(mode="after")
     def _check_method(self) -> Self:
@@ -32,18 +34,24 @@ class Intensity(Section):
 
 
 class ForegroundCrop(Section):
-    above: float | None = None
-    margin_mm: Amount = 0
+    above: float | None = setting(None, "Foreground is all above this value.", unset="the volume's minimum")
+    margin_mm: Amount = setting(0, "Kept around it.")
 
 
 class VolumeSettings(Section):
-    orientation: str | None = None
-    spacing: Annotated[tuple[Spacing, Spacing, Spacing], PerAxis] | None = None
-    crop_foreground: Annotated[ForegroundCrop | None, Switch] = None
-    intensity: Intensity | None = None
-    dtype: Literal["float32", "float16", "uint8", "int16", "uint16"] = "float32"
-    label_dtype: Literal["uint8", "int16", "int32"] = "int16"
-    centroids: list[int] = Field(default_factory=list)
+    orientation: str | None = setting(None, "Where the axes point, such as `RAS` or `LPS`.", unset="as in the file")
+    spacing: Annotated[tuple[Spacing, Spacing, Spacing], PerAxis] | None = setting(
+        None, "Millimetres, as one number or one for each axis after reorientation.", unset="as in the file"
+    )
+    crop_foreground: Annotated[ForegroundCrop | None, Switch] = setting(
+        None, "`true` to keep only the box around the foreground, or its settings."
+    )
+    intensity: Intensity | None = setting(
+        None, "One of `percentiles`, `window` and `zscore`. A bare `zscore` will do.", unset="unchanged"
+    )
+    dtype: Literal["float32", "float16", "uint8", "int16", "uint16"] = setting("float32", "Of the stored images.")
+    label_dtype: Literal["uint8", "int16", "int32"] = setting("int16", "Of the stored label maps.")
+    centroids: list[int] = setting([], "Label values whose centroids become landmarks.")
 
     @field_validator("orientation")
     @classmethod
@@ -70,11 +78,11 @@ class VolumeSettings(Section):
 
 
 class PatchSettings(Section):
-    size: Size
-    sampling: Literal["random", "grid"] = "random"
-    foreground: Probability = 0
-    per_volume: Annotated[Positive, Field(le=1_000_000)] = 1
-    overlap: Annotated[Share, Field(le=0.9)] = 0
+    size: Size = Field(description="One number, or three.")
+    sampling: Literal["random", "grid"] = setting("random", "Splits other than train always use the grid.")
+    foreground: Probability = setting(0, "The share of random patches that is centred on the foreground.")
+    per_volume: Annotated[Positive, Field(le=1_000_000)] = setting(1, "Random patches of each volume in an epoch.")
+    overlap: Annotated[Share, Field(le=0.9)] = setting(0, "The least that neighbours in a grid share.")
 
     @model_validator(mode="after")
     def _check_sampling(self) -> Self:
@@ -84,13 +92,13 @@ class PatchSettings(Section):
 
 
 class Flip(Section):
-    axes: list[Axis] = Field(default_factory=lambda: [0, 1, 2], min_length=1)
-    probability: Probability = 0.5
+    axes: Annotated[list[Axis], Field(min_length=1)] = setting([0, 1, 2], "Those that may be mirrored.")
+    probability: Probability = setting(0.5, "Each axis is decided on its own.")
 
 
 class QuarterTurn(Section):
-    axes: tuple[Axis, Axis] = (0, 1)
-    probability: Probability = 0.75
+    axes: tuple[Axis, Axis] = setting((0, 1), "The plane to turn in. The patch needs one size on both axes.")
+    probability: Probability = setting(0.75, "That a patch gets it.")
 
     @field_validator("axes")
     @classmethod
@@ -101,22 +109,26 @@ class QuarterTurn(Section):
 
 
 class Affine(Section):
-    degrees: Annotated[tuple[Amount, Amount, Amount], PerAxis] = (15, 15, 15)
-    scale: Annotated[Share, Field(le=0.9)] = 0.1
-    translate_mm: Annotated[tuple[Amount, Amount, Amount], PerAxis] = (0, 0, 0)
-    probability: Probability = 1
+    degrees: Annotated[tuple[Amount, Amount, Amount], PerAxis] = setting(
+        (15, 15, 15), "The limit of rotation: one number, or one for each axis."
+    )
+    scale: Annotated[Share, Field(le=0.9)] = setting(0.1, "The limit of the change in size.")
+    translate_mm: Annotated[tuple[Amount, Amount, Amount], PerAxis] = setting(
+        (0, 0, 0), "The limit of movement: one number, or one for each axis."
+    )
+    probability: Probability = setting(1, "That a patch gets it.")
 
 
 class IntensityScale(Section):
-    by: Share = 0.1
-    probability: Probability = 1
+    by: Share = setting(0.1, "The limit of the change.")
+    probability: Probability = setting(1, "That a patch gets it.")
 
 
 class IntensityShift(Section):
-    by: Amount = 0.1
-    probability: Probability = 1
+    by: Amount = setting(0.1, "The limit of the shift.")
+    probability: Probability = setting(1, "That a patch gets it.")
 
 
 class GaussianNoise(Section):
-    std: Amount = 0.1
-    probability: Probability = 1
+    std: Amount = setting(0.1, "Its standard deviation.")
+    probability: Probability = setting(1, "That a patch gets it.")

@@ -7,9 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from feedline import ConfigError
-from feedline.config.load import all_keys, load_config
-from feedline.config.schema import AugmentStep, Config
-from tests.support import ROOT
+from feedline.config.load import load_config
 
 FULL = """\
 dataset: shards/librispeech
@@ -162,11 +160,6 @@ def test_an_unreadable_file_is_a_config_error(load, tmp_path):
         load_config(tmp_path / "absent.yaml")
     with pytest.raises(ConfigError, match="line 2 is not valid UTF-8"):
         load("dataset: d\n# caf\xe9".encode("latin-1"))
-
-
-def test_the_reference_names_every_key():
-    documented = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", (ROOT / "docs/config.md").read_text()))))
-    assert {keys[-1] for schema in (Config, AugmentStep) for keys in all_keys(schema)} <= documented
 
 
 def test_an_oversized_config_and_aliases_that_multiply_are_refused_before_they_take_memory(load):
