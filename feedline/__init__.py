@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from feedline.builder import DatasetBuilder
     from feedline.dataset import Dataset
     from feedline.doctor.diagnose import diagnose
-    from feedline.runtime.pipeline import Pipeline
+    from feedline.pipeline import Pipeline
     from feedline.runtime.watch import watch
 
 __version__ = "0.1.0"
@@ -42,7 +42,7 @@ _HOMES = {
     "Dataset": "dataset",
     "DatasetBuilder": "builder",
     "LandmarkEnvironment": "agent.environment",
-    "Pipeline": "runtime.pipeline",
+    "Pipeline": "pipeline",
     "Replay": "agent.replay",
     "diagnose": "doctor.diagnose",
     "watch": "runtime.watch",

@@ -10,10 +10,10 @@ from feedline.config.splits import TRAIN
 from feedline.dataset import Dataset
 from feedline.errors import ConfigError, warn
 from feedline.opening import open_feed, open_store
+from feedline.pipeline import Pipeline
 from feedline.runtime.epochs import EpochStream
 from feedline.runtime.lane import Depths
 from feedline.runtime.launcher import resolve_rank
-from feedline.runtime.pipeline import Pipeline
 from feedline.store.manifest import MANIFEST
 from feedline.store.reader import Store
 

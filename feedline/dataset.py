@@ -8,7 +8,7 @@ from typing import Any, SupportsIndex
 from feedline.config.storage import StorageSettings
 from feedline.kinds import kind_of
 from feedline.store.reader import Store
-from feedline.store.url import Location, location_of
+from feedline.url import Location, location_of
 
 
 class Dataset:

@@ -14,7 +14,7 @@ import filelock
 
 from feedline.errors import FeedlineError
 from feedline.preprocess.output import WORK, Output
-from feedline.store.url import Url
+from feedline.url import Url
 
 _HEARTBEAT_SECONDS = 5.0
 _BEATS_MISSED = 12

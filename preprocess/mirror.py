@@ -18,8 +18,8 @@ from feedline.preprocess.locate import url_as_path
 from feedline.preprocess.recipe import Source, digest
 from feedline.preprocess.speech.files import AUDIO_SUFFIXES
 from feedline.preprocess.volume.files import DICOM_SUFFIXES, VOLUME_SUFFIXES
-from feedline.store.url import Entry, Url
 from feedline.textfile import read_head
+from feedline.url import Entry, Url
 
 _BULK = (*AUDIO_SUFFIXES, ".nii", ".nii.gz", ".nii.bz2", ".mgz", ".mgh", ".mgh.gz")
 _NEVER_READ = (*ARCHIVE_SUFFIXES, ".arrow", ".tfrecord", ".feather")

@@ -15,7 +15,7 @@ from feedline.preprocess.recipe import Rejection, digest
 from feedline.store.atomic import commit, sha256_of
 from feedline.store.formats import WRITERS
 from feedline.store.manifest import MANIFEST, REJECTED, Manifest, StoredFile, read_manifest
-from feedline.store.url import Location, Url
+from feedline.url import Location, Url
 
 WORK = ".feedline"
 RECEIPTS, DAMAGED, DONE = (f"{WORK}/{name}" for name in ("receipts", "damaged", "done"))

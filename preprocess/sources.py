@@ -14,7 +14,7 @@ from feedline.preprocess.kinds import recipe_for
 from feedline.preprocess.mirror import Mirror, listing_digest
 from feedline.preprocess.recipe import Discovery, Recipe, Source, digest
 from feedline.preprocess.spool import spool_examples
-from feedline.store.url import Url
+from feedline.url import Url
 
 _GROUP_LABELS = ("speaker", "subject")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from feedline.preprocess.recipe import CHECK, LOSS, Rejection
 from feedline.store.manifest import REJECTED, Manifest
-from feedline.store.url import Location
+from feedline.url import Location
 from feedline.wording import byte_size, counted, duration
 
 _REJECTIONS_SHOWN = 5

@@ -14,12 +14,12 @@ from feedline.agent.memory import Memory
 from feedline.agent.ring import TRANSITION
 from feedline.agent.saving import load_replay, save_replay
 from feedline.agent.stream import ReplayStream
+from feedline.backends.source import BatchSource
 from feedline.config.schema import Config
 from feedline.errors import ConfigError
 from feedline.feed import Batch
 from feedline.plan.plan import Rank
 from feedline.runtime.lane import Depths
-from feedline.runtime.source import BatchSource
 from feedline.volume.stored import StoredVolumes
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 
 from feedline.errors import ConfigError, DataError, SetupError
-from feedline.runtime.pipeline import Pipeline
+from feedline.pipeline import Pipeline
 from feedline.store.atomic import commit
 
 _FORMAT_VERSION = 1

@@ -9,7 +9,7 @@ import loky
 import numpy as np
 
 from feedline.metrics.stats import STEPS_BEFORE_VERDICT, TRANSFER_STAGE, Stats
-from feedline.runtime.pipeline import Pipeline
+from feedline.pipeline import Pipeline
 
 # Threads should not be busy all the time, or they never make up for a slow batch.
 _HEADROOM = 1.25

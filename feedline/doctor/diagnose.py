@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from feedline.backends.source import BatchSource
 from feedline.doctor import checks, loaders
 from feedline.doctor.case import Case
 from feedline.doctor.checks.input import judge_input
@@ -13,7 +14,6 @@ from feedline.doctor.findings import Diagnosis, Finding, NotMade, first_line
 from feedline.doctor.snapshot import randomness_kept, state_kept
 from feedline.doctor.subject import FunctionSubject, Subject
 from feedline.errors import ConfigError
-from feedline.runtime.source import BatchSource
 from feedline.runtime.stream import live_streams
 
 

@@ -1,1 +1,1 @@
-"""The pipeline, its prefetch threads and its buffers."""
+"""Streams of batches, their prefetch threads and their buffers."""

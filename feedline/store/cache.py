@@ -20,7 +20,7 @@ from pathlib import Path
 from feedline.config.storage import StorageSettings
 from feedline.errors import ConfigError, DataError, SetupError
 from feedline.store.manifest import RESTORE_ADVICE, StoredFile
-from feedline.store.url import Url
+from feedline.url import Url
 from feedline.wording import byte_size
 
 Remote = tuple[Url, StoredFile]

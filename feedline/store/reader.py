@@ -18,7 +18,7 @@ from feedline.store.files import OpenShards
 from feedline.store.index import Index
 from feedline.store.joined import JoinedIndex, joined_manifest
 from feedline.store.manifest import RESTORE_ADVICE, Manifest, read_manifest
-from feedline.store.url import Location, Url
+from feedline.url import Location, Url
 from feedline.wording import nearest
 
 # Reading a larger index whole would hold up every rank for seconds, so that is left to `feedline verify`.
