@@ -2,14 +2,14 @@
 
 from typing import Any
 
+from feedline.backends.frameworks import import_framework
 from feedline.errors import require_extra
 from feedline.runtime.carrier import Carrier
 from feedline.runtime.stream import Stream
 
 
 def for_framework(name: str, stream: Stream, device: Any) -> Carrier:
-    module = "tensorflow" if name == "tf" else name
-    require_extra(module, module, f"as_{name}()")
+    import_framework(name, f"as_{name}()")
     if name == "torch":
         from feedline.backends.torch import torch_carrier
 

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from nvidia import dali
 
 from feedline.backends import devices
+from feedline.backends.frameworks import MODULES, import_framework
 from feedline.config.speech import FeatureSettings
-from feedline.errors import ConfigError, require_extra
+from feedline.errors import ConfigError
 from feedline.feed import Batch, Finish, Work
 from feedline.runtime.carrier import Carrier, Tensors
 
@@ -103,11 +104,9 @@ def _converter(to: str | None) -> Callable[[Any], Any]:
         return lambda tensor: tensor
     if to == "numpy":
         return lambda tensor: np.asarray(tensor.as_cpu())
-    if to not in ("tf", "torch", "jax"):
+    if to not in MODULES:
         raise ConfigError(f"as_dali: `to` is {to!r}; use tf, torch, jax or numpy, or leave it out for DALI's tensors")
-    module = "tensorflow" if to == "tf" else to
-    require_extra(module, module, f"as_dali(to={to!r})")
-    framework = __import__(module)
+    framework = import_framework(to, f"as_dali(to={to!r})")
     if to == "tf":
         return lambda tensor: framework.experimental.dlpack.from_dlpack(tensor.__dlpack__())
     convert: Callable[[Any], Any] = framework.from_dlpack if to == "torch" else framework.numpy.from_dlpack

@@ -7,6 +7,7 @@ import keras
 from keras.src.trainers.data_adapters import data_adapter, data_adapter_utils
 
 from feedline.backends import carriers
+from feedline.backends.frameworks import MODULES
 from feedline.backends.selection import Layout
 from feedline.errors import ConfigError
 from feedline.runtime.carrier import Carrier
@@ -20,13 +21,12 @@ class KerasBatches(data_adapter.DataAdapter):  # type: ignore[misc]
 
     def __init__(self, stream: Stream, layout: Layout, backend: str | None, device: Any) -> None:
         self._stream, self._layout, self._device = stream, layout, device
-        own = keras.backend.backend().replace("tensorflow", "tf")
-        self._backend = backend or (own if own in ("tf", "torch", "jax") else "numpy")
+        own = next((name for name in MODULES if MODULES[name] == keras.backend.backend()), keras.backend.backend())
+        self._backend = backend or (own if own in MODULES else "numpy")
         if self._backend not in (own, "dali", "numpy"):
-            wanted = self._backend.replace("tf", "tensorflow")
             raise ConfigError(
                 f"`pipeline.backend` is {backend}, but Keras runs on {keras.backend.backend()}. "
-                f"Set KERAS_BACKEND={wanted} before Keras is imported, or remove `pipeline.backend`."
+                f"Set KERAS_BACKEND={MODULES[self._backend]} before Keras is imported, or remove `pipeline.backend`."
             )
         self._carrier = self._make_carrier(own)
         self._dataset = self._make_dataset() if own == "tf" else None
