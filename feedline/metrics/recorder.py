@@ -6,6 +6,7 @@ import os
 import re
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,7 +39,11 @@ class Origin(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, meters: Meters, origin: Origin, folder: str | os.PathLike[str], name: str | None) -> None:
+    """Runs until it is closed, or its `owner` is dropped."""
+
+    def __init__(
+        self, owner: object, meters: Meters, origin: Origin, folder: str | os.PathLike[str], name: str | None
+    ) -> None:
         if name is not None and not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII):
             raise ConfigError(f"record: the name {name!r} becomes a file's; use letters, digits, _, . and -")
         if meters.trace:
@@ -56,13 +61,10 @@ class Recorder:
         self._thread = threading.Thread(target=self._run, name="feedline-record", daemon=True)
         self._thread.start()
         _recording.add(self)
-
-    def stop(self) -> None:
-        """The thread then writes the rest."""
-        self._stopping.set()
+        weakref.finalize(owner, self._stopping.set)  # The thread then writes the rest.
 
     def close(self) -> None:
-        self.stop()
+        self._stopping.set()
         if self._process == os.getpid():
             self._thread.join()
 

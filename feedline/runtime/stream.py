@@ -79,8 +79,7 @@ class Stream(ABC):
         return self._lanes[destination]
 
     def record(self, folder: str | os.PathLike[str], name: str | None) -> None:
-        self._recorder = Recorder(self.meters, self.origin, folder, name)
-        weakref.finalize(self, self._recorder.stop)
+        self._recorder = Recorder(self, self.meters, self.origin, folder, name)
 
     def close(self) -> None:
         self._closed = True

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import weakref
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, Generic, Self, TypeVar
 
@@ -57,8 +56,7 @@ class Watched(Generic[Item]):
 
     def record(self, folder: str | os.PathLike[str], *, name: str | None = None) -> Self:
         """As a pipeline's."""
-        self._recorder = Recorder(self._meters, Origin("loader", resolve_rank(None, None)), folder, name)
-        weakref.finalize(self, self._recorder.stop)
+        self._recorder = Recorder(self, self._meters, Origin("loader", resolve_rank(None, None)), folder, name)
         return self
 
     def close(self) -> None:
