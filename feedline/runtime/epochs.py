@@ -3,19 +3,29 @@
 import functools
 import weakref
 from collections.abc import Callable, Iterator
+from typing import Protocol
 
 import numpy as np
 
 from feedline.errors import ConfigError
 from feedline.feed import Allocate, ArraySpec, Assemble, Batch, EnterStage, Feed, GraphSource, Work, common_specs
 from feedline.metrics.recorder import Origin
-from feedline.metrics.stats import CACHE_QUEUE, FETCH_STAGE
-from feedline.plan.plan import Plan
+from feedline.metrics.stats import CACHE_QUEUE
+from feedline.plan.plan import Draw, Plan
 from feedline.runtime.carrier import Carrier, Tensors
 from feedline.runtime.fetch_ahead import SHARDS_AHEAD, FetchAhead
 from feedline.runtime.lane import Depths, Supply
 from feedline.runtime.read_ahead import ReadAhead
 from feedline.runtime.stream import Stream
+
+
+class Ahead(Protocol):
+    """Brings the bytes of the coming steps nearer: from a server to the disk, or from the disk to memory."""
+
+    def make(self, step: int, draw: Draw, assemble: Assemble, allocate: Allocate, enter: EnterStage) -> Batch:
+        """Call `assemble`, with this step's shards at hand."""
+
+    def stop(self) -> None: ...
 
 
 class EpochStream(Stream):
@@ -29,7 +39,7 @@ class EpochStream(Stream):
         self._feed, self.steps, self.resumable = feed, feed.plan.steps, resumable
         self.read_ahead = False
         """A backend has taken batches that `position` does not count."""
-        self._ahead: ReadAhead | FetchAhead = ReadAhead(feed)
+        self._ahead: Ahead = ReadAhead(feed)
         if feed.store.any_remote:
             self._ahead = FetchAhead(feed, self.meters, depths.host, repeats=resumable)
             self.earlier_queues = {CACHE_QUEUE: SHARDS_AHEAD}
@@ -87,8 +97,7 @@ class EpochStream(Stream):
         return self._feed.graph_source()
 
     def close(self) -> None:
-        if isinstance(self._ahead, FetchAhead):
-            self._ahead.stop()
+        self._ahead.stop()
         super().close()
 
 
@@ -109,19 +118,11 @@ def _compile(feed: Feed, assemble: Assemble, allocate: Allocate) -> None:
 
 
 def _make_batch(
-    feed: Feed, ahead: ReadAhead | FetchAhead, assemble: Assemble, step: int, allocate: Allocate, enter: EnterStage
+    feed: Feed, ahead: Ahead, assemble: Assemble, step: int, allocate: Allocate, enter: EnterStage
 ) -> Batch:
     enter("plan")
     draw = feed.plan.draw(step)
-    if isinstance(ahead, FetchAhead):
-        ahead.reach(step)
-        enter(FETCH_STAGE)
-        with feed.store.holding(feed.rows_in(draw)):
-            batch = assemble(draw, allocate, enter)
-    else:
-        blocks = ahead.before(step, enter)
-        batch = assemble(draw, allocate, enter)
-        ahead.after(step, blocks)
+    batch = ahead.make(step, draw, assemble, allocate, enter)
     batch.setdefault("index", draw.rows)
     batch["weight"] = (draw.rows >= 0).astype(np.float32)
     batch["global_weight"] = np.array(draw.global_count, np.float32)

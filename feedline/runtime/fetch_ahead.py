@@ -8,9 +8,10 @@ import threading
 import numpy as np
 
 from feedline.errors import FeedlineError, warn
-from feedline.feed import Feed
+from feedline.feed import Allocate, Assemble, Batch, EnterStage, Feed
 from feedline.metrics.meters import Meters
-from feedline.metrics.stats import CACHE_QUEUE
+from feedline.metrics.stats import CACHE_QUEUE, FETCH_STAGE
+from feedline.plan.plan import Draw
 from feedline.runtime.shard_use import most_bytes_at_once, shard_lifetimes
 from feedline.wording import byte_size
 
@@ -29,7 +30,7 @@ class FetchAhead:
         self._store, self._meters, self._in_flight, self._steps = feed.store, meters, in_flight, feed.plan.steps
         self._lifetimes, self._epochs = functools.lru_cache(3)(shard_lifetimes(feed)), 2 if repeats else 1
         self._sizes = feed.store.files.sizes * feed.store.is_remote
-        self._stopped = False
+        self._rows_in, self._stopped = feed.rows_in, False
         self._reset()
         needed, limit = most_bytes_at_once(self._lifetimes(0), self._sizes), feed.store.cache.limit
         if needed > limit:
@@ -50,8 +51,13 @@ class FetchAhead:
         self._claimed: set[int] = set()
         self._marks: dict[int, int] = {}
 
-    def reach(self, step: int) -> None:
-        """This step is about to be made."""
+    def make(self, step: int, draw: Draw, assemble: Assemble, allocate: Allocate, enter: EnterStage) -> Batch:
+        self._reach(step)
+        enter(FETCH_STAGE)
+        with self._store.holding(self._rows_in(draw)):
+            return assemble(draw, allocate, enter)
+
+    def _reach(self, step: int) -> None:
         if self._process != os.getpid():
             self._reset()
         if step in self._valid:

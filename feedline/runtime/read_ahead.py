@@ -3,7 +3,8 @@
 import resource
 import threading
 
-from feedline.feed import EnterStage, Feed
+from feedline.feed import Allocate, Assemble, Batch, EnterStage, Feed
+from feedline.plan.plan import Draw
 from feedline.store.advice import CAN_ADVISE, will_need
 
 _BYTES_AHEAD = 64 << 20
@@ -17,8 +18,7 @@ class ReadAhead:
         self._feed, self._lock = feed, threading.Lock()
         self._until = self._next = self._steps_ahead = 0
 
-    def before(self, step: int, enter: EnterStage) -> int:
-        """Returns what `after` needs."""
+    def make(self, step: int, draw: Draw, assemble: Assemble, allocate: Allocate, enter: EnterStage) -> Batch:
         blocks = _blocks_read()
         if step < self._until:
             enter("read")
@@ -26,11 +26,13 @@ class ReadAhead:
                 spans = self._feed.spans(self._feed.plan.draw(later))
                 will_need(self._feed.store.files, spans)
                 self._steps_ahead = min(_BYTES_AHEAD // max(int(spans.size.sum()), 1) + 1, _MOST_STEPS_AHEAD)
-        return blocks
-
-    def after(self, step: int, blocks_before: int) -> None:
-        if _blocks_read() > blocks_before:
+        batch = assemble(draw, allocate, enter)
+        if _blocks_read() > blocks:
             self._until = step + _QUIET_STEPS
+        return batch
+
+    def stop(self) -> None:
+        """It has no thread of its own."""
 
     def _claim(self, step: int) -> range:
         with self._lock:
