@@ -159,13 +159,18 @@ class Plan:
             **self._basis,
         }
 
-    def describe(self) -> dict[str, Any]:
+    def totals(self, unit: str) -> dict[str, Any]:
+        """`unit` is what the plan deals, such as examples or patches."""
         cells = sum(bucket.steps * bucket.rows * bucket.edge for bucket in self.buckets) * self.rank.world_size
         return {
-            "examples": self.examples,
+            unit: self.examples,
             "steps": self.steps,
             "padding": 1 - sum(self._real_cells) / cells,
             **({"mix": self.groups.served.tolist()} if self.groups and self._mixed else {}),
+        }
+
+    def describe(self) -> dict[str, Any]:
+        return self.totals("examples") | {
             "buckets": [
                 {"length": bucket.edge, "rows": bucket.rows, "examples": len(bucket.members), "steps": bucket.steps}
                 for bucket in self.buckets

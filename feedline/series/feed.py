@@ -55,14 +55,8 @@ class SeriesFeed(HostFeed):
         ]
 
     def describe(self) -> dict[str, Any]:
-        facts, shapes = self.plan.describe(), {key: list(self._arrays[key].shape) for key in self._keys}
-        return {
-            "windows": facts["examples"],
-            "steps": facts["steps"],
-            "padding": facts["padding"],
-            **shapes,
-            **{key: facts[key] for key in facts.keys() & {"mix"}},
-        } | self._left_out
+        shapes = {key: list(self._arrays[key].shape) for key in self._keys}
+        return self.plan.totals("windows") | shapes | self._left_out
 
     def assemble(self, draw: Draw, allocate: Allocate, enter: EnterStage) -> Batch:
         enter("read")

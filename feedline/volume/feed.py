@@ -79,14 +79,7 @@ class VolumeFeed(HostFeed):
         return specs
 
     def describe(self) -> dict[str, Any]:
-        facts = self.plan.describe()
-        image = list(self.specs[0]["image"].shape)
-        return {key: facts[key] for key in facts.keys() & {"mix"}} | {
-            "patches": facts["examples"],
-            "steps": facts["steps"],
-            "padding": facts["padding"],
-            "image": image,
-        }
+        return self.plan.totals("patches") | {"image": list(self.specs[0]["image"].shape)}
 
     def assemble(self, draw: Draw, allocate: Allocate, enter: EnterStage) -> Batch:
         return self._assemble(self.specs[0], self._conversion, draw, allocate, enter)
