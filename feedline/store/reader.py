@@ -79,10 +79,11 @@ class Store:
         assert isinstance(home, Url)
         return home, self.manifest.shards[shard]
 
-    def holding(self, rows: NDArray[np.int64]) -> contextlib.AbstractContextManager[None]:
+    def holding(self, rows: NDArray[np.int64] | int) -> contextlib.AbstractContextManager[None]:
         """Meanwhile, the shards of these rows are on this machine."""
         if not self.any_remote:
             return contextlib.nullcontext()
+        rows = np.atleast_1d(rows)
         shards = set(self.index.numbers("shard")[rows[rows >= 0]].tolist())
         return self.cache.holding([self.remote(shard) for shard in shards if self.is_remote[shard]])
 
@@ -118,7 +119,7 @@ class Store:
         result = np.empty(shape if part is None else [len(part), *shape[1:]], np.uint8 if dtype == BYTES else dtype)
         shard, offset = self.index.value("shard", row), self.index.value(f"{array}_offset", row)
         offset += part.start * result.strides[0] if part else 0
-        with self.holding(np.array([row])):
+        with self.holding(row):
             self._read_into(result.reshape(-1).view(np.uint8).data, shard, offset)
         return result
 
