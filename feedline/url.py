@@ -47,6 +47,10 @@ class Url:
         first, chained, rest = self.text.partition("::")
         return replace(self, text=f"{first.removesuffix('/')}/{name}{chained}{rest}")
 
+    def with_patience(self, seconds: float) -> "Url":
+        """For an address that is known to be right. The URLs that are derived from it wait as long."""
+        return replace(self, patience=seconds)
+
     @property
     def name(self) -> str:
         return self.text.partition("::")[0].rstrip("/").rpartition("/")[2]

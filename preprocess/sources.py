@@ -78,7 +78,7 @@ class Gatherer:
         for key, url in _urls(source).items():
             enter("download")
             url.entry()  # A wrong address is reported at once, and only later faults are waited out.
-            patient = replace(url, patience=self._config.storage.retry_seconds)
+            patient = url.with_patience(self._config.storage.retry_seconds)
             source = source.model_copy(update={key: self.mirror.add(patient)})
         if not archive.is_archive(source.path):
             return source

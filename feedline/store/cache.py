@@ -14,7 +14,6 @@ import os
 import re
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from feedline.config.storage import StorageSettings
@@ -80,7 +79,7 @@ class Cache:
                     fcntl.flock(descriptor, fcntl.LOCK_SH)
                     continue
                 try:
-                    self._download(replace(folder / file.name, patience=self._patience), file, descriptor)
+                    self._download(folder.with_patience(self._patience) / file.name, file, descriptor)
                 except BaseException:
                     part.unlink()
                     raise
