@@ -9,13 +9,13 @@ from feedline.config.schema import Config, PreprocessSettings
 from feedline.config.source import SourceSettings
 from feedline.config.values import PORTABLE
 from feedline.errors import ConfigError, DataError
-from feedline.preprocess.recipe import Discovery, Recipe
+from feedline.preprocess.recipe import Recipe
 from feedline.preprocess.series import files as series_files
 from feedline.preprocess.speech import discover as speech_layouts
 from feedline.preprocess.speech.files import is_audio
 from feedline.preprocess.volume import discover as volume_layouts
 from feedline.preprocess.volume.files import is_dicom, is_volume
-from feedline.preprocess.walk import describe_files, list_files
+from feedline.preprocess.walk import Listing, describe_files
 
 # Most kinds also have a section of `preprocess` under their own name.
 _SOURCE_KEYS = {
@@ -32,11 +32,15 @@ def recipe_of(kind: str, settings: PreprocessSettings) -> Recipe:
     return recipe
 
 
-def recipe_for(config: Config, sources: Sequence[SourceSettings]) -> Recipe:
+def recipe_for(config: Config, sources: Sequence[SourceSettings], listings: Sequence[Listing]) -> Recipe:
     """`sources` are the config's, with archives unpacked."""
     kind = _configured_kind(config)
     if kind is None:
-        kinds = {_detected_kind(source): source for source in sources if not source.examples}
+        kinds = {
+            _detected_kind(source, listing.files()): source
+            for source, listing in zip(sources, listings, strict=True)
+            if not source.examples
+        }
         if len(kinds) > 1:
             clash = " and ".join(f"{source} holds {name} data" for name, source in kinds.items())
             raise ConfigError(f"{clash}. A dataset holds one kind, so remove one of them.")
@@ -81,9 +85,8 @@ def _configured_kind(config: Config) -> str | None:
     return next(iter(signs), None)
 
 
-def _detected_kind(source: SourceSettings) -> str:
+def _detected_kind(source: SourceSettings, files: list[Path]) -> str:
     root = source.root
-    files = [root] if root.is_file() else list_files(root, Discovery())
     audio = next((path for path in files if is_audio(path)), None)
     # Speech corpora often keep features or embeddings in .npy files.
     volume = next((path for path in files if _is_volume(path) and not (audio and path.suffix == ".npy")), None)

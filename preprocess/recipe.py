@@ -18,6 +18,7 @@ from feedline.config.source import SourceSettings
 from feedline.config.splits import Splits
 from feedline.errors import BadFile, ConfigError
 from feedline.feed import EnterStage
+from feedline.preprocess.walk import Listing
 from feedline.store.example import Example
 from feedline.user_code import Transforms
 
@@ -127,7 +128,7 @@ class Recipe(ABC):
         """The settings that decide the bytes of a shard. Shards made under others are not reused."""
 
     @abstractmethod
-    def discover(self, source: SourceSettings, enter: EnterStage) -> Discovery: ...
+    def discover(self, source: SourceSettings, listing: Listing, enter: EnterStage) -> Discovery: ...
 
     def adopt(self, source: SourceSettings, run: Callable[[], Discovery]) -> Discovery:
         """The same for the user's own code, whose examples `run` gives."""

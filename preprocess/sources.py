@@ -14,6 +14,7 @@ from feedline.preprocess.kinds import recipe_for
 from feedline.preprocess.mirror import Mirror, listing_digest
 from feedline.preprocess.recipe import Discovery, Recipe, Source, digest
 from feedline.preprocess.spool import spool_examples
+from feedline.preprocess.walk import Listing
 from feedline.url import Url
 
 _GROUP_LABELS = ("speaker", "subject")
@@ -54,12 +55,13 @@ class Gatherer:
         given, found = self._config.preprocess.source, Discovery()
         opened = [self._open(number, source, found, enter) for number, source in enumerate(given)]
         enter("discover")
-        recipe, digests = recipe_for(self._config, opened), []
+        listings = list(map(Listing, opened))
+        recipe, digests = recipe_for(self._config, opened, listings), []
         for number, (source, readable) in enumerate(zip(given, opened, strict=True)):
             if source.examples:
                 part = recipe.adopt(source, partial(spool_examples, source, self._scratch / f"{number}.spool", enter))
             else:
-                part = recipe.discover(readable, enter)
+                part = recipe.discover(readable, listings[number], enter)
             if not source.examples and (fence := archive.fence_around(readable.root / "_")):
                 _keep_inside(part, fence)
             if len(given) > 1 and not part.sources:
@@ -70,6 +72,7 @@ class Gatherer:
             found.rejected += part.rejected
             found.notes.update(part.notes)
         recipe.reconcile(found)
+        # A kind may have settled each source for the sake of its digest, but ids can also clash between sources.
         found.settle("keep one" if len(given) == 1 else "keep one, or give each source a `name`")
         return Gathered(recipe, found, digest([digests, recipe.transforms.digests()]))
 
@@ -92,7 +95,7 @@ class Gatherer:
 def current_digest(config: Config, recipe: Recipe) -> str:
     """What gathering would give, without downloading, unpacking or running the user's source."""
     digests = [
-        _glance(recipe, source) or recipe.discover(source, lambda stage: None).digest()
+        _glance(recipe, source) or recipe.discover(source, Listing(source), lambda stage: None).digest()
         for source in config.preprocess.source
     ]
     return digest([digests, recipe.transforms.digests()])

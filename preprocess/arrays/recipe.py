@@ -14,6 +14,7 @@ from feedline.feed import EnterStage, common_specs
 from feedline.preprocess.id_pattern import compile_id_pattern, label_from_ids
 from feedline.preprocess.recipe import Converted, Discovery, Fit, Recipe, Source, Totals
 from feedline.preprocess.spool import SpooledSource, texts_and_arrays
+from feedline.preprocess.walk import Listing
 from feedline.store.example import Example
 
 _OWN_NAMES = ("shard", "split", "source_stamp", *common_specs(0))
@@ -27,7 +28,7 @@ class ArraysRecipe(Recipe):
         super().__init__(settings)
         self.needs_workers = bool(self.transforms)
 
-    def discover(self, source: SourceSettings, enter: EnterStage) -> Discovery:
+    def discover(self, source: SourceSettings, listing: Listing, enter: EnterStage) -> Discovery:
         raise ConfigError(
             f"plain arrays come from your own code, not from {source}. Name it in `preprocess.source.examples`."
         )

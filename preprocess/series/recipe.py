@@ -31,7 +31,7 @@ from feedline.preprocess.series.series import Series, filled_forward, read_serie
 from feedline.preprocess.series.statistics import fit_statistics, moments_of
 from feedline.preprocess.series.transform import transformed
 from feedline.preprocess.split_names import split_in_name
-from feedline.preprocess.walk import describe_files, list_files
+from feedline.preprocess.walk import Listing, describe_files
 from feedline.store.example import Example, Payload
 from feedline.user_code import Dropped, TransformError
 from feedline.wording import column_name
@@ -48,13 +48,12 @@ class SeriesRecipe(Recipe):
         self._layout: dict[str, Any] = {}
 
     def glance(self, source: SourceSettings) -> str:
-        return digest(
-            [(name, size_and_time(path)) for name, path in _tables(source, Discovery()).items() if path.is_file()]
-        )
+        tables = _tables(source.root, Listing(source).files())
+        return digest([(name, size_and_time(path)) for name, path in tables.items() if path.is_file()])
 
-    def discover(self, source: SourceSettings, enter: EnterStage) -> Discovery:
+    def discover(self, source: SourceSettings, listing: Listing, enter: EnterStage) -> Discovery:
         found = Discovery()
-        tables = _tables(source, found)
+        tables = _tables(source.root, listing.files(found.reject))
         splits = {name: split_in_name(name) for name in tables}
         # A file such as engine_test.csv is just the data, unless another is for training.
         own_splits = not self._alone or (TRAIN in splits.values() and len(set(splits.values())) > 1)
@@ -139,11 +138,9 @@ class SeriesRecipe(Recipe):
         return Fit({}, fitted | fit_statistics(moments.reshape(len(index), -1, len(fitted["columns"]))[is_train]), {})
 
 
-def _tables(source: SourceSettings, found: Discovery) -> dict[str, Path]:
-    root = source.root
+def _tables(root: Path, files: list[Path]) -> dict[str, Path]:
     if root.is_file():
         return {root.name: root}
-    files = list_files(root, found)
     if not any(map(is_table, files)):
         raise DataError(f"{root} holds no table. It has {describe_files(files)}. Give {WHAT_IS_READ}.")
     return {path.relative_to(root).as_posix(): path for path in files if is_table(path)}

@@ -23,7 +23,7 @@ from feedline.preprocess.speech.layouts import (
 )
 from feedline.preprocess.speech.manifests import is_manifest, peek
 from feedline.preprocess.split_names import split_in_name
-from feedline.preprocess.walk import describe_files, list_files
+from feedline.preprocess.walk import Listing, describe_files
 from feedline.textfile import read_head
 
 
@@ -72,9 +72,9 @@ def names_audio(source: SourceSettings, files: list[Path]) -> bool:
     return any(layout.recognises(source, files) for layout in layouts) or any(map(is_list, files))
 
 
-def discover(source: SourceSettings, *, alone: bool) -> Discovery:
+def discover(source: SourceSettings, listing: Listing, *, alone: bool) -> Discovery:
     found, root = Discovery(), source.root
-    files = [root] if root.is_file() else list_files(root, found)
+    files = listing.files(found.reject)
     names = [source.layout.lower()] if source.layout else ["manifest"] if source.changed("columns") else _DETECTED
     layout = next((LAYOUTS[name] for name in names if LAYOUTS[name].recognises(source, files)), None)
     if layout is None:

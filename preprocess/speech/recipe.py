@@ -18,6 +18,7 @@ from feedline.preprocess.speech.files import tidy
 from feedline.preprocess.speech.fit import fit
 from feedline.preprocess.speech.sound import read_unit
 from feedline.preprocess.speech.tokens import given_vocabulary
+from feedline.preprocess.walk import Listing
 from feedline.speech.features import feature_keys
 
 
@@ -32,8 +33,8 @@ class SpeechRecipe(Recipe):
         # Shards hold text, not tokens, so a new vocabulary redoes none of them.
         self.shard_settings = settings.speech.model_dump(exclude={"vocabulary"}, exclude_defaults=True)
 
-    def discover(self, source: SourceSettings, enter: EnterStage) -> Discovery:
-        return discover(source, alone=self._alone)
+    def discover(self, source: SourceSettings, listing: Listing, enter: EnterStage) -> Discovery:
+        return discover(source, listing, alone=self._alone)
 
     def adopt(self, source: SourceSettings, run: Callable[[], Discovery]) -> Discovery:
         found = run()

@@ -12,7 +12,7 @@ from feedline.preprocess.volume.files import header_for, is_dicom, is_volume
 from feedline.preprocess.volume.inventory import attach, cases_by_name, landmarks_among, volumes_among
 from feedline.preprocess.volume.layouts import decathlon, folder, lists, paired, table
 from feedline.preprocess.volume.listed import image_at
-from feedline.preprocess.walk import describe_files, list_files
+from feedline.preprocess.walk import Listing, describe_files, list_files
 
 WHAT_IS_READ = "volumes as NIfTI, Analyze, MGZ, NRRD, MetaImage, DICOM or .npy"
 
@@ -41,10 +41,10 @@ def names_volumes(path: Path) -> bool:
     return (_is_image(path) and path.suffix != ".npy") or path.suffix.lower() in (".txt", ".lst", ".list")
 
 
-def discover(source: SourceSettings) -> Discovery:
+def discover(source: SourceSettings, listing: Listing) -> Discovery:
     pattern = None if source.id_pattern is None else compile_id_pattern(source.id_pattern, ("subject",))
     found, root = Discovery(), source.root
-    files = [header_for(root)] * _is_image(root) if root.is_file() else list_files(root, found)
+    files = [header_for(root)] * _is_image(root) if root.is_file() else listing.files(found.reject)
     for key in ("labels", "landmarks"):
         if (path := getattr(source, key)) and not path.exists():
             raise ConfigError(f"{path} does not exist. Check `preprocess.source.{key}`.")
@@ -60,9 +60,9 @@ def discover(source: SourceSettings) -> Discovery:
     if not cases and not found.rejected:
         raise DataError(f"{root} names no volume. Check `preprocess.source`.")
     if source.labels and source.labels.is_dir():
-        attach(cases, "label", volumes_among(source.labels, list_files(source.labels, found), found), found)
+        attach(cases, "label", volumes_among(source.labels, list_files(source.labels, found.reject), found), found)
     if source.landmarks and source.landmarks.is_dir():
-        attach(cases, "landmarks", landmarks_among(source.landmarks, list_files(source.landmarks, found)), found)
+        attach(cases, "landmarks", landmarks_among(source.landmarks, list_files(source.landmarks, found.reject)), found)
     if layout is not lists:
         _attach_single_files(source, list(cases.values()))
     _check_companions(source, list(cases.values()))

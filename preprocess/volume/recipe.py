@@ -15,6 +15,7 @@ from feedline.preprocess.volume.cases import VolumeSource
 from feedline.preprocess.volume.discover import discover
 from feedline.preprocess.volume.scan import Scan
 from feedline.preprocess.volume.statistics import fit_statistics
+from feedline.preprocess.walk import Listing
 
 
 class VolumeRecipe(Recipe):
@@ -25,8 +26,8 @@ class VolumeRecipe(Recipe):
         self._settings = settings.volume
         self.shard_settings = settings.volume.model_dump(exclude_defaults=True)
 
-    def discover(self, source: SourceSettings, enter: EnterStage) -> Discovery:
-        found = discover(source)
+    def discover(self, source: SourceSettings, listing: Listing, enter: EnterStage) -> Discovery:
+        found = discover(source, listing)
         sources = cast(list[VolumeSource], found.sources)
         if self._settings.centroids and sources and not any(each.label for each in sources):
             raise ConfigError(
