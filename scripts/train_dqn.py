@@ -91,8 +91,9 @@ def main(arguments: argparse.Namespace) -> None:
         make_folder(arguments.out)
         replay.record(arguments.out)
 
-    # TensorFlow leaves oneDNN off on many processors, where Conv3D is then several times slower.
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    # Many processors have oneDNN off by default. It speeds up an unpadded Conv3D, but can slow down a padded one.
+    if builder.config["dqn"]["padding"] == "valid":
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     with start_keras(builder, replay):
         model = train(builder, replay, arguments)
         if arguments.out:
