@@ -23,6 +23,8 @@ class Row(NamedTuple):
     """By column name, without the empty ones."""
     surplus: int
     """Filled cells past the header's last column."""
+    width: int = 0
+    """Cells in the line, the empty ones too."""
 
 
 class Table(NamedTuple):
@@ -109,4 +111,4 @@ def _is_header(row: Row) -> bool:
 
 def _row(line: int, cells: list[str], columns: list[str]) -> Row:
     filled = {name: cell.strip() for name, cell in zip(columns, cells, strict=False) if cell.strip()}
-    return Row(line, filled, sum(bool(cell.strip()) for cell in cells[len(columns) :]))
+    return Row(line, filled, sum(bool(cell.strip()) for cell in cells[len(columns) :]), len(cells))

@@ -71,6 +71,16 @@ def test_any_edit_of_a_list_gives_a_dataset_or_a_plain_error(tmp_path_factory, l
     assert all(any(example["audio"].tobytes() in talk for talk in talks) for example in dataset)
 
 
+@pytest.mark.parametrize("ending", ["", "\t"])
+def test_a_tab_in_a_common_voice_sentence_is_rejected_though_the_last_column_is_empty(tmp_path, ending):
+    truth = corpora.common_voice(tmp_path / "in")
+    header, *rows = (table := tmp_path / "in/en/train.tsv").read_text().splitlines()
+    rows.append("someone\tunvalidated.flac\tcut\tshort\t2\t")
+    table.write_text("\n".join([header, *(row + ending for row in rows)]))
+    assert contents(build(tmp_path / "in", tmp_path / "out", 0, **LENIENT)) == expected(truth)
+    assert re.fullmatch(rf"line {len(rows) + 1} .* a cell too many; mend it", reasons(tmp_path / "out"))
+
+
 def test_manifests_that_lhotse_writes_give_what_lhotse_loads(tmp_path):
     lhotse = needs("lhotse")
     stereo = write_audio(tmp_path / "wav/a.flac", np.stack([noise(32000, 5), TALKS["a"]], axis=1))
