@@ -38,8 +38,9 @@ def interpret(frame: Frame, settings: SeriesSettings, notes: Counter[str]) -> Re
     table = Columns(frame, settings)
     id_column = _id_column(table, settings)
     time_columns = _time_columns(table, settings, id_column)
+    texts: list[str] = []
     if settings.columns:
-        wanted, texts = [table.named(name, "columns") for name in settings.columns], []
+        wanted = [table.named(name, "columns") for name in settings.columns]
     else:
         wanted, texts = _numbers_and_texts(frame, table, [id_column, *time_columns], notes)
     names = [frame.names[column] or f"column_{column}" for column in wanted]
