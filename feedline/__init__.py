@@ -47,13 +47,16 @@ _HOMES = {
     "diagnose": "doctor.diagnose",
     "watch": "runtime.watch",
 }
+_PACKAGES = ("callbacks", "models", "series", "speech", "volume")
 
 
 def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"feedline.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'feedline' has no attribute {name!r}")
     return getattr(importlib.import_module(f"feedline.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*__all__, *(name for name in globals() if name.startswith("__") or name in _PACKAGES)})

@@ -58,7 +58,7 @@ class BatchSource:
         return DeviceBatches(self._stream, carriers.for_framework("jax", self._stream, self._device(device)))
 
     def as_dali(self, device: Any = None, *, to: Literal["tf", "torch", "jax", "numpy"] | None = None) -> DeviceBatches:
-        """The same dicts through DALI, on a GPU if there is one. `to` turns its tensors into a framework's.."""
+        """The same dicts through DALI, on a GPU if there is one. `to` turns its tensors into a framework's."""
         return DeviceBatches(self._stream, carriers.for_dali(self._stream, self._device(device), to))
 
     def as_keras(self, device: Any = None, *, x: Selection | None = None, y: Selection | None = None) -> Any:

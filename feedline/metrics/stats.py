@@ -80,7 +80,7 @@ class Stats:
         return _ADVICE.get(self.slow_stage or "")
 
     @property
-    def wait_is_upper_bound(self) -> bool:
+    def _wait_is_upper_bound(self) -> bool:
         return DEVICE_QUEUE in self.queues and self.queues[DEVICE_QUEUE].estimate
 
     def since(self, earlier: "Stats") -> "Stats":
@@ -139,7 +139,7 @@ class Stats:
         span = f"{counted(self.steps, 'step')} in {duration(self.seconds)}"
         if self.verdict == "unknown":
             return f"unknown: {span}; a verdict needs {STEPS_BEFORE_VERDICT}."
-        bound = "at most " if self.wait_is_upper_bound else ""
+        bound = "at most " if self._wait_is_upper_bound else ""
         headline = f"{self.verdict}: {bound}{self.wait_fraction:.1%} of the time went on waiting for input ({span})."
         return f"{headline} The slow stage is `{self.slow_stage}`." if self.slow_stage else headline
 

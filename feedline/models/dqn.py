@@ -23,9 +23,9 @@ class DQN(keras.Model):  # type: ignore[misc]
     def __init__(self, config: Mapping[str, Any], **options: Any) -> None:
         super().__init__(**options)
         self.settings = DQNSettings(**config.get("dqn", {}))
-        self.environment = EnvironmentSettings(**config.get("environment", {}))
-        self.network = _q_network(self.settings, self.environment, "network")
-        self.target = _q_network(self.settings, self.environment, "target")
+        self._environment = EnvironmentSettings(**config.get("environment", {}))
+        self.network = _q_network(self.settings, self._environment, "network")
+        self.target = _q_network(self.settings, self._environment, "target")
         self.target.set_weights(self.network.get_weights())
         self.target.trainable = False
         self.updates = self.add_weight(shape=(), initializer="zeros", dtype="int32", trainable=False, name="updates")
@@ -37,7 +37,7 @@ class DQN(keras.Model):  # type: ignore[misc]
         )
 
     def call(self, batch: dict[str, Any]) -> Any:
-        return self.network(batch["frames"][:, : self.environment.history])
+        return self.network(batch["frames"][:, : self._environment.history])
 
     def compute_loss(
         self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None, training: bool = True
@@ -45,7 +45,7 @@ class DQN(keras.Model):  # type: ignore[misc]
         """Huber loss of the TD errors, weighted, and divided by the rows of the global batch."""
         if training:
             self._follow_network()
-        following = x["frames"][:, -self.environment.history :]
+        following = x["frames"][:, -self._environment.history :]
         values = self.target(following)
         best = ops.argmax(self.network(following) if self.settings.double else values, axis=1)
         wanted = ops.stop_gradient(x["reward"] + x["discount"] * _value_of(values, best))
@@ -62,7 +62,7 @@ class DQN(keras.Model):  # type: ignore[misc]
         self.updates.assign(self.updates + 1)
 
     def get_config(self) -> dict[str, Any]:
-        sections = {"dqn": self.settings, "environment": self.environment}
+        sections = {"dqn": self.settings, "environment": self._environment}
         return {"name": self.name, "config": {name: part.model_dump(mode="json") for name, part in sections.items()}}
 
 
