@@ -33,7 +33,10 @@ def bench(
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure how fast a pipeline delivers batches, with no model, and whether it can feed a step of some length."""
+    """Measure how fast a pipeline delivers batches.
+
+    No model runs. With --step-ms it says whether this machine can feed such a step, and with what settings.
+    """
     from feedline.builder import DatasetBuilder
     from feedline.cli.bench_trials import run_trial, suggest
 

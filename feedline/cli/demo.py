@@ -1,14 +1,17 @@
 """`feedline demo`"""
 
+import importlib.util
+import itertools
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from feedline.errors import ConfigError, SetupError, require_extra
-from feedline.wording import printable
+from feedline.errors import ConfigError, SetupError
+from feedline.wording import printable, table
 
 _SPEECH_CONFIG = """\
 dataset: speech-shards
@@ -36,14 +39,23 @@ dqn: {filters: [8], kernels: [3], padding: valid, dense: [32], target_every: 100
 
 def demo(
     out: Annotated[Path | None, typer.Option(help="Keep the data, configs and shards in this new folder.")] = None,
+    no_train: Annotated[bool, typer.Option("--no-train", help="Show a batch instead; needs no framework.")] = False,
 ) -> None:
-    """Make toy speech and volumes, preprocess them, train on each for a few seconds and show the queue reports."""
-    require_extra("tensorflow", "tensorflow", "the demo")
+    """Try it all on toy data.
+
+    Makes speech and volumes, preprocesses them, trains on each for a few seconds and shows the queue reports.
+    """
+    if not no_train and importlib.util.find_spec("tensorflow") is None:
+        raise SetupError(
+            "the demo trains with tensorflow, which is not installed. "
+            "Install it with: pip install 'feedline[tensorflow]', or pass --no-train."
+        )
+    os.environ["KERAS_BACKEND"] = "tensorflow"  # It feeds tf.data, whatever the user's Keras is set to.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Conv3D's gradient is very slow on a CPU without it.
     if out is None:
         with tempfile.TemporaryDirectory(prefix="feedline-demo-") as folder:
-            _run(Path(folder))
+            _run(Path(folder), train=not no_train)
         print("\nTo keep the data and configs to experiment with: feedline demo --out FOLDER")
         return
     try:
@@ -52,29 +64,47 @@ def demo(
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise SetupError(f"cannot create {out}: {error.strerror}. Give --out another folder.") from None
-    _run(out)
+    _run(out, train=not no_train)
     print(printable(f"\nTry `feedline inspect` and `feedline bench` on speech.yaml and volumes.yaml in {out}."))
 
 
-def _run(folder: Path) -> None:
-    _run_speech(folder)
-    _run_volumes(folder)
-
-
-def _run_speech(folder: Path) -> None:
-    from feedline.builder import DatasetBuilder
+def _run(folder: Path, train: bool) -> None:
     from feedline.cli.demo_corpus import write_corpus
+    from feedline.cli.demo_volumes import write_scans
     from feedline.cli.preprocess import preprocess
 
-    print("1. A corpus of hummed words, as FLAC, preprocessed into shards\n", flush=True)
-    write_corpus(folder / "corpus")
-    config = folder / "speech.yaml"
-    config.write_text(_SPEECH_CONFIG)
-    preprocess(config)
+    numbers = itertools.count(1)
 
-    print("\n2. A small CTC RNN, trained through tf.data\n", flush=True)
+    def heading(text: str) -> None:
+        print(f"\n{next(numbers)}. {text}\n", flush=True)
+
+    heading("A corpus of hummed words, as FLAC, preprocessed into shards")
+    write_corpus(folder / "corpus")
+    (config := folder / "speech.yaml").write_text(_SPEECH_CONFIG)
+    preprocess(config)
+    (_train_speech if train else _show_batch)(config, heading)
+
+    heading("Toy scans with a landmark each, as NIfTI, preprocessed into shards")
+    write_scans(folder / "scans")
+    (config := folder / "volumes.yaml").write_text(_VOLUME_CONFIG)
+    preprocess(config)
+    (_train_dqn if train else _show_batch)(config, heading)
+
+
+def _show_batch(config: Path, heading: Callable[[str], None]) -> None:
+    from feedline.builder import DatasetBuilder
+
+    heading("The first batch")
+    with DatasetBuilder(config).pipeline("train") as pipeline:
+        batch = next(iter(pipeline))
+    print(table(["key", "dtype", "shape"], [[key, str(array.dtype), str(array.shape)] for key, array in batch.items()]))
+
+
+def _train_speech(config: Path, heading: Callable[[str], None]) -> None:
+    heading("A small CTC RNN, trained through tf.data")
     import keras
 
+    from feedline.builder import DatasetBuilder
     from feedline.models import SpeechRNN, score
 
     builder = DatasetBuilder(config)
@@ -86,25 +116,18 @@ def _run_speech(folder: Path) -> None:
         model.fit(train.as_tf(), epochs=_EPOCHS, shuffle=False, verbose=2)
         rates = score(model, validation, dataset, vocabulary)
     print(f"\nOn a speaker it never heard: CER {rates.cer:.1%}, WER {rates.wer:.1%}")
-    print(f"\n3. The queue report\n\n{train.stats()}")
+    heading("The queue report")
+    print(train.stats())
 
 
-def _run_volumes(folder: Path) -> None:
+def _train_dqn(config: Path, heading: Callable[[str], None]) -> None:
+    heading("A small Conv3D DQN, fed by a replay of coordinates")
     import keras
     import numpy as np
 
     from feedline.builder import DatasetBuilder
-    from feedline.cli.demo_volumes import write_scans
-    from feedline.cli.preprocess import preprocess
     from feedline.models import DQN, final_errors, train_dqn
 
-    print("\n4. Toy scans with a landmark each, as NIfTI, preprocessed into shards\n", flush=True)
-    write_scans(folder / "scans")
-    config = folder / "volumes.yaml"
-    config.write_text(_VOLUME_CONFIG)
-    preprocess(config)
-
-    print("\n5. A small Conv3D DQN, fed by a replay of coordinates\n", flush=True)
     builder = DatasetBuilder(config)
     model = DQN(builder.config)
     model.compile(keras.optimizers.Adam(model.settings.learning_rate))
@@ -113,4 +136,5 @@ def _run_volumes(folder: Path) -> None:
             print(f"update {progress.updates}: episodes end {progress.final_mm:.1f} mm from the landmark", flush=True)
     errors = final_errors(model.network.predict_on_batch, builder.environment("validation", world_size=1))
     print(f"\nIn scans it never saw: a median error of {np.median(errors):.1f} mm")
-    print(f"\n6. The replay's queue report\n\n{replay.stats()}")
+    heading("The replay's queue report")
+    print(replay.stats())

@@ -16,7 +16,10 @@ def doctor(
     fit_only: Annotated[bool, typer.Option("--fit-only", help="Let predict run, and wait for the first fit.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Run a script up to its first fit or predict, say why that is slow, and stop before any training."""
+    """Say why a Keras script is slow.
+
+    Runs it up to its first fit or predict, measures that call, and stops before any training.
+    """
     from feedline.doctor.script import ScriptRun
 
     run = ScriptRun(script, lambda found: report(found.to_dict(), str(found), as_json), fit_only=fit_only)

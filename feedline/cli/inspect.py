@@ -18,7 +18,10 @@ def inspect(
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
-    """Describe a dataset and, given a config, its batches and padding."""
+    """Describe a dataset and its batches.
+
+    Given a config, it adds each split's steps and padding.
+    """
     from feedline.kinds import kind_of
     from feedline.opening import open_feed, open_store
     from feedline.plan.plan import Rank

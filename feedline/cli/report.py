@@ -14,7 +14,10 @@ def report(
     out: Annotated[Path | None, typer.Option(help="Where the page goes, instead of RUN/report.html.")] = None,
     as_json: common.AsJson = False,
 ) -> None:
-    """Turn a recorded run into one HTML page: the verdict, queue depths, waits, stages and padding."""
+    """Turn a recorded run into one HTML page.
+
+    It shows the verdict, queue depths, waits, stages and padding.
+    """
     from feedline.metrics.report import report_page
     from feedline.metrics.run import read_run
 
