@@ -17,6 +17,10 @@ fi
 stamp="$venv/installed-$extras"
 if ! cmp -s setup.cfg "$stamp"; then
   echo "Installing feedline[$extras] into $venv; the first time takes a few minutes." >&2
-  "$venv/bin/pip" install --quiet --editable ".[$extras]"
+  if ! "$venv/bin/pip" install --quiet --editable ".[$extras]"; then
+    echo "That failed on $("$venv/bin/python" -V). If a package has no build for it yet, delete $venv and name" \
+      "an older Python, as in: PYTHON=python3.12 scripts/demo.sh" >&2
+    exit 3
+  fi
   cp setup.cfg "$stamp"
 fi
