@@ -76,7 +76,7 @@ def _bytes_of(tensor: Any) -> int:
         return int(tensor.nbytes)
     if hasattr(tensor, "as_cpu"):  # DALI
         interface = getattr(tensor, "__cuda_array_interface__", None) or tensor.__array_interface__
-        return int(math.prod(interface["shape"]) * int(interface["typestr"][2:]))
+        return int(math.prod(interface["shape"]) * np.dtype(interface["typestr"]).itemsize)
     return int(math.prod(tensor.shape) * tensor.dtype.size)
 
 

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from feedline.cli import app
 from feedline.speech import kernels
-from tests.support import on_a_busy_machine
+from tests.support import needs, on_a_busy_machine
 
 
 @pytest.fixture
@@ -41,3 +41,10 @@ def test_too_many_threads_are_cut(bench):
 @on_a_busy_machine()
 def test_a_step_that_cannot_be_fed(bench):
     assert "No: this machine cannot feed a 1 ms step. At best, with `threads: 8`" in bench(1, 1)
+
+
+def test_dalis_own_tensors_are_counted(stored):
+    needs("nvidia.dali")
+    arguments = ["bench", str(stored()), "--backend=dali", "--seconds=0.1", "--json"]
+    facts = json.loads(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout)
+    assert facts["bytes_per_second"] > 0
