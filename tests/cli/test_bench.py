@@ -1,10 +1,12 @@
 import json
 import time
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 from feedline.cli import app
+from feedline.cli.bench_trials import _bytes_of
 from feedline.speech import kernels
 from tests.support import needs, on_a_busy_machine
 
@@ -43,8 +45,6 @@ def test_a_step_that_cannot_be_fed(bench):
     assert "No: this machine cannot feed a 1 ms step. At best, with `threads: 8`" in bench(1, 1)
 
 
-def test_dalis_own_tensors_are_counted(stored):
-    needs("nvidia.dali")
-    arguments = ["bench", str(stored()), "--backend=dali", "--seconds=0.1", "--json"]
-    facts = json.loads(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout)
-    assert facts["bytes_per_second"] > 0
+def test_dalis_own_tensors_are_counted():
+    tensor = needs("nvidia.dali.tensors").TensorCPU(np.zeros((2, 3), "float16"))
+    assert _bytes_of(tensor) == 12

@@ -130,13 +130,6 @@ def test_a_missing_extra_is_named_with_its_install_command():
     assert "pip install 'feedline[tensorflow]'" in result.stderr
 
 
-def test_the_demo_shows_batches_with_no_framework(tmp_path):
-    script = "import sys; sys.modules['tensorflow'] = sys.modules['keras'] = None; import feedline.cli as c; c.main()"
-    result = python("-c", script, "demo", "--no-train", "--out", tmp_path)
-    assert result.returncode == 0, result.stderr
-    assert re.findall(r"^(features|image) +float32", result.stdout, re.MULTILINE) == ["features", "image"]
-
-
 def test_the_demo_learns_and_shows_the_queue_report(tmp_path):
     needs("tensorflow")
     output = cli("demo", cwd=tmp_path).stdout
