@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import statistics
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -22,9 +23,7 @@ class Row(NamedTuple):
     cells: dict[str, str]
     """By column name, without the empty ones."""
     surplus: int
-    """Filled cells past the header's last column."""
-    width: int = 0
-    """Cells in the line, the empty ones too."""
+    """Cells past the header's last column. Empty ones count only if they could have been pushed there."""
 
 
 class Table(NamedTuple):
@@ -57,7 +56,10 @@ def read_table(path: Path, is_header: Callable[[list[str]], bool], *, quoting: b
     columns = header.columns
     if repeated := [name for name in columns if name and columns.count(name) > 1]:
         raise BadFile(path, f"line {header.number + 1} has two columns named {repeated[0]!r}; rename one")
-    rows = (_row(line, cells, columns) for line, cells in _records(path, lines, header, quoting))
+    records = list(_records(path, lines, header, quoting))
+    # A stray delimiter makes its row wider than the others, though the cell that it pushes out may be empty.
+    widest = max(statistics.mode([len(columns), *(len(cells) for _, cells in records)]), len(columns))
+    rows = (_row(line, cells, columns, widest) for line, cells in records)
     # Files that were joined repeat their header.
     return Table(columns, [row for row in rows if row.surplus or (row.cells and not _is_header(row))])
 
@@ -109,6 +111,7 @@ def _is_header(row: Row) -> bool:
     return len(row.cells) > 1 and all(column_name(cell) == name for name, cell in row.cells.items())
 
 
-def _row(line: int, cells: list[str], columns: list[str]) -> Row:
+def _row(line: int, cells: list[str], columns: list[str], widest: int) -> Row:
     filled = {name: cell.strip() for name, cell in zip(columns, cells, strict=False) if cell.strip()}
-    return Row(line, filled, sum(bool(cell.strip()) for cell in cells[len(columns) :]), len(cells))
+    surplus = sum(bool(cell.strip()) for cell in cells[len(columns) :])
+    return Row(line, filled, surplus or (max(len(cells) - widest, 0) if filled else 0))

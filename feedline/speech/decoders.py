@@ -90,9 +90,11 @@ def has_ffmpeg() -> bool:
 def with_ffmpeg(encoded: Encoded) -> Iterator[Decoding]:
     import av
 
+    # From version 19 it never minds a badly encoded tag, and lacks the option.
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     with io.BytesIO(encoded) if isinstance(encoded, bytes) else encoded.open("rb") as file:
         try:
-            container = av.open(file, "r", options=_FFMPEG_OPTIONS, metadata_errors="ignore")
+            container = av.open(file, "r", options=_FFMPEG_OPTIONS, **lenient)
         except (av.FFmpegError, OSError, ValueError) as error:
             raise Refused(_cause(error)) from None
         with container:

@@ -1,6 +1,5 @@
 """Common Voice: `clips/`, and beside it a TSV file for each split."""
 
-import statistics
 from pathlib import Path
 
 from feedline.config.source import SourceSettings
@@ -8,7 +7,7 @@ from feedline.errors import BadFile
 from feedline.preprocess.locate import locate
 from feedline.preprocess.recipe import CHECK, Discovery
 from feedline.preprocess.speech.utterances import add_utterance, unlisted_audio
-from feedline.preprocess.table import Table, find_header, read_table
+from feedline.preprocess.table import find_header, read_table
 from feedline.textfile import read_head
 
 SIGN = "train.tsv with clips/"
@@ -27,13 +26,10 @@ def discover(source: SourceSettings, files: list[Path], found: Discovery) -> Non
     for path in tables:
         # The format has no quoting, and its sentences are full of lone quotes.
         table = read_table(path, _is_header, quoting=not _is_native(path))
-        if table is None:
-            continue
-        widest = _widest_sound_row(table)
         split = path.stem.lower() if path.stem.lower() in _SPLITS else None
-        for row in table.rows:
+        for row in table.rows if table else ():
             try:
-                if row.surplus or row.width > widest or not {"path", "sentence"} <= row.cells.keys():
+                if row.surplus or not {"path", "sentence"} <= row.cells.keys():
                     raise BadFile(path, f"line {row.line} lacks its path or sentence, or has a cell too many; mend it")
                 clip = locate(path, row.line, row.cells["path"], ["clips"])
                 add_utterance(found, clip.stem, clip, row.cells["sentence"], row.cells.get("client_id"), split)
@@ -41,12 +37,6 @@ def discover(source: SourceSettings, files: list[Path], found: Discovery) -> Non
                 found.reject(error.path, error.reason)
     if left := unlisted_audio(files, found):
         found.notes["clips in none of the lists that were read, left out"] = len(left)
-
-
-def _widest_sound_row(table: Table) -> int:
-    """A tab in a sentence makes its row wider than the others, though the cell that it pushes out may be empty."""
-    usual = statistics.mode([len(table.columns), *(row.width for row in table.rows)])
-    return max(usual, len(table.columns))
 
 
 def _tables(root: Path, files: list[Path]) -> list[Path]:
