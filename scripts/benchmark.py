@@ -1,4 +1,4 @@
-"""Compares feedline with its peers, and with the bare machine, in one run. Linux only; needs the `benchmarks` extra."""
+"""Compares feedline with its peers, and with the bare machine, in one run. Linux only; see docs/benchmarks.md."""
 
 import argparse
 import json
@@ -16,12 +16,19 @@ from comparisons.inputs import Inputs
 from comparisons.turns import compare
 from feedline.errors import require_extra
 
+# The extra that each peer comes with, and its module.
+_PEERS = {f"with_{name}": ("benchmarks", name) for name in ("cpprb", "grain", "lhotse", "monai")} | {
+    "with_dali": ("dali", "nvidia.dali"),
+    "with_keras": ("tensorflow", "tensorflow"),
+    "with_tfdata": ("tensorflow", "tensorflow"),
+}
+
 
 def main(arguments: argparse.Namespace, folder: Path) -> None:
     names = arguments.names or [*COMPARISONS, *FACTS]
     chosen = [COMPARISONS[name].only(arguments.sides) for name in names if name in COMPARISONS]
-    for side in (side for comparison in chosen for side in comparison.sides):
-        require_extra(*side.needs, f"the side {side.name!r}")
+    for peer in _PEERS.keys() & {side.module for comparison in chosen for side in comparison.sides}:
+        require_extra(*_PEERS[peer], "this comparison")
     if arguments.chart:
         require_extra("benchmarks", "matplotlib", "--chart")
     inputs = Inputs(folder.resolve(), arguments.librispeech, arguments.hours, arguments.volumes)

@@ -1,6 +1,7 @@
 """A stream as a `tf.data.Dataset`. Large arrays become tensors without a copy."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ def to_dataset(
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
 
     def finish(batches: Any) -> Any:
-        batches = batches.map(layout.arrange) if layout.selects else batches
+        batches = _map_inline(batches, layout.arrange) if layout.selects else batches
         return (batches.prefetch(stream.depths.host) if in_graph else batches).with_options(options)
 
     with tf.device(tf_devices.HOST):
@@ -74,7 +75,17 @@ def _from_stream(stream: Stream, specs: dict[str, Any], carrier: Carrier | None,
             tensor.set_shape(spec.shape)
         return dict(zip(specs, tensors, strict=True))
 
-    return _steps(stream).map(to_batch)
+    return _map_inline(_steps(stream), to_batch)
+
+
+def _map_inline(dataset: Any, function: Callable[[Any], Any]) -> Any:
+    """`map` on the caller's thread. The hop to a pool and back costs 0.1 ms, and only a private class can avoid it."""
+    try:
+        from tensorflow.python.data.ops.map_op import _MapDataset
+
+        return _MapDataset(dataset, function, use_inter_op_parallelism=False)
+    except (ImportError, TypeError):
+        return dataset.map(function)
 
 
 def _steps(stream: Stream) -> Any:

@@ -5,6 +5,7 @@ from comparisons.sides import Comparison, Side
 
 _AUDIO = "seconds of audio"
 _NUMPY, _TF = "feedline, NumPy", "feedline, as_tf"
+_TF_STEP, _TF_LOOP = f"{_TF} in a tf.function", f"{_TF} in an eager loop"
 _MASKED = {"dtype": "float32", "augment": ["spec_augment"]}
 _WARP = {"augment": [{"affine": {"degrees": 15, "scale": "10%"}}]}
 
@@ -48,10 +49,11 @@ COMPARISONS = {
         outputs.check_speech,
         [
             Side(_NUMPY, "ours:speech", beside_busy_thread=True),
-            Side(_TF, "ours:speech", {"through_tf": True}, beside_busy_thread=True),
+            Side(_TF_STEP, "ours:speech_for_tf_step", {"compiled": True}, beside_busy_thread=True),
+            Side(_TF_LOOP, "ours:speech_for_tf_step", {"compiled": False}, beside_busy_thread=True),
             Side("tf.data decoding FLAC, with no such thread", "with_tfdata:flac"),
         ],
-        [(side, "tf.data decoding FLAC, with no such thread", 10) for side in (_NUMPY, _TF)],
+        [(side, "tf.data decoding FLAC, with no such thread", 10) for side in (_NUMPY, _TF_STEP, _TF_LOOP)],
     ),
     "log-mels": Comparison(
         "FLAC to log-mel shards",

@@ -20,6 +20,17 @@ def speech(inputs: Inputs, through_tf: bool = False, **settings: Any) -> Tunings
     return {"": lambda: pipeline.as_tf().repeat() if through_tf else _endless(pipeline)}
 
 
+def speech_for_tf_step(inputs: Inputs, compiled: bool) -> Tunings:
+    """`compiled` takes each batch inside a `tf.function`, as Keras's `fit` does."""
+    import tensorflow as tf
+
+    pipeline = inputs.speech().pipeline(world_size=1)
+    # Reading a tensor's lengths would wait for the GIL again, so every batch counts as the mean one.
+    mean = {"seconds": inputs.lengths().sum() / FRAMES_A_SECOND / len(pipeline)}
+    take = tf.function(lambda batches: next(batches)) if compiled else next
+    return {"": lambda: (take(batches) | mean for batches in itertools.repeat(iter(pipeline.as_tf().repeat())))}
+
+
 def log_mels(inputs: Inputs) -> Tunings:
     seconds = inputs.lengths().sum() / FRAMES_A_SECOND
 

@@ -35,6 +35,8 @@ def amount_of_job(job: Job) -> float:
 
 
 def seconds_of_audio(batch: Any) -> float:
+    if "seconds" in batch:
+        return float(batch["seconds"])
     lengths = np.asarray(batch["feature_lengths"])
     return float(lengths.sum(where=lengths > 1)) / FRAMES_A_SECOND  # A filler row has the length 1.
 

@@ -10,9 +10,6 @@ from comparisons.inputs import Inputs
 Tunings = Mapping[str, Callable[[], Iterable[Any]]]
 """Each starts an endless run of outputs: batches, or the results of whole jobs."""
 
-_EXTRAS = {"with_tfdata": "tensorflow", "with_keras": "tensorflow", "with_dali": "dali"}
-_MODULES = {"with_tfdata": "tensorflow", "with_dali": "nvidia.dali"}
-
 
 @dataclass(frozen=True)
 class Side:
@@ -26,13 +23,6 @@ class Side:
     @property
     def module(self) -> str:
         return self.function.partition(":")[0]
-
-    @property
-    def needs(self) -> tuple[str, str]:
-        """An extra, and the module that shows it to be installed."""
-        module = "with_tfdata" if self.options.get("through_tf") else self.module
-        library = _MODULES.get(module, module.removeprefix("with_")) if module.startswith("with_") else "psutil"
-        return _EXTRAS.get(module, "benchmarks"), library
 
 
 @dataclass(frozen=True)
