@@ -4,30 +4,40 @@ A pool from a library would lose all the work in flight, and cannot stop one tas
 """
 
 import contextlib
+import gc
 import os
 import pickle
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Iterator
-from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 import cloudpickle
 
 from feedline.errors import BadFile, FeedlineError, SetupError
+from feedline.preprocess.channel import Channel
 from feedline.preprocess.clock import StageClock
 from feedline.preprocess.conversion import Conversion, Outcome, Unit, reject_all
 
 Answer = tuple[list[Outcome], dict[str, float]]
 
 # Forking is unsafe once TensorFlow is loaded, and multiprocessing's other ways run the user's script again.
-_START = "import sys; sys.path[:] = sys.argv[2:]; from feedline.preprocess.worker import serve; serve(int(sys.argv[1]))"
+_START = """
+import gc, sys
+gc.disable()  # Until the imports are done, which make no garbage.
+sys.path[:] = sys.argv[2:]
+from feedline.preprocess.worker import serve
+serve(int(sys.argv[1]))
+"""
 # Each worker has a core, so libraries must not start threads for all the others.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+# Else glibc gives the memory of each file back to the system, and the next pays a page fault for every 4 kB.
+_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(4 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
 _SECONDS_KEPT_IDLE = 30
 _SECONDS_TO_START = 600
 
@@ -105,24 +115,20 @@ class Worker:
         raise SetupError(f"a worker process does not start ({cause}). Check the memory, or run with --workers 0.")
 
     def _start(self) -> None:
-        self._connection, theirs = Pipe()
+        ours, theirs = socket.socketpair()
+        self._connection = Channel(ours)
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # What a transform prints must not spoil --json.
-                env=os.environ | _ONE_THREAD,
+                env=_KEEP_MEMORY | os.environ | _ONE_THREAD,
                 process_group=0,  # Ctrl-C reaches only the parent, which answers for it.
             )
 
     def _receive(self, seconds: float) -> Any:
-        if not self._connection.poll(seconds):
-            raise TimeoutError
-        try:
-            answer = self._connection.recv()
-        except OSError:  # It died halfway through a message.
-            raise EOFError from None
+        answer = self._connection.receive(seconds)
         if isinstance(answer, Exception):
             raise answer
         return answer
@@ -141,10 +147,10 @@ class Worker:
 
 def serve(descriptor: int) -> None:
     threading.Thread(target=_exit_with, args=[os.getppid()], daemon=True).start()
-    connection, conversion = Connection(descriptor), None
-    with contextlib.suppress(EOFError, ConnectionError):
-        while conversion or connection.poll(_SECONDS_KEPT_IDLE):
-            message = connection.recv()
+    connection, conversion = Channel(socket.socket(fileno=descriptor)), None
+    with contextlib.suppress(EOFError, ConnectionError, TimeoutError):
+        while True:
+            message = connection.receive(None if conversion else _SECONDS_KEPT_IDLE)
             try:
                 if isinstance(message, list) and conversion:
                     for unit in message:
@@ -170,6 +176,9 @@ def _take_brief(setting: tuple[dict[str, str], str, dict[str, Any]], pickled: by
     fsspec.config.conf.update(file_systems)
     conversion: Conversion = pickle.loads(pickled)
     conversion.recipe.transforms.digests()  # Importing the user's code is not the first file's time.
+    if not gc.isenabled():
+        gc.freeze()
+        gc.enable()
     return conversion
 
 

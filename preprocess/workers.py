@@ -12,10 +12,14 @@ import loky
 from feedline.errors import warn
 from feedline.preprocess.clock import StageClock
 from feedline.preprocess.conversion import Conversion, Outcome, Unit
+from feedline.preprocess.recipe import Converted
 from feedline.preprocess.worker import Answer, Worker
 
 _CHUNK_BYTES = 1_000_000
 _CHUNK_UNITS = 64
+# For each worker: enough to keep it busy while a full shard is hashed and synced.
+_BYTES_AHEAD = 16_000_000
+_FEWEST_AHEAD, _MOST_AHEAD = 3, 12
 # A process takes a second or two to start, in which another converts about so much.
 _BYTES_WORTH_A_PROCESS = 25_000_000
 
@@ -47,13 +51,16 @@ def convert_all(
             idle.put(worker)
 
     threads, in_flight = ThreadPoolExecutor(len(workers)), deque[Future[list[Answer]]]()
+    largest = 0
     try:
         for number, chunk in enumerate(chunks, start=1):
             in_flight.append(threads.submit(convert, chunk))
-            while len(in_flight) > (3 * len(workers) if number < len(chunks) else 0):
+            while len(in_flight) > (len(workers) * _chunks_ahead(largest) if number < len(chunks) else 0):
                 clock.enter(None)
                 answers = in_flight[0].result()
                 in_flight.popleft()
+                made = (each for outcomes, _ in answers for each in outcomes if isinstance(each, Converted))
+                largest = max(largest, sum(each.example.size for each in made))
                 for outcomes, seconds in answers:
                     clock.add(seconds)
                     yield outcomes
@@ -85,6 +92,11 @@ def _goes_to_workers(conversion: Conversion) -> bool:
 def _a_worker(reusable: bool) -> Worker:
     worker = _resting.pop() if reusable and _resting else None
     return worker if worker and worker.is_usable else Worker()
+
+
+def _chunks_ahead(largest: int) -> int:
+    """`largest` is the most bytes that a chunk has turned into so far."""
+    return min(max(_BYTES_AHEAD // largest, _FEWEST_AHEAD), _MOST_AHEAD) if largest else _FEWEST_AHEAD
 
 
 def _chunks(units: list[Unit]) -> Iterator[list[Unit]]:

@@ -1,0 +1,50 @@
+"""Messages between a job and a worker. multiprocessing's pipe would copy each array several more times."""
+
+import pickle
+import socket
+import struct
+from typing import Any
+
+import numpy as np
+
+_SIZE = struct.Struct("Q")
+# A smaller array travels inside the pickle, which saves two system calls.
+_LARGE_BYTES = 1 << 14
+_BUFFER_BYTES = 1 << 20
+
+
+class Channel:
+    def __init__(self, end: socket.socket) -> None:
+        self._socket = end
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+
+    def send(self, message: Any) -> None:
+        large: list[memoryview] = []
+
+        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+            if is_large := buffer.raw().nbytes >= _LARGE_BYTES:
+                large.append(buffer.raw())
+            return not is_large
+
+        head = pickle.dumps((pickle.dumps(message, 5, buffer_callback=stays_inside), [len(part) for part in large]))
+        self._socket.settimeout(None)
+        self._socket.sendall(_SIZE.pack(len(head)) + head)
+        for part in large:
+            self._socket.sendall(part)
+
+    def receive(self, seconds: float | None) -> Any:
+        """Raises TimeoutError after so long a silence, and EOFError if the other end has gone."""
+        self._socket.settimeout(seconds)
+        pickled, sizes = pickle.loads(self._read(*_SIZE.unpack(self._read(_SIZE.size))))
+        return pickle.loads(pickled, buffers=list(map(self._read, sizes)))
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _read(self, size: int) -> memoryview:
+        unread = whole = np.empty(size, np.uint8).data
+        while len(unread):
+            if not (count := self._socket.recv_into(unread)):
+                raise EOFError
+            unread = unread[count:]
+        return whole
