@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.compiled import kernel
-from feedline.compiled.memory import PICKED, address_of, pick_bytes, prefetch_line, stream_copy
+from feedline.compiled.memory import PICKED, address_of, copy_bytes, pick_bytes, prefetch_line, stream_copy
 from feedline.config.agent import EnvironmentSettings
 from feedline.errors import ConfigError
 from feedline.feed import ArraySpec
@@ -53,8 +53,8 @@ class Cropper:
 def _cut(files: ShardFiles, stored: StoredArray, views: Views, channel: int, out: Frames) -> int:
     _, width, height, depth = out.shape
     voxels = width * height * depth
-    # A frame is put together in the cache, with room for the last row's overshoot, and then streamed out.
-    scratch = np.empty(voxels + 2 * PICKED, np.uint8)
+    # A frame is put together in the cache and then streamed out. It has room to slide either way, and to overshoot.
+    scratch, at = np.empty(3 * voxels + 2 * PICKED, np.uint8), voxels
     leases, failed = no_leases(files), ALL_READ
     for slot in range(len(views)):
         row, stride = views[slot, 0], views[slot, 4]
@@ -64,7 +64,7 @@ def _cut(files: ShardFiles, stored: StoredArray, views: Views, channel: int, out
         zs = _inside(views[slot, 3], stride, depth, shape[2])
         inside = 0 if row < 0 else xs[2] * ys[2] * zs[2]
         if inside < voxels:
-            scratch.fill(0)
+            scratch[at : at + voxels].fill(0)
         if inside:
             x_range, y_range = (
                 (xs[0], xs[0] + (xs[2] - 1) * stride + 1, stride),
@@ -75,11 +75,52 @@ def _cut(files: ShardFiles, stored: StoredArray, views: Views, channel: int, out
                 failed = stored.places.shard[row]
                 break
             first = box.start + xs[0] * box.x_stride + ys[0] * box.y_stride + zs[0] * box.channels + channel
-            target = (xs[1] * height + ys[1]) * depth + zs[1]
-            _gather(box, first, stride, (xs[2], ys[2], zs[2]), scratch[target:], height * depth, depth)
-        stream_copy(scratch[:voxels], out[slot])
+            # With gaps between its voxels, a face takes as long to fetch as a whole frame does with prefetching.
+            axis, move = _move(views, slot) if inside == voxels and stride * box.channels == 1 else (-1, 0)
+            slid = at + move * (height * depth, depth, 1)[axis]
+            if axis >= 0 and 4 * abs(move) <= (width, height, depth)[axis] and 0 <= slid <= 2 * voxels:
+                at = slid
+                _renew_face(box, first, (width, height, depth), axis, move, scratch[at:])
+            else:
+                target = at + (xs[1] * height + ys[1]) * depth + zs[1]
+                _gather(box, first, stride, (xs[2], ys[2], zs[2]), scratch[target:], height * depth, depth)
+        stream_copy(scratch[at : at + voxels], out[slot])
     release(leases)
     return failed
+
+
+@kernel(inner=True)
+def _move(views: Views, slot: int) -> tuple[int, int]:
+    """For a stride of 1: the one axis along which a frame is the frame before it, moved, and how far. Else -1."""
+    if slot == 0 or views[slot - 1, 0] != views[slot, 0] or views[slot - 1, 4] != 1:
+        return -1, 0
+    axis = move = 0
+    for each in range(3):
+        gap = views[slot, 1 + each] - views[slot - 1, 1 + each]
+        if gap and move:
+            return -1, 0
+        if gap:
+            axis, move = each, gap
+    return axis, move
+
+
+@kernel(inner=True)
+def _renew_face(box: Box, first: int, size: tuple[int, int, int], axis: int, move: int, frame: Frames) -> None:
+    """A moved frame is the last one's bytes from another start, but for the face that it has moved into."""
+    face, (width, height, depth) = (size[axis] - move, size[axis]) if move >= 0 else (0, -move), size
+    xs, ys = face if axis == 0 else (0, width), face if axis == 1 else (0, height)
+    values = box.values
+    for x in range(xs[0], xs[1]):
+        source, target = first + x * box.x_stride, x * height * depth
+        if axis == 2:
+            for z in range(face[0], face[1]):
+                for y in range(height):
+                    frame[np.uint64(target + y * depth + z)] = values[np.uint64(source + y * box.y_stride + z)]
+        else:
+            for y in range(ys[0], ys[1]):
+                copy_bytes(
+                    address_of(frame) + target + y * depth, address_of(values) + source + y * box.y_stride, depth
+                )
 
 
 @kernel(inner=True)

@@ -108,26 +108,51 @@ def linear_plane(
     to_z = channels * (limits[1, 2] > limits[0, 2])
     depth = plane.shape[1] // channels
     offsets, shares = np.empty(depth, np.int32), np.empty((3, depth), np.float32)
+    corners, blended = np.empty((4, 2 * depth), values.dtype), np.empty(depth, np.float32)
     for y in range(len(spans)):
         offsets.fill(0)
         for axis in range(3):
             start, top = _row_start(matrix, axis, x, y) - limits[0, axis], limits[1, axis] - limits[0, axis]
             _locate(start, matrix[axis, 2], max(top - 1, 0), strides[axis], offsets, shares[axis])
         for channel in range(channels):
-            for z in range(np.uint64(spans[y, 0]), np.uint64(spans[y, 1])):
-                prefetch_line(ahead + offsets[z] * values.itemsize)
-                first, along_y, along_z = corner + offsets[z] + channel, shares[1, z], shares[2, z]
-                near = _between(
-                    _along_z(values, first, to_z, along_z, half),
-                    _along_z(values, first + to_y, to_z, along_z, half),
-                    along_y,
-                )
-                far = _between(
-                    _along_z(values, first + to_x, to_z, along_z, half),
-                    _along_z(values, first + to_x + to_y, to_z, along_z, half),
-                    along_y,
-                )
-                plane[y, np.uint64(np.int64(z) * channels + channel)] = _between(near, far, shares[0, z])
+            # Fetching apart from the arithmetic lets many loads wait at once, and the arithmetic be vectorised.
+            _fetch_corners(values, offsets, corner + channel, (to_x, to_y, to_z), ahead, corners)
+            if channels == 1:
+                _blend(corners, shares, half, plane[y])
+                continue
+            _blend(corners, shares, half, blended)
+            for z in range(depth):
+                plane[y, np.uint64(z * channels + channel)] = blended[z]
+
+
+@kernel(inner=True)
+def _fetch_corners(
+    values: NDArray[Any],
+    offsets: NDArray[np.int32],
+    start: int,
+    ways: tuple[int, int, int],
+    ahead: int,
+    out: NDArray[Any],
+) -> None:
+    """Of the cell around each point: `out` has a row for each of its edges along z, with both ends side by side."""
+    to_x, to_y, to_z = ways
+    size = values.itemsize
+    for z in range(len(offsets)):
+        prefetch_line(ahead + offsets[z] * size)
+        near = start + offsets[z]
+        for edge in range(4):
+            first = near + (edge >> 1) * to_x + (edge & 1) * to_y
+            below, above = values[np.uint64(first)], values[np.uint64(first + to_z)]
+            out[edge, np.uint64(2 * z)], out[edge, np.uint64(2 * z + 1)] = below, above
+
+
+@kernel(inner=True)
+def _blend(corners: NDArray[Any], shares: NDArray[np.float32], half: bool, out: NDArray[np.float32]) -> None:
+    for z in range(len(out)):
+        along_y, along_z = shares[1, z], shares[2, z]
+        near = _between(_along_z(corners, 0, z, along_z, half), _along_z(corners, 1, z, along_z, half), along_y)
+        far = _between(_along_z(corners, 2, z, along_z, half), _along_z(corners, 3, z, along_z, half), along_y)
+        out[z] = _between(near, far, shares[0, z])
 
 
 @kernel(inner=True)
@@ -189,8 +214,9 @@ def _locate(
 
 
 @kernel(inner=True)
-def _along_z(values: NDArray[Any], first: int, way: int, share: np.float32, half: bool) -> np.float32:
-    return _between(number_in(values[np.uint64(first)], half), number_in(values[np.uint64(first + way)], half), share)
+def _along_z(corners: NDArray[Any], edge: int, z: int, share: np.float32, half: bool) -> np.float32:
+    below, above = corners[edge, np.uint64(2 * z)], corners[edge, np.uint64(2 * z + 1)]
+    return _between(number_in(below, half), number_in(above, half), share)
 
 
 @kernel(inner=True)
