@@ -54,9 +54,9 @@ def narrow_in_software(value: float | np.float32) -> np.uint16:
 
 # Without the instruction LLVM calls a library function that may not be loaded, and the process aborts.
 _features = cpu_target.target_context.codegen().magic_tuple()[2]
-_in_hardware = "+f16c" in _features or platform.machine() in ("aarch64", "arm64")
-_widen = intrinsic(_widen_instruction) if _in_hardware else widen_in_software
-_narrow = intrinsic(_narrow_instruction) if _in_hardware else narrow_in_software
+HALVES_IN_HARDWARE = "+f16c" in _features or platform.machine() in ("aarch64", "arm64")
+_widen = intrinsic(_widen_instruction) if HALVES_IN_HARDWARE else widen_in_software
+_narrow = intrinsic(_narrow_instruction) if HALVES_IN_HARDWARE else narrow_in_software
 
 
 def load(array: NDArray[Any], position: int) -> np.float32:

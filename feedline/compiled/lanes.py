@@ -13,8 +13,9 @@ from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
 from feedline.compiled import kernel
+from feedline.compiled.floats import HALVES_IN_HARDWARE
 
-LANES = 8
+LANES, LANE_BYTES = 8, 32
 _FLOATS, _INTEGERS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
 _ROOT_HALF_BITS, _FRACTION_BITS = int(np.float32(0.5**0.5).view(np.int32)), 23
 
@@ -62,6 +63,24 @@ def _set_row_instruction(typing_context: Any, array: Any, number: Any, values: A
         builder.store(arguments[2], _pointer(context, builder, array, arguments[0], offset), align=4)
 
     return types.none(array, types.int64, _LANES), generate
+
+
+def _stream_instruction(typing_context: Any, address: Any, values: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        written = builder.store(arguments[1], builder.inttoptr(arguments[0], _FLOATS.as_pointer()), align=LANE_BYTES)
+        written.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+    return types.none(types.int64, _LANES), generate
+
+
+def _halves_instruction(typing_context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if not HALVES_IN_HARDWARE:
+            return ir.Constant(_FLOATS, ir.Undefined)
+        halves = ir.VectorType(ir.HalfType(), LANES).as_pointer()
+        return builder.fpext(builder.load(builder.inttoptr(arguments[0], halves), align=2), _FLOATS)
+
+    return _LANES(types.int64), generate
 
 
 def _spread_instruction(typing_context: Any, value: Any) -> Any:
@@ -115,6 +134,10 @@ def _transpose_instruction(typing_context: Any, source: Any, start: Any, target:
 row: Callable[[Any, int], Lanes] = intrinsic(_row_instruction)
 """(contiguous float32 array of LANES columns, number). Like the others, it checks no bounds."""
 set_row: Callable[[Any, int, Lanes], None] = intrinsic(_set_row_instruction)
+stream_to: Callable[[int, Lanes], None] = intrinsic(_stream_instruction)
+"""(an address that is a multiple of LANE_BYTES, values): writes past the cache. Call `fence` after the last."""
+halves_at: Callable[[int], Lanes] = intrinsic(_halves_instruction)
+"""(address): widens float16 values. Only with HALVES_IN_HARDWARE."""
 spread: Callable[[Any], Lanes] = intrinsic(_spread_instruction)
 """(a number): the same in every lane."""
 at_least: Callable[[Lanes, Lanes], Lanes] = intrinsic(_at_least_instruction)

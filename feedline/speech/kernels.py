@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.compiled import kernel
-from feedline.compiled.floats import load, store
-from feedline.compiled.memory import LINE, address_of, array_at, copy_bytes, fence, prefetch_line, stream_unfenced
+from feedline.compiled import kernel, lanes
+from feedline.compiled.floats import HALVES_IN_HARDWARE, load, store
+from feedline.compiled.lanes import LANE_BYTES, LANES, halves_at, stream_to, zeros
+from feedline.compiled.memory import address_of, array_at, copy_bytes, fence, prefetch_line, stream_unfenced
 from feedline.speech.masks import Masks
 from feedline.store.files import ShardFiles
 from feedline.store.gather import zero
@@ -21,6 +22,7 @@ Floats = NDArray[np.float32]
 _TILE_VALUES, _TILE_FRAMES = 1280, 16
 # For an unmapped shard: so many are read at once, and still stay in the cache.
 _TILES_A_READ = 24
+_BYTES_AHEAD = 2048
 
 
 @kernel(release_gil=True)
@@ -38,7 +40,7 @@ def gather_converted(
     width = len(masks.fill)
     size = width * _TILE_FRAMES * max(_TILE_VALUES // (width * _TILE_FRAMES), 1)
     scratch, tile = np.empty(size * _TILES_A_READ, like.dtype), np.empty(size, out.dtype)
-    terms = np.empty((3, size), np.float32)
+    terms = zeros(3, size)
     leases, failed = no_leases(files), ALL_READ
     for slot, row in enumerate(rows):
         count = min(places.size[row] // like.itemsize, out.shape[1]) if row >= 0 else 0
@@ -52,20 +54,39 @@ def gather_converted(
                 values = array_at(address, len(values), values)
             elif not read_into(values, files, shard, offset):
                 failed = shard
-            for start in range(0, len(values), size):
-                part, at = values[start : start + size], first + start
-                for ahead in range(0, part.nbytes, LINE):
-                    prefetch_line(address_of(part) + part.nbytes + ahead)
-                _convert_tile(part, terms, tile)
-                _mask_spans(masks, slot, at // width, tile)
-                stream_unfenced(tile[: len(part)], out[slot, at : at + len(part)])
+            _convert_piece(values, terms, masks, slot, first // width, tile, out[slot, first:])
         zero(out[slot, count:])
     fence()
     release(leases)
     return failed
 
 
-@kernel(inner=True)
+@kernel(inner=True, _nrt=False)  # Counting references takes a lock, which waits for every streamed write.
+def _convert_piece(
+    values: NDArray[Any],
+    terms: Floats,
+    masks: Masks,
+    slot: int,
+    first_frame: int,
+    tile: NDArray[Any],
+    out: NDArray[Any],
+) -> None:
+    widens = HALVES_IN_HARDWARE and np.iinfo(values.dtype).min == 0 and out.itemsize == 4
+    frames = len(tile) // len(masks.fill)
+    for start in range(0, len(values), len(tile)):
+        part = values[start : start + len(tile)]
+        target = out[start : start + len(part)]
+        aligned = address_of(target) % LANE_BYTES == 0 and len(part) % LANES == 0
+        if widens and aligned and not _is_spanned(masks, slot, first_frame, first_frame + frames):
+            _stream_widened(address_of(part), terms, len(part), address_of(target))
+        else:
+            _convert_tile(part, terms, tile)
+            _mask_spans(masks, slot, first_frame, tile)
+            stream_unfenced(tile[: len(part)], target)
+        first_frame += frames
+
+
+@kernel(inner=True, _nrt=False)
 def _set_terms(mean: Floats, scale: Floats, masks: Masks, slot: int, terms: Floats) -> None:
     """A value becomes `(value - terms[0]) * terms[1] + terms[2]`, which also masks the bands at no further cost."""
     width = len(masks.fill)
@@ -81,13 +102,34 @@ def _set_terms(mean: Floats, scale: Floats, masks: Masks, slot: int, terms: Floa
 
 
 @kernel(inner=True)
+def _stream_widened(source: int, terms: Floats, count: int, target: int) -> None:
+    """The usual case, float16 to float32, straight from registers: reading then goes on while the writes drain."""
+    rows = terms.shape[1] // LANES
+    for number in range(count // LANES):
+        halves = source + number * (LANE_BYTES // 2)
+        prefetch_line(halves + _BYTES_AHEAD)
+        values = (halves_at(halves) - lanes.row(terms, number)) * lanes.row(terms, rows + number) + lanes.row(
+            terms, 2 * rows + number
+        )
+        stream_to(target + number * LANE_BYTES, values)
+
+
+@kernel(inner=True, _nrt=False)
+def _is_spanned(masks: Masks, slot: int, first_frame: int, stop_frame: int) -> bool:
+    spans, spanned = masks.spans, False
+    for mask in range(spans.shape[1]):
+        spanned |= max(spans[slot, mask, 0], first_frame) < min(spans[slot, mask, 1], stop_frame)
+    return spanned
+
+
+@kernel(inner=True, _nrt=False)
 def _convert_tile(values: NDArray[Any], terms: Floats, tile: NDArray[Any]) -> None:
     mean, scale, fill = terms[0], terms[1], terms[2]
     for position in range(len(values)):
         store(tile, position, (load(values, position) - mean[position]) * scale[position] + fill[position])
 
 
-@kernel(inner=True)
+@kernel(inner=True, _nrt=False)
 def _mask_spans(masks: Masks, slot: int, first_frame: int, tile: NDArray[Any]) -> None:
     fill, spans = masks.fill, masks.spans
     for mask in range(spans.shape[1]):
