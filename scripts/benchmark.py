@@ -17,7 +17,9 @@ from comparisons.turns import compare
 from feedline.errors import require_extra
 
 # The extra that each peer comes with, and its module.
-_PEERS = {f"with_{name}": ("benchmarks", name) for name in ("cpprb", "grain", "lhotse", "monai")} | {
+_PEERS: dict[str, tuple[str, str]] = {
+    f"with_{name}": ("benchmarks", name) for name in ("cpprb", "grain", "lhotse", "monai")
+} | {
     "with_dali": ("dali", "nvidia.dali"),
     "with_keras": ("tensorflow", "tensorflow"),
     "with_tfdata": ("tensorflow", "tensorflow"),
@@ -28,7 +30,8 @@ def main(arguments: argparse.Namespace, folder: Path) -> None:
     names = arguments.names or [*COMPARISONS, *FACTS]
     chosen = [COMPARISONS[name].only(arguments.sides) for name in names if name in COMPARISONS]
     for peer in _PEERS.keys() & {side.module for comparison in chosen for side in comparison.sides}:
-        require_extra(*_PEERS[peer], "this comparison")
+        extra, module = _PEERS[peer]
+        require_extra(extra, module, "this comparison")
     if arguments.chart:
         require_extra("benchmarks", "matplotlib", "--chart")
     inputs = Inputs(folder.resolve(), arguments.librispeech, arguments.hours, arguments.volumes)

@@ -1,7 +1,6 @@
-"""Times sides in turns, so that a noisy minute hurts them all."""
+"""Times sides in turns within one process, for those that must share a GPU's context."""
 
 import argparse
-import itertools
 import statistics
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -23,14 +22,6 @@ def add_turn_options(parser: argparse.ArgumentParser) -> None:
 def endless(epoch: Iterable[Any]) -> Iterator[Any]:
     while True:
         yield from epoch
-
-
-def memcpy(batch_bytes: int, source_bytes: int) -> Iterator[Any]:
-    """One thread copying from one large array, into as many buffers as a queue has."""
-    sources = np.ones((max(source_bytes // batch_bytes, 1), batch_bytes), np.uint8)
-    for source, target in zip(itertools.cycle(sources), itertools.cycle(np.ones((4, batch_bytes), np.uint8))):
-        target[:] = source
-        yield target
 
 
 def batches_per_second(side: Iterator[Any], seconds: float) -> float:

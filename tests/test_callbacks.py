@@ -1,11 +1,14 @@
 """Runs on whichever backend Keras has; tests/models/test_keras_backends.py runs it on the others."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 
 import feedline
+from tests.released.reading import builder_in
+from tests.released.versions import kept, short_name
 from tests.support import needs, pipeline_for
 
 keras = needs("keras")
@@ -157,3 +160,16 @@ def test_wrong_arguments(stored, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(feedline.SetupError, match="cannot write"):
         fit(pipeline, Checkpoint(tmp_path / "file", pipeline))
+
+
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="it was saved on TensorFlow")
+@pytest.mark.parametrize("folder", kept("checkpoint"), ids=short_name)
+def test_a_released_checkpoint_restores_its_weights(folder, tmp_path):
+    model = keras.Sequential([keras.layers.Dropout(0.5), keras.layers.Dense(1)])
+    model.compile("adam", "mse")
+    pipeline = builder_in(folder).pipeline()
+    checkpoint = Checkpoint(shutil.copytree(folder, tmp_path / "copy"), pipeline)
+    model.fit(pipeline.as_keras(x="inputs", y="targets"), epochs=2, callbacks=[checkpoint], shuffle=False, verbose=0)
+    with np.load(folder / "weights.npz") as saved:
+        for weights, expected in zip(model.get_weights(), saved.values(), strict=True):
+            np.testing.assert_array_equal(weights, expected)

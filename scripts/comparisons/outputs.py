@@ -24,8 +24,8 @@ from comparisons.inputs import (
 
 class Job(NamedTuple):
     amount: float
-    count: Callable[[], int] = int
-    """Of the examples that it stored."""
+    stored: Callable[[], int] = int
+    """Counts the examples."""
     first: Callable[[], Any] = tuple
     """Reads the first of them back."""
 
@@ -65,7 +65,7 @@ def check_masked_speech(inputs: Inputs, batch: Any) -> None:
 def check_log_mels(inputs: Inputs, job: Job) -> None:
     """Lhotse's filters are Kaldi's, so only the outline can agree."""
     ours, theirs = next(inputs.utterances())[0].astype(float), np.asarray(job.first())
-    _require(job.count() == len(inputs.lengths()), "too few utterances")
+    _require(job.stored() == len(inputs.lengths()), "too few utterances")
     _require(theirs.shape[1] == MELS and abs(len(theirs) - len(ours)) <= 1, f"features of the shape {theirs.shape}")
     loudness = [values[: len(ours) - 1].mean(axis=1) for values in (ours, theirs)]
     _require(np.corrcoef(*loudness)[0, 1] > 0.9, "other features")
@@ -78,7 +78,7 @@ def check_resampled(inputs: Inputs, job: Job) -> None:
 
     image, theirs = nibabel.as_closest_canonical(nibabel.load(inputs.scan_files()[0])), np.asarray(job.first())
     expected = ndimage.zoom(image.get_fdata(), image.header.get_zooms(), order=1)
-    _require(job.count() == len(inputs.scan_files()), "too few volumes")
+    _require(job.stored() == len(inputs.scan_files()), "too few volumes")
     _require(theirs.dtype == np.uint8 and np.allclose(theirs.shape, expected.shape, atol=1), "another grid or type")
     common = tuple(map(slice, np.minimum(theirs.shape, expected.shape)))
     expected = np.interp(expected, np.percentile(expected, PERCENTILES), (0, 255))

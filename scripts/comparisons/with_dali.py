@@ -64,9 +64,10 @@ def _write(inputs: Inputs, folder: Path) -> None:
         (folder / str(number)).mkdir(parents=True)
         writers.append(tf.io.TFRecordWriter(str(folder / str(number) / "records")))
     offsets = [0] * len(writers)
-    for row, (home, arrays) in enumerate(zip(homes, inputs.utterances(), strict=True)):
+    for row, (home, (features, tokens)) in enumerate(zip(homes, inputs.utterances(), strict=True)):
         message = tf.train.Example()
-        for key, array in zip(("features", "tokens"), arrays, strict=True):
+        arrays: dict[str, Any] = {"features": features, "tokens": tokens}
+        for key, array in arrays.items():
             np.save(folder / str(home) / f"{row}.{key}.npy", array)
             message.features.feature[key].bytes_list.value.append(array.tobytes())
         writers[home].write(record := message.SerializeToString())

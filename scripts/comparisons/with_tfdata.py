@@ -36,7 +36,10 @@ def stored_features(inputs: Inputs, masked: bool = False) -> Tunings:
         batches = batch(records, buckets, calls)
         return (_map(batches, mask, calls) if mask else batches).prefetch(tf.data.AUTOTUNE)
 
-    orders = {"bucket_by_sequence_length": functools.partial(_bucketed, _stored), "decode after batching": _batched_raw}
+    orders: dict[str, Callable[..., Any]] = {
+        "bucket_by_sequence_length": functools.partial(_bucketed, _stored),
+        "decode after batching": _batched_raw,
+    }
     return {
         f"{order}, {reader}, {calls}": functools.partial(start, orders[order], _READERS[reader], _CALLS[calls])
         for order, reader, calls in itertools.product(orders, _READERS, _CALLS)

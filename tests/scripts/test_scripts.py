@@ -120,13 +120,6 @@ def test_the_gpu_benchmark_runs_on_a_cpu_too():
     assert len(re.findall(r"^feedline / already on the device: \d", result.stdout, re.MULTILINE)) == 4
 
 
-def test_the_speed_benchmark_runs(real_data):
-    needs("tensorflow")
-    options = ("--librispeech", real_data / "librispeech", "--hours=0.02", "--rounds=1", "--seconds=0")
-    result = python(ROOT / "scripts/benchmark_speech.py", *options)
-    assert re.search(r"as_tf / tf\.data, bucket_by_sequence_length: \d", result.stdout), result.stderr
-
-
 def test_the_series_script_reports_errors_in_the_tables_units(real_data, tmp_path):
     needs("tensorflow")
     settings = [
