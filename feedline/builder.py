@@ -49,11 +49,12 @@ class DatasetBuilder:
         refreshes it. `workers` is the number of processes, by default one a core; with 0 this one does
         the work, as for a debugger. `executor="ray"` sends it to a Ray cluster instead.
         """
-        from feedline.preprocess.job import Job
         from feedline.preprocess.staleness import staleness
 
         folder = self._config.dataset
         if update or not (folder / MANIFEST).exists():
+            from feedline.preprocess.job import Job
+
             job = Job(self._config, workers=workers, executor=executor)
             summary = job.run() if update else job.run_if_missing()
             for message in summary.warnings() if summary else ():

@@ -61,7 +61,7 @@ def gather_converted(
     return failed
 
 
-@kernel(inner=True, _nrt=False)  # Counting references takes a lock, which waits for every streamed write.
+@kernel(inner=True, counts_references=False)
 def _convert_piece(
     values: NDArray[Any],
     terms: Floats,
@@ -86,7 +86,7 @@ def _convert_piece(
         first_frame += frames
 
 
-@kernel(inner=True, _nrt=False)
+@kernel(inner=True, counts_references=False)
 def _set_terms(mean: Floats, scale: Floats, masks: Masks, slot: int, terms: Floats) -> None:
     """A value becomes `(value - terms[0]) * terms[1] + terms[2]`, which also masks the bands at no further cost."""
     width = len(masks.fill)
@@ -114,7 +114,7 @@ def _stream_widened(source: int, terms: Floats, count: int, target: int) -> None
         stream_to(target + number * LANE_BYTES, values)
 
 
-@kernel(inner=True, _nrt=False)
+@kernel(inner=True, counts_references=False)
 def _is_spanned(masks: Masks, slot: int, first_frame: int, stop_frame: int) -> bool:
     spans, spanned = masks.spans, False
     for mask in range(spans.shape[1]):
@@ -122,14 +122,14 @@ def _is_spanned(masks: Masks, slot: int, first_frame: int, stop_frame: int) -> b
     return spanned
 
 
-@kernel(inner=True, _nrt=False)
+@kernel(inner=True, counts_references=False)
 def _convert_tile(values: NDArray[Any], terms: Floats, tile: NDArray[Any]) -> None:
     mean, scale, fill = terms[0], terms[1], terms[2]
     for position in range(len(values)):
         store(tile, position, (load(values, position) - mean[position]) * scale[position] + fill[position])
 
 
-@kernel(inner=True, _nrt=False)
+@kernel(inner=True, counts_references=False)
 def _mask_spans(masks: Masks, slot: int, first_frame: int, tile: NDArray[Any]) -> None:
     fill, spans = masks.fill, masks.spans
     for mask in range(spans.shape[1]):

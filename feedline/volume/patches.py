@@ -189,7 +189,7 @@ def _draw_noise(key: np.uint64, noise: Floats) -> None:
             noise[np.uint64(4 * group + part)] = _QUANTILES[(bits >> np.uint64(16 * part)) & np.uint64(4095)]
 
 
-@kernel(inner=True)
+@kernel(inner=True, counts_references=False)
 def _finish(plane: NDArray[Any], terms: Floats, noise: Floats, conversion: Conversion, target: NDArray[Any]) -> None:
     gain, bias, sigma = terms[0], terms[1], terms[2]
     from_half, to_half = conversion.from_half, conversion.to_half

@@ -125,7 +125,7 @@ def linear_plane(
                 plane[y, np.uint64(z * channels + channel)] = blended[z]
 
 
-@kernel(inner=True)
+@kernel(inner=True, counts_references=False)
 def _fetch_corners(
     values: NDArray[Any],
     offsets: NDArray[np.int32],
@@ -146,7 +146,7 @@ def _fetch_corners(
             out[edge, np.uint64(2 * z)], out[edge, np.uint64(2 * z + 1)] = below, above
 
 
-@kernel(inner=True)
+@kernel(inner=True, counts_references=False)
 def _blend(corners: NDArray[Any], shares: NDArray[np.float32], half: bool, out: NDArray[np.float32]) -> None:
     for z in range(len(out)):
         along_y, along_z = shares[1, z], shares[2, z]
@@ -170,7 +170,7 @@ def reach(matrix: Matrix, size: tuple[int, int, int], shape: Integers) -> tuple[
     return limits, inside
 
 
-@kernel(inner=True)
+@kernel(inner=True, counts_references=False)
 def _row_start(matrix: Matrix, axis: int, x: int, y: int) -> float:
     return float(matrix[axis, 0] * x + matrix[axis, 1] * y + matrix[axis, 3])
 
@@ -194,7 +194,7 @@ def _address_ahead(box: Box, limits: Integers, matrix: Matrix) -> int:
     return address_of(box.values) + voxel * box.values.itemsize
 
 
-@kernel(inner=True)
+@kernel(inner=True, counts_references=False)
 def _locate(
     start: float, step: float, top: int, stride: int, offsets: NDArray[np.int32], shares: NDArray[np.float32]
 ) -> None:
@@ -213,7 +213,7 @@ def _locate(
         shares[z] = share if share > zero else zero
 
 
-@kernel(inner=True)
+@kernel(inner=True, counts_references=False)
 def _along_z(corners: NDArray[Any], edge: int, z: int, share: np.float32, half: bool) -> np.float32:
     below, above = corners[edge, np.uint64(2 * z)], corners[edge, np.uint64(2 * z + 1)]
     return _between(number_in(below, half), number_in(above, half), share)

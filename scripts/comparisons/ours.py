@@ -21,14 +21,22 @@ def speech(inputs: Inputs, through_tf: bool = False, **settings: Any) -> Tunings
 
 
 def speech_for_tf_step(inputs: Inputs, compiled: bool) -> Tunings:
-    """`compiled` takes each batch inside a `tf.function`, as Keras's `fit` does."""
+    """`compiled` takes each batch inside a `tf.function` that returns one number, as Keras's `fit` does."""
     import tensorflow as tf
 
     pipeline = inputs.speech().pipeline(world_size=1)
     # Reading a tensor's lengths would wait for the GIL again, so every batch counts as the mean one.
     mean = {"seconds": inputs.lengths().sum() / FRAMES_A_SECOND / len(pipeline)}
-    take = tf.function(lambda batches: next(batches)) if compiled else next
-    return {"": lambda: (take(batches) | mean for batches in itertools.repeat(iter(pipeline.as_tf().repeat())))}
+    step = tf.function(lambda batches: next(batches)["global_weight"]) if compiled else next
+
+    def start() -> Iterator[Any]:
+        batches = iter(pipeline.as_tf().repeat())
+        yield next(batches) | mean  # For the check.
+        while True:
+            step(batches)
+            yield mean
+
+    return {"": start}
 
 
 def log_mels(inputs: Inputs) -> Tunings:

@@ -2,8 +2,10 @@
 
 import functools
 import itertools
+import multiprocessing
 import os
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,9 @@ from comparisons.inputs import BATCH_SECONDS, BUCKETS, FRAMES_A_SECOND, MELS, In
 from comparisons.outputs import Job
 from comparisons.sides import Tunings
 
-torch.set_num_threads(1)  # As its documentation asks.
+# As its documentation asks. The variables reach any process that it starts.
+torch.set_num_threads(1)
+os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 
 class _FeaturesOnly:
@@ -55,7 +59,10 @@ def log_mels(inputs: Inputs) -> Tunings:
         if batched:
             made = cuts.compute_and_store_features_batch(**common, batch_duration=60, num_workers=cores - 1)
         else:
-            made = cuts.compute_and_store_features(**common, num_jobs=cores, progress_bar=False)
+            # Its own executor spawns, and each process would import torch again.
+            with ProcessPoolExecutor(cores, multiprocessing.get_context("fork")) as pool:
+                executor = pool if cores > 1 else None
+                made = cuts.compute_and_store_features(**common, num_jobs=cores, executor=executor, progress_bar=False)
         return Job(seconds, lambda: sum(1 for _ in made), lambda: min(made, key=_recording_of).load_features())
 
     ways = {"compute_and_store_features": False, "compute_and_store_features_batch": True}
