@@ -108,10 +108,10 @@ def _stream_widened(source: int, terms: Floats, count: int, target: int) -> None
     for number in range(count // LANES):
         halves = source + number * (LANE_BYTES // 2)
         prefetch_line(halves + _BYTES_AHEAD)
-        values = (halves_at(halves) - lanes.row(terms, number)) * lanes.row(terms, rows + number) + lanes.row(
-            terms, 2 * rows + number
+        mean, scale = lanes.row(terms, number), lanes.row(terms, rows + number)
+        stream_to(
+            target + number * LANE_BYTES, (halves_at(halves) - mean) * scale + lanes.row(terms, 2 * rows + number)
         )
-        stream_to(target + number * LANE_BYTES, values)
 
 
 @kernel(inner=True, counts_references=False)
