@@ -37,7 +37,8 @@ class _Calls:
         """Make every call return at once, then wait until tf.data has filled its buffers."""
         self.exiting = True
         stop_all()
-        deadline = time.monotonic() + _EXIT_SECONDS
+        self._last = time.monotonic()  # A call that still waits for the GIL has not been counted yet.
+        deadline = self._last + _EXIT_SECONDS
         while (now := time.monotonic()) < deadline and (self._in_flight or now < self._last + _QUIET_SECONDS):
             time.sleep(_QUIET_SECONDS / 10)
 
