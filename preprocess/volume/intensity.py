@@ -16,16 +16,15 @@ Mask = NDArray[np.bool_]
 
 def rescaled(voxels: Voxels, missing: Mask | None, settings: Intensity, dtype: np.dtype[Any]) -> NDArray[np.float32]:
     """Each channel on its own. Voxels that are missing, or zero under `nonzero`, play no part and become zero."""
-    top, channels = np.iinfo(dtype).max if dtype.kind in "iu" else 1, []
+    top = np.iinfo(dtype).max if dtype.kind in "iu" else 1
+    channels = []
     for channel in range(voxels.shape[3]):
         values = in_c_order(voxels[..., channel], np.dtype(np.float32))
         ignored = values == 0 if settings.nonzero else None
         if missing is not None:
             ignored = missing[..., channel] if ignored is None else ignored | missing[..., channel]
-        counted, scaled = (
-            values.reshape(-1) if ignored is None else values[~ignored],
-            np.zeros(values.shape, np.float32),
-        )
+        counted = values.reshape(-1) if ignored is None else values[~ignored]
+        scaled = np.zeros(values.shape, np.float32)
         if counted.size and settings.zscore:
             mean, deviation = float(counted.mean(dtype=np.float64)), float(counted.std(dtype=np.float64))
             np.divide(values - mean, deviation or 1, out=scaled)
