@@ -1,7 +1,9 @@
 """An input pipeline that keeps a GPU fed and tells you why training is slow."""
 
-import importlib
+import importlib.machinery
+import importlib.util
 import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from feedline.errors import ConfigError, DataError, FeedlineError, FeedlineWarning, SetupError, plain_errors
@@ -33,9 +35,11 @@ __all__ = [
 ]
 
 # In a checkout, feedline.preprocess lies beside this folder instead of inside it.
-_checkout = os.path.dirname(os.path.dirname(__file__))
-if not os.path.isdir(os.path.join(os.path.dirname(__file__), "preprocess")):
-    __path__.append(_checkout)
+if not os.path.isdir(os.path.join(__path__[0], "preprocess")):
+    preprocess = sys.modules["feedline.preprocess"] = importlib.util.module_from_spec(
+        importlib.machinery.ModuleSpec("feedline.preprocess", None, is_package=True)
+    )
+    preprocess.__path__.append(os.path.join(os.path.dirname(__path__[0]), "preprocess"))
 
 # Imported on first use, so that `feedline --help` does not wait for numba and pyarrow.
 _HOMES = {

@@ -13,7 +13,7 @@ from feedline.opening import open_feed, open_store
 from feedline.pipeline import Pipeline
 from feedline.runtime.epochs import EpochStream
 from feedline.runtime.lane import Depths
-from feedline.runtime.launcher import resolve_rank
+from feedline.runtime.ranks import resolve_rank
 from feedline.store.manifest import MANIFEST
 from feedline.store.reader import Store
 
@@ -49,7 +49,7 @@ class DatasetBuilder:
         refreshes it. `workers` is the number of processes, by default one a core; with 0 this one does
         the work, as for a debugger. `executor="ray"` sends it to a Ray cluster instead.
         """
-        from feedline.preprocess.staleness import staleness
+        from feedline.preprocess.output.staleness import staleness
 
         folder = self._config.dataset
         if update or not (folder / MANIFEST).exists():

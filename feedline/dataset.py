@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any, SupportsIndex
 
 from feedline.config.storage import StorageSettings
-from feedline.kinds import kind_of
+from feedline.kind import kind_of
 from feedline.store.reader import Store
-from feedline.url import Location, location_of
+from feedline.utils.url import Location, location_of
 
 
 class Dataset:

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from feedline.wording import printable
+from feedline.utils.formatting import printable
 
 
 class FeedlineError(Exception):

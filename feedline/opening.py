@@ -1,11 +1,11 @@
 """From a config to its open store and feeds, for the builder and the commands."""
 
+from feedline.batch import Feed
 from feedline.config.schema import Config
-from feedline.feed import Feed
-from feedline.kinds import kind_of
+from feedline.kind import kind_of
 from feedline.plan.plan import Rank
 from feedline.runtime.shard_use import group_by_storage
-from feedline.runtime.transformed import with_transforms
+from feedline.runtime.transforms import with_transforms
 from feedline.store.reader import Store
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from feedline.backends.source import BatchSource
+from feedline.batch import Batch
 from feedline.config.schema import PipelineSettings
 from feedline.errors import ConfigError, warn
-from feedline.feed import Batch
 from feedline.plan.state import decode_state, encode_state
 from feedline.runtime.epochs import EpochStream
 

@@ -10,22 +10,22 @@ from typing import NamedTuple
 
 from feedline.config.schema import Config
 from feedline.errors import ConfigError, DataError, SetupError
-from feedline.preprocess.clock import StageClock
-from feedline.preprocess.conversion import Conversion
-from feedline.preprocess.kinds import recorded_settings
-from feedline.preprocess.locks import locked
-from feedline.preprocess.on_ray import require_ray, run_on_ray
-from feedline.preprocess.output import Output
-from feedline.preprocess.parts import collect_done, record_done
-from feedline.preprocess.progress import show_progress
-from feedline.preprocess.publish import write_index
-from feedline.preprocess.receipts import Receipt, load_receipts, take_inventory
-from feedline.preprocess.recipe import Cuts, Recipe, Rejection, Source, digest
-from feedline.preprocess.sources import Gathered, Gatherer, needs_scratch
-from feedline.preprocess.splits import assign_splits
-from feedline.preprocess.staleness import changed_settings
-from feedline.preprocess.summary import Summary, list_rejected
-from feedline.preprocess.tasks import Done, Task, Work, plan_tasks, run_tasks
+from feedline.preprocess.execution.clock import StageClock
+from feedline.preprocess.execution.conversion import Conversion
+from feedline.preprocess.execution.locks import locked
+from feedline.preprocess.execution.on_ray import require_ray, run_on_ray
+from feedline.preprocess.execution.parts import collect_done, record_done
+from feedline.preprocess.execution.progress import show_progress
+from feedline.preprocess.execution.tasks import Done, Task, Work, plan_tasks, run_tasks
+from feedline.preprocess.output.folder import Output
+from feedline.preprocess.output.publish import write_index
+from feedline.preprocess.output.receipts import Receipt, load_receipts, take_inventory
+from feedline.preprocess.output.splits import assign_splits
+from feedline.preprocess.output.staleness import changed_settings
+from feedline.preprocess.output.summary import Summary, list_rejected
+from feedline.preprocess.preprocessor import Cuts, Recipe, Rejection, Source, digest
+from feedline.preprocess.sources.detection import recorded_settings
+from feedline.preprocess.sources.gather import Gathered, Gatherer, needs_scratch
 from feedline.store.manifest import FORMAT_VERSION, MANIFEST, Manifest, NewerFormat, read_manifest
 
 

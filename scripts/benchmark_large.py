@@ -17,7 +17,7 @@ from benchmark_replicas import replicate
 from benchmark_turns import endless, show
 
 import feedline
-from feedline.wording import byte_size, table
+from feedline.utils.formatting import byte_size, table
 
 _BATCH = {"batch": {"seconds": 400}, "dtype": "float16"}
 _FIRST_BATCH = """

@@ -13,7 +13,7 @@ import psutil
 from benchmark_corpus import add_corpus_options, repeat_corpus
 
 import feedline
-from feedline.wording import table
+from feedline.utils.formatting import table
 
 _FEEDLINE = (sys.executable, "-m", "feedline")
 

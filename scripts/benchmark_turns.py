@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.wording import table
+from feedline.utils.formatting import table
 
 # More than any side prefetches, so that none is timed on batches that it made during another's turn.
 _DRAINED = 12

@@ -11,17 +11,17 @@ cli
 __init__ models callbacks
 builder
 preprocess doctor agent pipeline dataset opening
-backends kinds
+backends kind
 runtime
 speech volume series arrays
-feed preview user_code
+batch
 metrics
 plan
 store
 config
-compiled url textfile
+compiled files
 errors
-wording
+display
 """
 DEPTHS = {part: depth for depth, line in enumerate(LAYERS.split("\n")) for part in line.split()}
 

@@ -1,5 +1,8 @@
+import importlib.util
 import shutil
 import zipfile
+
+import pytest
 
 from tests.support import ROOT, python
 
@@ -27,3 +30,10 @@ def test_a_wheel_built_from_the_sdist_holds_every_module_and_runs(tmp_path, corp
     assert (
         python("-c", script, corpus, cwd=tmp_path / "site").stdout == f"35 {tmp_path}/site/feedline/preprocess/job.py\n"
     )
+
+
+@pytest.mark.parametrize("folder", ["tests", "scripts", "configs", "docs", "feedline"])
+def test_only_preprocess_is_taken_from_beside_the_package(folder):
+    assert importlib.util.find_spec("feedline.preprocess.job")
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module(f"feedline.{folder}")

@@ -3,11 +3,11 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.batch import ArraySpec
 from feedline.compiled import kernel
 from feedline.compiled.memory import PICKED, address_of, copy_bytes, pick_bytes, prefetch_line, stream_copy
 from feedline.config.agent import EnvironmentSettings
 from feedline.errors import ConfigError
-from feedline.feed import ArraySpec
 from feedline.store.files import ShardFiles
 from feedline.store.native import ALL_READ, no_leases, release
 from feedline.volume.box import Box, StoredArray, open_box

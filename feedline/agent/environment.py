@@ -15,7 +15,7 @@ from feedline.agent.ring import TRANSITION
 from feedline.config.agent import EnvironmentSettings
 from feedline.errors import ConfigError
 from feedline.plan.plan import Rank
-from feedline.runtime.pool import BufferPool
+from feedline.runtime.buffers import BufferPool
 from feedline.volume.stored import StoredVolumes
 
 MOVES = np.array([(1, 0, 0), (-1, 0, 0), (0, 1, 0), (0, -1, 0), (0, 0, 1), (0, 0, -1)])

@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from feedline.agent.priorities import SumTree
 from feedline.agent.ring import Ring
+from feedline.batch import Batch
 from feedline.config.agent import EnvironmentSettings, ReplaySettings
 from feedline.errors import ConfigError
-from feedline.feed import Batch
 from feedline.plan.order import REPLAY, uniforms
 from feedline.plan.plan import Rank
 

@@ -15,9 +15,9 @@ from feedline.agent.ring import TRANSITION
 from feedline.agent.saving import load_replay, save_replay
 from feedline.agent.stream import ReplayStream
 from feedline.backends.source import BatchSource
+from feedline.batch import Batch
 from feedline.config.schema import Config
 from feedline.errors import ConfigError
-from feedline.feed import Batch
 from feedline.plan.plan import Rank
 from feedline.runtime.lane import Depths
 from feedline.volume.stored import StoredVolumes

@@ -9,11 +9,11 @@ import numpy as np
 
 from feedline.agent.crops import Cropper
 from feedline.agent.memory import Memory
+from feedline.batch import Allocate, ArraySpec, Batch, EnterStage, Work, common_specs
 from feedline.errors import ConfigError
-from feedline.feed import Allocate, ArraySpec, Batch, EnterStage, Work, common_specs
 from feedline.metrics.recorder import Origin
 from feedline.plan.plan import Rank
-from feedline.runtime.carrier import Carrier, Tensors
+from feedline.runtime.backend import Carrier, Tensors
 from feedline.runtime.lane import Depths, Supply
 from feedline.runtime.stream import Stream
 

@@ -1,16 +1,16 @@
-"""Plain arrays as a `feedline.kinds.Kind`."""
+"""Plain arrays as a `feedline.kind.Kind`."""
 
 from typing import TYPE_CHECKING, Any
 
-from feedline.arrays.feed import ArraysFeed, shapes_of
+from feedline.arrays.collator import ArraysFeed, shapes_of
+from feedline.batch import Batch
 from feedline.config.schema import PipelineSettings
 from feedline.errors import ConfigError
-from feedline.feed import Batch
 from feedline.plan.plan import Rank
 from feedline.store.reader import Store
 
 if TYPE_CHECKING:
-    from feedline.preview import Strip
+    from feedline.utils.preview import Strip
 
 
 def read_example(store: Store, row: int) -> dict[str, Any]:

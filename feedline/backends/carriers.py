@@ -4,7 +4,7 @@ from typing import Any
 
 from feedline.backends.frameworks import import_framework
 from feedline.errors import require_extra
-from feedline.runtime.carrier import Carrier
+from feedline.runtime.backend import Carrier
 from feedline.runtime.stream import Stream
 
 
@@ -18,7 +18,7 @@ def for_framework(name: str, stream: Stream, device: Any) -> Carrier:
         from feedline.backends.jax import jax_carrier
 
         return jax_carrier(device, stream.rank)
-    from feedline.backends import tf_devices
+    from feedline.backends.tensorflow import devices as tf_devices
 
     return tf_devices.EagerCarrier(tf_devices.resolve(device) or tf_devices.HOST)
 

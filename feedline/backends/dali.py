@@ -11,10 +11,10 @@ from nvidia import dali
 
 from feedline.backends import devices
 from feedline.backends.frameworks import MODULES, import_framework
+from feedline.batch import Batch, Finish, Work
 from feedline.config.speech import FeatureSettings
 from feedline.errors import ConfigError
-from feedline.feed import Batch, Finish, Work
-from feedline.runtime.carrier import Carrier, Tensors
+from feedline.runtime.backend import Carrier, Tensors
 
 _MOST_THREADS = 8
 _TYPES = {"float32": dali.types.FLOAT, "float16": dali.types.FLOAT16}

@@ -3,11 +3,11 @@
 import ctypes
 import os
 
+from feedline.batch import Work
 from feedline.config.device import Device
 from feedline.errors import ConfigError, SetupError
-from feedline.feed import Work
-from feedline.runtime.launcher import local_rank
-from feedline.wording import counted
+from feedline.runtime.ranks import local_rank
+from feedline.utils.formatting import counted
 
 
 def parse_device(name: object) -> Device:

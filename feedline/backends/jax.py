@@ -9,10 +9,10 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
 from feedline.backends import devices
+from feedline.batch import Batch, Finish
 from feedline.errors import ConfigError
-from feedline.feed import Batch, Finish
 from feedline.plan.plan import Rank
-from feedline.runtime.carrier import Carrier, Tensors
+from feedline.runtime.backend import Carrier, Tensors
 
 
 def jax_carrier(name: Any, rank: Rank) -> Carrier:

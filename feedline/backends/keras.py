@@ -10,7 +10,7 @@ from feedline.backends import carriers
 from feedline.backends.frameworks import MODULES
 from feedline.backends.selection import Layout
 from feedline.errors import ConfigError
-from feedline.runtime.carrier import Carrier
+from feedline.runtime.backend import Carrier
 from feedline.runtime.stream import Stream
 
 
@@ -80,8 +80,8 @@ class KerasBatches(data_adapter.DataAdapter):  # type: ignore[misc]
         return carriers.for_framework(own, self._stream, device)
 
     def _make_dataset(self) -> Any:
-        from feedline.backends import tf_devices
-        from feedline.backends.tensorflow import to_dataset
+        from feedline.backends.tensorflow import devices as tf_devices
+        from feedline.backends.tensorflow.dataset import to_dataset
 
         default = None if self._backend == "numpy" else "auto"
         device = self._strategy() or tf_devices.resolve(default if self._device is None else self._device)

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from feedline.batch import ArraySpec
 from feedline.errors import ConfigError
-from feedline.feed import ArraySpec
-from feedline.wording import nearest
+from feedline.utils.formatting import nearest
 
 Selection = str | Sequence[str] | Mapping[str, str]
 

@@ -10,7 +10,7 @@ from feedline.backends.selection import Layout, Selection
 from feedline.config.schema import PipelineSettings
 from feedline.errors import require_extra, require_keras
 from feedline.metrics.stats import Stats
-from feedline.runtime.carrier import Carrier, Tensors
+from feedline.runtime.backend import Carrier, Tensors
 from feedline.runtime.stream import Stream
 
 
@@ -44,8 +44,8 @@ class BatchSource:
         dict from the model's input names to keys. `in_graph` reads TFRecord shards with no Python, in another order.
         """
         require_extra("tensorflow", "tensorflow", "as_tf()")
-        from feedline.backends import tf_devices
-        from feedline.backends.tensorflow import to_dataset
+        from feedline.backends.tensorflow import devices as tf_devices
+        from feedline.backends.tensorflow.dataset import to_dataset
 
         return to_dataset(self._stream, self._layout(x, y), tf_devices.resolve(self._device(device)), in_graph=in_graph)
 

@@ -8,10 +8,10 @@ import torch
 from numpy.typing import NDArray
 
 from feedline.backends import devices
+from feedline.batch import Batch, Finish
 from feedline.config.device import Device
-from feedline.feed import Batch, Finish
-from feedline.runtime.carrier import Carrier, Tensors
-from feedline.runtime.pool import Memory
+from feedline.runtime.backend import Carrier, Tensors
+from feedline.runtime.buffers import Memory
 
 
 def torch_carrier(name: Any) -> Carrier:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from feedline.cli.common import AsJson, DatasetOrConfig, Overrides, names_config, report
-from feedline.wording import byte_size, duration
+from feedline.utils.formatting import byte_size, duration
 
 if TYPE_CHECKING:
     from feedline.cli.bench_trials import Trial

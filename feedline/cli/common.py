@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from feedline.wording import printable
+from feedline.utils.formatting import printable
 
 if TYPE_CHECKING:
     from feedline.config.schema import Config

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from feedline.errors import ConfigError, SetupError
-from feedline.wording import printable, table
+from feedline.utils.formatting import printable, table
 
 _SPEECH_CONFIG = """\
 dataset: speech-shards

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from feedline.cli.common import AsJson, DatasetOrConfig, Overrides, config_of, names_config, report
-from feedline.wording import byte_size, counted, table
+from feedline.utils.formatting import byte_size, counted, table
 
 _PREVIEW_ROWS = 4
 
@@ -22,7 +22,7 @@ def inspect(
 
     Given a config, it adds each split's steps and padding.
     """
-    from feedline.kinds import kind_of
+    from feedline.kind import kind_of
     from feedline.opening import open_feed, open_store
     from feedline.plan.plan import Rank
 
@@ -47,7 +47,7 @@ def inspect(
         facts["plans"] = {name: feed.describe() for name, feed in feeds.items()}
     if preview:
         from feedline.builder import DatasetBuilder
-        from feedline.preview import save_preview
+        from feedline.utils.preview import save_preview
 
         small = config.model_dump(mode="json")
         small["pipeline"] |= {

@@ -4,14 +4,14 @@ import typer
 
 from feedline.cli.common import AsJson, DatasetOrConfig, config_of, report
 from feedline.errors import DataError
-from feedline.wording import byte_size, counted
+from feedline.utils.formatting import byte_size, counted
 
 
 def verify(target: DatasetOrConfig, as_json: AsJson = False) -> None:
     """Check every file of a dataset against its checksum."""
     from concurrent.futures import ThreadPoolExecutor
 
-    from feedline.preprocess.output import Output
+    from feedline.preprocess.output.folder import Output
     from feedline.store.manifest import read_manifest
 
     config = config_of(target)

@@ -19,7 +19,7 @@ from pydantic import Field, PlainSerializer, PlainValidator, SerializationInfo, 
 from feedline.config.document import typed
 from feedline.config.values import PORTABLE, Section, folder_of, setting
 from feedline.errors import ConfigError
-from feedline.wording import nearest
+from feedline.utils.formatting import nearest
 
 _IMPORT_PATH = re.compile(r"(?P<home>.+\.py|\w+(\.\w+)*)[:.](?P<name>\w+(\.\w+)*)")
 

@@ -15,7 +15,7 @@ from typing import Any
 import yaml
 
 from feedline.errors import BadFile, ConfigError
-from feedline.textfile import read_text
+from feedline.utils.textfile import read_text
 
 KeyPath = tuple[str | int, ...]
 

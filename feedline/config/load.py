@@ -13,7 +13,7 @@ from feedline.config.document import Document, KeyPath
 from feedline.config.schema import Config
 from feedline.config.values import Section
 from feedline.errors import ConfigError
-from feedline.wording import nearest
+from feedline.utils.formatting import nearest
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 SectionT = TypeVar("SectionT", bound=Section)

@@ -24,7 +24,7 @@ from feedline.config.volume import (
     VolumeSettings,
 )
 from feedline.errors import ConfigError
-from feedline.url import Location
+from feedline.utils.url import Location
 
 _DEFAULT_BATCH_SIZE = 32
 _BACKEND_NAMES = {"tensorflow": "tf", "tf.data": "tf", "pytorch": "torch"}

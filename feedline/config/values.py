@@ -19,7 +19,7 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from feedline.config.document import Scalar
-from feedline.url import Location, Url, location_of
+from feedline.utils.url import Location, Url, location_of
 
 PORTABLE = "portable"
 """The context of a dump that names files without saying where they lie."""

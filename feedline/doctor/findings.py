@@ -4,7 +4,7 @@ import textwrap
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from feedline.wording import duration, table
+from feedline.utils.formatting import duration, table
 
 # Twice what a pipeline's meters use, since this wait is the difference of two noisy times.
 SHARE_THAT_MATTERS = 0.1

@@ -15,7 +15,7 @@ import wrapt
 from feedline.doctor.diagnose import borrowed, examine
 from feedline.doctor.findings import Diagnosis, first_line
 from feedline.errors import ConfigError, DataError, FeedlineError
-from feedline.wording import printable
+from feedline.utils.formatting import printable
 
 _DATA_OPTIONS = ("y", "sample_weight", "batch_size", "shuffle", "class_weight")
 _OWN_LOOP = "Call feedline.diagnose(step, data) in it, with a function that takes one batch."

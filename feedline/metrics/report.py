@@ -8,7 +8,7 @@ from html import escape
 from feedline.metrics import charts
 from feedline.metrics.run import Recording
 from feedline.metrics.stats import Stats
-from feedline.wording import counted, duration, printable
+from feedline.utils.formatting import counted, duration, printable
 
 _STYLE = """
 :root { color-scheme: light dark; }

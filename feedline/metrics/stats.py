@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
-from feedline.wording import counted, duration, table
+from feedline.utils.formatting import counted, duration, table
 
 HOST_QUEUE, DEVICE_QUEUE, TRANSFER_STAGE = "host", "device", "transfer"
 CACHE_QUEUE, FETCH_STAGE = "cache", "fetch"

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from rapidfuzz.distance import Levenshtein
 
+from feedline.batch import Batch
 from feedline.dataset import Dataset
 from feedline.errors import ConfigError
-from feedline.feed import Batch
-from feedline.speech.text import composed
-from feedline.speech.vocabulary import Vocabulary
+from feedline.speech.text.normalization import composed
+from feedline.speech.text.vocabulary import Vocabulary
 
 
 class ErrorRates(NamedTuple):

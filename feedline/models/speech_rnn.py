@@ -6,7 +6,7 @@ import keras
 from keras import layers, ops
 
 from feedline.errors import ConfigError
-from feedline.speech.vocabulary import Vocabulary
+from feedline.speech.text.vocabulary import Vocabulary
 
 _CELLS = {"gru": layers.GRU, "lstm": layers.LSTM}
 

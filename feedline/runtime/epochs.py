@@ -7,12 +7,12 @@ from typing import Protocol
 
 import numpy as np
 
+from feedline.batch import Allocate, ArraySpec, Assemble, Batch, EnterStage, Feed, GraphSource, Work, common_specs
 from feedline.errors import ConfigError
-from feedline.feed import Allocate, ArraySpec, Assemble, Batch, EnterStage, Feed, GraphSource, Work, common_specs
 from feedline.metrics.recorder import Origin
 from feedline.metrics.stats import CACHE_QUEUE
 from feedline.plan.plan import Draw, Plan
-from feedline.runtime.carrier import Carrier, Tensors
+from feedline.runtime.backend import Carrier, Tensors
 from feedline.runtime.fetch_ahead import SHARDS_AHEAD, FetchAhead
 from feedline.runtime.lane import Depths, Supply
 from feedline.runtime.read_ahead import ReadAhead

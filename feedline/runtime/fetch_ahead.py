@@ -7,13 +7,13 @@ import threading
 
 import numpy as np
 
+from feedline.batch import Allocate, Assemble, Batch, EnterStage, Feed
 from feedline.errors import FeedlineError, warn
-from feedline.feed import Allocate, Assemble, Batch, EnterStage, Feed
 from feedline.metrics.meters import Meters
 from feedline.metrics.stats import CACHE_QUEUE, FETCH_STAGE
 from feedline.plan.plan import Draw
 from feedline.runtime.shard_use import most_bytes_at_once, shard_lifetimes
-from feedline.wording import byte_size
+from feedline.utils.formatting import byte_size
 
 SHARDS_AHEAD = 8
 _THREADS = 4

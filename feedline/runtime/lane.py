@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from feedline.feed import Allocate, ArraySpec, Batch, EnterStage, Finish
+from feedline.batch import Allocate, ArraySpec, Batch, EnterStage, Finish
 from feedline.metrics.meters import Meters
 from feedline.metrics.stats import DEVICE_QUEUE, HOST_QUEUE, TRANSFER_STAGE
-from feedline.runtime.carrier import Carrier, Tensors
-from feedline.runtime.pool import BufferPool, new_memory
+from feedline.runtime.backend import Carrier, Tensors
+from feedline.runtime.buffers import BufferPool, new_memory
 from feedline.runtime.prefetch import Prefetcher
 
 # Beyond the queues: the batch in use, the one before it, and a few that a framework frees late.

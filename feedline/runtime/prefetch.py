@@ -7,10 +7,10 @@ import time
 import weakref
 from collections.abc import Callable
 
+from feedline.batch import EnterStage
 from feedline.errors import ConfigError
-from feedline.feed import EnterStage
 from feedline.metrics.meters import Meters
-from feedline.runtime.carrier import Tensors
+from feedline.runtime.backend import Tensors
 
 _STOP_SECONDS = 5.0
 

@@ -3,7 +3,7 @@
 import resource
 import threading
 
-from feedline.feed import Allocate, Assemble, Batch, EnterStage, Feed
+from feedline.batch import Allocate, Assemble, Batch, EnterStage, Feed
 from feedline.plan.plan import Draw
 from feedline.store.advice import CAN_ADVISE, will_need
 

@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.batch import Feed
 from feedline.config.schema import Config
 from feedline.config.splits import TRAIN
 from feedline.errors import ConfigError
-from feedline.feed import Feed
 from feedline.plan.groups import Lifetimes
 from feedline.plan.plan import Draw
 

@@ -5,12 +5,12 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 
+from feedline.batch import ArraySpec, GraphSource, Work
 from feedline.errors import ConfigError
-from feedline.feed import ArraySpec, GraphSource, Work
 from feedline.metrics.meters import Meters
 from feedline.metrics.recorder import Origin, Recorder
 from feedline.metrics.stats import DEVICE_QUEUE, HOST_QUEUE
-from feedline.runtime.carrier import Carrier, Tensors
+from feedline.runtime.backend import Carrier, Tensors
 from feedline.runtime.lane import Depths, Lane, Supply
 from feedline.runtime.prefetch import ClosedError
 

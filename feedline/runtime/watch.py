@@ -5,13 +5,13 @@ import os
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, Generic, Self, TypeVar
 
+from feedline.batch import EnterStage
 from feedline.errors import ConfigError
-from feedline.feed import EnterStage
 from feedline.metrics.meters import Meters
 from feedline.metrics.recorder import Origin, Recorder
 from feedline.metrics.stats import HOST_QUEUE, LOADER_STAGE, Stats
-from feedline.runtime.launcher import resolve_rank
 from feedline.runtime.prefetch import Prefetcher
+from feedline.runtime.ranks import resolve_rank
 
 Item = TypeVar("Item")
 

@@ -1,16 +1,16 @@
-"""Time series as a `feedline.kinds.Kind`."""
+"""Time series as a `feedline.kind.Kind`."""
 
 from typing import TYPE_CHECKING, Any
 
+from feedline.batch import Batch
 from feedline.config.schema import PipelineSettings
-from feedline.feed import Batch
 from feedline.plan.plan import Rank
-from feedline.series.feed import SeriesFeed
+from feedline.series.collator import SeriesFeed
 from feedline.store.reader import Store
-from feedline.wording import column_name
+from feedline.utils.formatting import column_name
 
 if TYPE_CHECKING:
-    from feedline.preview import Strip
+    from feedline.utils.preview import Strip
 
 
 def read_example(store: Store, row: int) -> dict[str, Any]:
@@ -38,6 +38,6 @@ def open_feed(store: Store, settings: PipelineSettings, split: str, rank: Rank) 
 
 
 def illustrate(store: Store, batch: Batch, slot: int) -> "Strip":
-    from feedline.series.plot import draw_window
+    from feedline.series.preview import draw_window
 
     return draw_window(store, batch, slot)

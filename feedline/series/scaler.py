@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from feedline.errors import ConfigError
-from feedline.wording import column_name
+from feedline.utils.formatting import column_name
 
 
 class Scaler:

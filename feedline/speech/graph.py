@@ -7,14 +7,14 @@ import tensorflow as tf
 
 from feedline.compiled.floats import PCM_SCALE
 from feedline.errors import ConfigError, SetupError, require_extra
-from feedline.speech.feed import SpeechFeed
-from feedline.speech.mel import POWER_FLOOR, hann_window, mel_filters
+from feedline.speech.collator import SpeechFeed
+from feedline.speech.features.mel import POWER_FLOOR, hann_window, mel_filters
 
 _FIRST_TENSORFLOW_WITHOUT_IO = (2, 18)
 
 
 class SpeechGraph:
-    """A `feedline.feed.GraphSource` whose items are whole records."""
+    """A `feedline.batch.GraphSource` whose items are whole records."""
 
     def __init__(self, feed: SpeechFeed) -> None:
         self._feed, self.store, self.plan = feed, feed.speech.store, feed.plan

@@ -9,7 +9,7 @@ from feedline.compiled import kernel, lanes
 from feedline.compiled.floats import HALVES_IN_HARDWARE, load, store
 from feedline.compiled.lanes import LANE_BYTES, LANES, halves_at, stream_to, zeros
 from feedline.compiled.memory import address_of, array_at, copy_bytes, fence, prefetch_line, stream_unfenced
-from feedline.speech.masks import Masks
+from feedline.speech.augment.spec_augment import Masks
 from feedline.store.files import ShardFiles
 from feedline.store.gather import zero
 from feedline.store.index import Places, Ragged

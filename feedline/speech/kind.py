@@ -1,23 +1,23 @@
-"""Speech as a `feedline.kinds.Kind`."""
+"""Speech as a `feedline.kind.Kind`."""
 
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from feedline.batch import Batch
 from feedline.config.schema import PipelineSettings
 from feedline.config.speech import FeatureSettings
 from feedline.errors import warn
-from feedline.feed import Batch
 from feedline.plan.plan import Rank
-from feedline.speech.features import feature_keys
-from feedline.speech.feed import SpeechFeed
+from feedline.speech.collator import SpeechFeed
+from feedline.speech.features.extractor import feature_keys
 from feedline.speech.stored import StoredSpeech
-from feedline.speech.token_columns import token_columns
+from feedline.speech.text.token_columns import token_columns
 from feedline.store.joined import JoinedIndex
 from feedline.store.reader import Store
 
 if TYPE_CHECKING:
-    from feedline.preview import Strip
+    from feedline.utils.preview import Strip
 
 
 def read_example(store: Store, row: int) -> dict[str, Any]:
@@ -72,6 +72,6 @@ def open_feed(store: Store, settings: PipelineSettings, split: str, rank: Rank) 
 
 
 def illustrate(store: Store, batch: Batch, slot: int) -> "Strip":
-    from feedline.speech.spectrogram import draw_spectrogram
+    from feedline.speech.preview import draw_spectrogram
 
     return draw_spectrogram(StoredSpeech(store), batch, slot)

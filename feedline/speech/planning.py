@@ -10,11 +10,11 @@ from feedline.config.splits import TRAIN
 from feedline.errors import ConfigError, warn
 from feedline.plan.buckets import BatchLimit
 from feedline.plan.plan import Order, Plan, Rank
-from feedline.speech.context import Context
-from feedline.speech.mel import frame_count
+from feedline.speech.augment.waveform import WaveformSteps
+from feedline.speech.features.deltas import Context
+from feedline.speech.features.mel import frame_count
 from feedline.speech.stored import StoredSpeech
-from feedline.speech.waveform import WaveformSteps
-from feedline.wording import counted
+from feedline.utils.formatting import counted
 
 Rows = NDArray[np.int64]
 

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from feedline.config.schema import PipelineSettings
 from feedline.config.speech import FeatureSettings
 from feedline.errors import ConfigError
-from feedline.speech.audio import Samples, decode_stored_flac, to_float
-from feedline.speech.features import LogMel, feature_keys
-from feedline.speech.vocabulary import Vocabulary
+from feedline.speech.audio.samples import Samples, decode_stored_flac, to_float
+from feedline.speech.features.extractor import LogMel, feature_keys
+from feedline.speech.text.vocabulary import Vocabulary
 from feedline.store.reader import Store
 
 # The array that holds the sound, for each value of `store`.

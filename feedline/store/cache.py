@@ -19,8 +19,8 @@ from pathlib import Path
 from feedline.config.storage import StorageSettings
 from feedline.errors import ConfigError, DataError, SetupError
 from feedline.store.manifest import RESTORE_ADVICE, StoredFile
-from feedline.url import Url
-from feedline.wording import byte_size
+from feedline.utils.formatting import byte_size
+from feedline.utils.url import Url
 
 Remote = tuple[Url, StoredFile]
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from feedline.errors import ConfigError, DataError, SetupError
 from feedline.store.atomic import sha256_of
-from feedline.url import Location, Url
+from feedline.utils.url import Location, Url
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -18,8 +18,8 @@ from feedline.store.files import OpenShards
 from feedline.store.index import Index
 from feedline.store.joined import JoinedIndex, joined_manifest
 from feedline.store.manifest import RESTORE_ADVICE, Manifest, read_manifest
-from feedline.url import Location, Url
-from feedline.wording import nearest
+from feedline.utils.formatting import nearest
+from feedline.utils.url import Location, Url
 
 # Reading a larger index whole would hold up every rank for seconds, so that is left to `feedline verify`.
 _LARGEST_INDEX_CHECKED = 256_000_000

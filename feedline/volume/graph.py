@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from feedline.batch import ArraySpec
 from feedline.errors import ConfigError
-from feedline.feed import ArraySpec
 from feedline.plan.plan import Plan
 from feedline.volume.patches import Tone
 from feedline.volume.sampling import Random, Sampler
@@ -15,7 +15,7 @@ from feedline.volume.stored import StoredVolumes
 
 
 class VolumeGraph:
-    """A `feedline.feed.GraphSource` whose items are patches in the stored type, so that a volume is parsed once."""
+    """A `feedline.batch.GraphSource` whose items are patches in the stored type, so that a volume is parsed once."""
 
     def __init__(
         self,

@@ -1,18 +1,18 @@
-"""Volumes as a `feedline.kinds.Kind`."""
+"""Volumes as a `feedline.kind.Kind`."""
 
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from feedline.batch import Batch
 from feedline.config.schema import PipelineSettings
-from feedline.feed import Batch
 from feedline.plan.plan import Rank
 from feedline.store.reader import Store
-from feedline.volume.feed import VolumeFeed
+from feedline.volume.collator import VolumeFeed
 from feedline.volume.stored import StoredVolumes
 
 if TYPE_CHECKING:
-    from feedline.preview import Strip
+    from feedline.utils.preview import Strip
 
 
 def read_example(store: Store, row: int) -> dict[str, Any]:
@@ -45,6 +45,6 @@ def open_feed(store: Store, settings: PipelineSettings, split: str, rank: Rank) 
 
 
 def illustrate(store: Store, batch: Batch, slot: int) -> "Strip":
-    from feedline.volume.slices import draw_slices
+    from feedline.volume.preview import draw_slices
 
     return draw_slices(StoredVolumes(store), batch, slot)

@@ -13,7 +13,7 @@ from feedline.config.series import SeriesSettings
 from feedline.errors import BadFile
 from feedline.preprocess.series import dates, numbers
 from feedline.preprocess.series.frame import Frame, is_text, without_missing
-from feedline.wording import column_name, nearest
+from feedline.utils.formatting import column_name, nearest
 
 _CELLS_EXAMINED = 20
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.config.splits import TRAIN, Splits
 from feedline.errors import ConfigError
-from feedline.preprocess.recipe import Cuts
+from feedline.preprocess.preprocessor import Cuts
 from feedline.preprocess.series.meaning import DATES, ROWS
 from feedline.preprocess.series.series import Series, unbroken_runs
 

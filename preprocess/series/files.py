@@ -9,10 +9,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from feedline.errors import BadFile
-from feedline.preprocess.parquet import is_parquet, open_parquet
 from feedline.preprocess.series.frame import Frame, check_size
 from feedline.preprocess.series.text_table import read_text_table
-from feedline.textfile import read_head
+from feedline.preprocess.sources.parquet import is_parquet, open_parquet
+from feedline.utils.textfile import read_head
 
 WHAT_IS_READ = "time series as CSV, TSV, Parquet or .npy"
 _ROW_OF_NUMBERS = re.compile(r"(?=.*\d)(?=.*[,;\t ])[-+\d.,;:/\t eE?]+")

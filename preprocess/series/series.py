@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from feedline.config.series import SeriesSettings
 from feedline.errors import BadFile
-from feedline.preprocess.recipe import CHECK, Source, check_encodable, digest
+from feedline.preprocess.preprocessor import CHECK, Source, check_encodable, digest
 from feedline.preprocess.series.files import read_frames
 from feedline.preprocess.series.frame import Frame
 from feedline.preprocess.series.meaning import DATES, Readings, interpret

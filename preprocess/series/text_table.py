@@ -13,9 +13,9 @@ import pyarrow.csv
 from feedline.errors import BadFile
 from feedline.preprocess.series.dates import TIME_NAMES, is_clock, is_date
 from feedline.preprocess.series.frame import MISSING, Frame, check_size
-from feedline.preprocess.table import cells_of
-from feedline.textfile import read_text
-from feedline.wording import column_name
+from feedline.preprocess.sources.table import cells_of
+from feedline.utils.formatting import column_name
+from feedline.utils.textfile import read_text
 
 # Commas come last, since beside any other separator they are decimal commas.
 _DELIMITERS = "\t;|,"

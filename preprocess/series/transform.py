@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from feedline.feed import EnterStage
+from feedline.batch import EnterStage
 from feedline.preprocess.series.meaning import DATES, ROWS
 from feedline.preprocess.series.series import Series
-from feedline.user_code import TransformError, Transforms, taken
+from feedline.runtime.user_functions import TransformError, Transforms, taken
 
 
 def transformed(series: Series, transforms: Transforms, enter: EnterStage) -> Series:

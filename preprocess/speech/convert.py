@@ -12,15 +12,15 @@ from feedline.compiled import kernel
 from feedline.compiled.floats import PCM_SCALE, for_kernel, store
 from feedline.config.speech import SpeechSettings
 from feedline.errors import BadFile, SetupError
-from feedline.preprocess.recipe import LOSS, Converted, Source, check_encodable
+from feedline.preprocess.preprocessor import LOSS, Converted, Source, check_encodable
 from feedline.preprocess.speech.files import tidy
 from feedline.preprocess.speech.sound import from_samples, sound_of
-from feedline.speech.audio import Samples, conform, to_float
-from feedline.speech.mel import Floats, MelTransform, frame_count
-from feedline.speech.recording import Recording
+from feedline.runtime.user_functions import Values, taken
+from feedline.speech.audio.recording import Recording
+from feedline.speech.audio.samples import Samples, conform, to_float
+from feedline.speech.features.mel import Floats, MelTransform, frame_count
 from feedline.speech.stored import ARRAY_NAMES
 from feedline.store.example import Example, Payload
-from feedline.user_code import Values, taken
 
 
 class Converter:

@@ -6,9 +6,11 @@ from typing import Protocol
 
 from feedline.config.source import SourceSettings
 from feedline.errors import DataError
-from feedline.preprocess.id_pattern import compile_id_pattern, label_from_ids
-from feedline.preprocess.parquet import is_parquet
-from feedline.preprocess.recipe import Discovery
+from feedline.preprocess.preprocessor import Discovery
+from feedline.preprocess.sources.id_pattern import compile_id_pattern, label_from_ids
+from feedline.preprocess.sources.parquet import is_parquet
+from feedline.preprocess.sources.split_names import split_in_name
+from feedline.preprocess.sources.walk import Listing, describe_files
 from feedline.preprocess.speech.files import AUDIO_SUFFIXES, tidy
 from feedline.preprocess.speech.layouts import (
     common_voice,
@@ -22,9 +24,7 @@ from feedline.preprocess.speech.layouts import (
     vystadial,
 )
 from feedline.preprocess.speech.manifests import is_manifest, peek
-from feedline.preprocess.split_names import split_in_name
-from feedline.preprocess.walk import Listing, describe_files
-from feedline.textfile import read_head
+from feedline.utils.textfile import read_head
 
 
 class Layout(Protocol):

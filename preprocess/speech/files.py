@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from feedline.textfile import read_text
+from feedline.utils.textfile import read_text
 
 AUDIO_SUFFIXES = (
     *(".flac", ".wav", ".sph", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".caf", ".w64"),

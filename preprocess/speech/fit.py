@@ -8,10 +8,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from feedline.config.speech import VocabularySettings
-from feedline.preprocess.recipe import LOSS, Fit, Totals, digest
+from feedline.preprocess.preprocessor import LOSS, Fit, Totals, digest
 from feedline.preprocess.speech.tokens import fit_tokens, given_vocabulary, vocabulary_of
-from feedline.speech.context import SMALLEST_STD
-from feedline.speech.token_columns import token_columns
+from feedline.speech.features.deltas import SMALLEST_STD
+from feedline.speech.text.token_columns import token_columns
 
 _UNKNOWN_SHOWN = 8
 

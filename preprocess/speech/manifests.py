@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from feedline.config.source import Columns
 from feedline.errors import BadFile, ConfigError
-from feedline.preprocess.parquet import is_parquet, open_parquet
-from feedline.preprocess.recipe import Discovery
+from feedline.preprocess.preprocessor import Discovery
+from feedline.preprocess.sources.parquet import is_parquet, open_parquet
+from feedline.preprocess.sources.table import Row, Table, find_header, read_table
 from feedline.preprocess.speech.records import is_json, read_records
 from feedline.preprocess.speech.utterances import Cell
-from feedline.preprocess.table import Row, Table, find_header, read_table
-from feedline.textfile import read_head
-from feedline.wording import column_name
+from feedline.utils.formatting import column_name
+from feedline.utils.textfile import read_head
 
 _USUAL_NAMES = {
     "audio": (

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from feedline.errors import BadFile
-from feedline.preprocess.recipe import Discovery
-from feedline.textfile import read_text
+from feedline.preprocess.preprocessor import Discovery
+from feedline.utils.textfile import read_text
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".json.gz", ".jsonl.gz")
 # A small gzip file can hold an endless line.

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from feedline.errors import BadFile
-from feedline.preprocess.locate import locate
-from feedline.preprocess.parquet import open_parquet
-from feedline.preprocess.recipe import CHECK, Source
+from feedline.preprocess.preprocessor import CHECK, Source
+from feedline.preprocess.sources.locate import locate
+from feedline.preprocess.sources.parquet import open_parquet
+from feedline.preprocess.sources.python_source import SpooledSource
 from feedline.preprocess.speech.utterances import Span, Utterance
-from feedline.preprocess.spool import SpooledSource
-from feedline.speech.audio import as_frames
-from feedline.speech.recording import LOWEST_RATE, Recording, read_recording
+from feedline.speech.audio.recording import LOWEST_RATE, Recording, read_recording
+from feedline.speech.audio.samples import as_frames
 
 # Lists round their times, mostly to 10 ms.
 _OVERRUN_SECONDS = 0.025

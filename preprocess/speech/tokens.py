@@ -9,10 +9,10 @@ from typing import Any
 
 from feedline.config.speech import SentencePieceSettings, VocabularySettings
 from feedline.errors import BadFile, ConfigError
-from feedline.speech.text import normalized
-from feedline.speech.tokenizers import import_sentencepiece
-from feedline.speech.vocabulary import Vocabulary
-from feedline.textfile import read_text
+from feedline.speech.text.normalization import normalized
+from feedline.speech.text.tokenizers import import_sentencepiece
+from feedline.speech.text.vocabulary import Vocabulary
+from feedline.utils.textfile import read_text
 
 _OWN_IDS = ("<pad>", "[pad]", "<blank>", "<blk>", "<eps>", "<unk>", "[unk]")
 _SPACES = ("<space>", "|")

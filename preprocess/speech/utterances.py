@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from feedline.errors import BadFile
-from feedline.preprocess.recipe import CHECK, Discovery, Source, check_encodable, digest, size_and_time
+from feedline.preprocess.preprocessor import CHECK, Discovery, Source, check_encodable, digest, size_and_time
+from feedline.preprocess.sources.table import parse_number
 from feedline.preprocess.speech.files import is_audio, tidy
-from feedline.preprocess.table import parse_number
 
 
 class Span(NamedTuple):

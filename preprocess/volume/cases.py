@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from feedline.errors import BadFile, ConfigError
-from feedline.preprocess.recipe import Discovery, Source, check_encodable, digest, size_and_time
+from feedline.preprocess.preprocessor import Discovery, Source, check_encodable, digest, size_and_time
 from feedline.preprocess.volume.landmarks import Landmarks, read_landmarks
 from feedline.preprocess.volume.readers import Image
 

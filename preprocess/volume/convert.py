@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.config.volume import ForegroundCrop, VolumeSettings
-from feedline.preprocess.recipe import CHECK, LOSS, Converted
-from feedline.preprocess.spool import texts_and_arrays
+from feedline.preprocess.preprocessor import CHECK, LOSS, Converted
+from feedline.preprocess.sources.python_source import texts_and_arrays
 from feedline.preprocess.volume import geometry
 from feedline.preprocess.volume.assemble import read_label, read_points
 from feedline.preprocess.volume.cases import VolumeSource
@@ -18,8 +18,8 @@ from feedline.preprocess.volume.geometry import Voxels
 from feedline.preprocess.volume.intensity import Mask, as_stored, rescaled
 from feedline.preprocess.volume.scan import Affine, Scan, check_size
 from feedline.preprocess.volume.statistics import totals_of
+from feedline.runtime.user_functions import TransformError, Values, taken
 from feedline.store.example import Example, Payload
-from feedline.user_code import TransformError, Values, taken
 from feedline.volume.points import Points, moved
 
 _FOREGROUND_VOXELS = 4096

@@ -5,14 +5,14 @@ from typing import Protocol
 
 from feedline.config.source import SourceSettings
 from feedline.errors import ConfigError, DataError
-from feedline.preprocess.id_pattern import compile_id_pattern, label_from_ids
-from feedline.preprocess.recipe import Discovery
+from feedline.preprocess.preprocessor import Discovery
+from feedline.preprocess.sources.id_pattern import compile_id_pattern, label_from_ids
+from feedline.preprocess.sources.walk import Listing, describe_files, list_files
 from feedline.preprocess.volume.cases import Case, add_cases
 from feedline.preprocess.volume.files import header_for, is_dicom, is_volume
 from feedline.preprocess.volume.inventory import attach, cases_by_name, landmarks_among, volumes_among
 from feedline.preprocess.volume.layouts import decathlon, folder, lists, paired, table
 from feedline.preprocess.volume.listed import image_at
-from feedline.preprocess.walk import Listing, describe_files, list_files
 
 WHAT_IS_READ = "volumes as NIfTI, Analyze, MGZ, NRRD, MetaImage, DICOM or .npy"
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from feedline.errors import BadFile
-from feedline.preprocess.recipe import Discovery
+from feedline.preprocess.preprocessor import Discovery
 from feedline.preprocess.volume import files as names
 from feedline.preprocess.volume.cases import Case
 from feedline.preprocess.volume.readers import Image

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.errors import BadFile
-from feedline.preprocess.table import parse_number, read_table
-from feedline.textfile import read_text
-from feedline.wording import column_name
+from feedline.preprocess.sources.table import parse_number, read_table
+from feedline.utils.formatting import column_name
+from feedline.utils.textfile import read_text
 
 Point = tuple[float, float, float]
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from feedline.errors import BadFile
-from feedline.preprocess.locate import short_names
+from feedline.preprocess.sources.locate import short_names
 from feedline.preprocess.volume.files import header_for, is_dicom, without_suffix
 from feedline.preprocess.volume.readers import Image
 from feedline.preprocess.volume.readers.dicom_series import series_in

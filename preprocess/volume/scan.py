@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import BadFile
-from feedline.preprocess.recipe import CHECK
+from feedline.preprocess.preprocessor import CHECK
 
 Affine = NDArray[np.float64]
 

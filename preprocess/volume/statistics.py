@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.preprocess.recipe import Totals
+from feedline.preprocess.preprocessor import Totals
 
 
 def totals_of(image: NDArray[Any]) -> Totals:

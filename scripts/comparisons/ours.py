@@ -85,7 +85,7 @@ def windows(inputs: Inputs, through_tf: bool = False) -> Tunings:
 
 
 def _preprocess(out: Path, settings: dict[str, Any]) -> "feedline.Dataset":
-    from feedline.preprocess.workers import end_resting
+    from feedline.preprocess.execution.workers import end_resting
 
     dataset = feedline.DatasetBuilder({"dataset": out, "preprocess": settings}).prepare()
     end_resting()  # So that every job pays for starting its workers.

@@ -5,7 +5,7 @@ import pytest
 
 import feedline
 from feedline.backends import devices
-from feedline.feed import Work
+from feedline.batch import Work
 from tests.support import needs, on_host
 
 MODULES = {"tf": "tensorflow", "keras": "tensorflow", "torch": "torch", "jax": "jax", "dali": "nvidia.dali"}

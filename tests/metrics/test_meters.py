@@ -6,8 +6,8 @@ import pytest
 
 from feedline.metrics.meters import LONGEST_PAUSE, Meters
 from feedline.speech import kernels
-from feedline.speech.masks import MaskDrawer
-from feedline.speech.mel import MelTransform
+from feedline.speech.augment.spec_augment import MaskDrawer
+from feedline.speech.features.mel import MelTransform
 from feedline.speech.stored import StoredSpeech
 from tests.support import eventually, pipeline_for
 

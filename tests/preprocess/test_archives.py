@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import feedline
 from feedline.errors import BadFile
-from feedline.preprocess.archive import unpack
-from feedline.preprocess.recipe import Discovery
+from feedline.preprocess.preprocessor import Discovery
+from feedline.preprocess.sources.archive import unpack
 from tests import corpora
 from tests.support import build, flip_byte, manifest_of, needs, rejections, shards_of, write_audio
 from tests.volumes import write_scans
@@ -55,7 +55,7 @@ def test_staleness_is_told_without_unpacking_and_bad_files_are_named_after_the_a
     config = {"dataset": tmp_path / "out", "preprocess": {"source": (path := pack(corpus)), "max_rejected": "5%"}}
     feedline.DatasetBuilder(config).prepare()
     assert json.loads((tmp_path / "out/rejected.jsonl").read_text())["path"] == f"{path}/corpus/1/7/1-7-0000.flac"
-    monkeypatch.delattr("feedline.preprocess.archive.unpack")
+    monkeypatch.delattr("feedline.preprocess.sources.archive.unpack")
     with warnings.catch_warnings(action="error"):
         feedline.DatasetBuilder(config).prepare()
     os.utime(path, (1, 1))

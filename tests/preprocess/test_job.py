@@ -10,9 +10,9 @@ import pytest
 
 import feedline
 from feedline.config.load import load_config
-from feedline.preprocess import shards
 from feedline.preprocess.job import Job
-from feedline.preprocess.speech.recipe import SpeechRecipe
+from feedline.preprocess.output import shards
+from feedline.preprocess.speech.preprocessor import SpeechRecipe
 from tests.support import (
     build,
     epoch_of,

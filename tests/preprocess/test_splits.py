@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from feedline import ConfigError
 from feedline.config.splits import Splits
-from feedline.preprocess.recipe import Source
-from feedline.preprocess.splits import assign_splits
+from feedline.preprocess.output.splits import assign_splits
+from feedline.preprocess.preprocessor import Source
 
 
 def sources(sizes):

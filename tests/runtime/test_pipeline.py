@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import feedline
-from feedline.feed import ArraySpec
-from feedline.runtime.pool import BufferPool
-from feedline.speech.feed import SpeechFeed
+from feedline.batch import ArraySpec
+from feedline.runtime.buffers import BufferPool
+from feedline.speech.collator import SpeechFeed
 from tests.support import as_bytes, build, builder_for, epoch_of, eventually, pipeline_for, python
 
 AUGMENTED = {"augment": ["spec_augment"], "normalize": "corpus", "shortest_first": True}

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from feedline.config.speech import FeatureSettings
 from feedline.errors import BadFile
-from feedline.speech.audio import conform, to_float
-from feedline.speech.recording import read_recording
+from feedline.speech.audio.recording import read_recording
+from feedline.speech.audio.samples import conform, to_float
 from tests.support import flip_byte, needs, noise, write_audio
 
 # Multiples of 256 survive every bit depth.
@@ -165,7 +165,7 @@ def test_flac_of_any_depth_has_one_scale_and_is_checked(tmp_path, bits):
 
 
 def test_without_pyav_the_file_that_needs_it_says_how_to_get_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("feedline.speech.recording.has_ffmpeg", lambda: False)
+    monkeypatch.setattr("feedline.speech.audio.recording.has_ffmpeg", lambda: False)
     (tmp_path / "a.flac").write_bytes(verbatim_flac(range(256), 12))
     with pytest.raises(BadFile, match=r"a\.flac: .*pip install 'feedline\[codecs\]'"):
         read_recording(tmp_path / "a.flac")
@@ -230,10 +230,10 @@ def test_mu_law_sphere_decodes_to_the_g711_levels(tmp_path):
 def test_a_recording_past_the_limit_is_refused_before_it_takes_memory(tmp_path, monkeypatch):
     path = write_audio(tmp_path / "a.flac", np.zeros(9_000_000, np.int16))
     overwrite(path, 22, bytes(4))
-    monkeypatch.setattr("feedline.speech.decoders._BLOCK_VALUES", 50_000)
-    monkeypatch.setattr("feedline.speech.recording._KEPT_UNCOUNTED", 100_000)
+    monkeypatch.setattr("feedline.speech.audio.decoders._BLOCK_VALUES", 50_000)
+    monkeypatch.setattr("feedline.speech.audio.recording._KEPT_UNCOUNTED", 100_000)
     assert len(samples_of(path)) == 9_000_000
-    monkeypatch.setattr("feedline.speech.recording.MAX_SAMPLES", 8_000_000)
+    monkeypatch.setattr("feedline.speech.audio.recording.MAX_SAMPLES", 8_000_000)
     tracemalloc.start()
     try:
         with pytest.raises(BadFile, match="too long"):

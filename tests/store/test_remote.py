@@ -137,7 +137,7 @@ def test_a_prefix_that_is_not_a_dataset_is_never_written_to(s3, corpus):
 
 
 def test_machines_that_share_no_disk_prepare_once_and_a_dead_ones_lease_runs_out(s3, corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr("feedline.preprocess.locks._HEARTBEAT_SECONDS", 0.2)
+    monkeypatch.setattr("feedline.preprocess.execution.locks._HEARTBEAT_SECONDS", 0.2)
     out = s3.url()
     s3.system.pipe(f"{out}/.feedline/job.lease", b"another machine\n1")
     jobs = [

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from feedline.doctor.case import Case
 from feedline.doctor.findings import NotMade, first_line
-from feedline.wording import duration
+from feedline.utils.formatting import duration
 
 # XLA gains a little on most graphs, at the price of compiling each shape, so it has to gain a lot.
 _GAIN_OVER_EAGER, _GAIN_OVER_GRAPH = 1.5, 3.0

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from feedline.doctor import loaders
 from feedline.doctor.case import Case
 from feedline.doctor.findings import SHARE_THAT_MATTERS, NotMade
-from feedline.wording import duration
+from feedline.utils.formatting import duration
 
 # Keras itself takes about so long to hand over a batch of arrays.
 _SECONDS_THAT_MATTER = 0.001

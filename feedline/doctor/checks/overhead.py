@@ -10,7 +10,7 @@ from feedline.doctor.case import Case
 from feedline.doctor.findings import NotMade, first_line
 from feedline.doctor.tensors import arrays, map_arrays, size_of, to_numpy
 from feedline.doctor.timing import Stopwatch, seconds_of
-from feedline.wording import counted, duration
+from feedline.utils.formatting import counted, duration
 
 _FEW_EXAMPLES = 4
 _BATCH_ROWS, _MOST_BATCH_ELEMENTS = 256, 4_000_000

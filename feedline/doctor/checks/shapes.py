@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from feedline.doctor.case import SHAPES_SEEN, Case
 from feedline.doctor.findings import NotMade
-from feedline.wording import duration
+from feedline.utils.formatting import duration
 
 _FEWEST_SHAPES = 6
 # Less than any compiler takes, and more than a step's jitter.

@@ -6,7 +6,7 @@ from typing import Any
 
 from feedline.doctor.case import Case
 from feedline.doctor.findings import NotMade
-from feedline.wording import duration
+from feedline.utils.formatting import duration
 
 # In times the machine's limit. Narrow convolutions reach the first in sound libraries too, so between the two it takes
 # another kernel that is measurably quicker.

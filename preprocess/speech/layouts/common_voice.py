@@ -4,11 +4,11 @@ from pathlib import Path
 
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile
-from feedline.preprocess.locate import locate
-from feedline.preprocess.recipe import CHECK, Discovery
+from feedline.preprocess.preprocessor import CHECK, Discovery
+from feedline.preprocess.sources.locate import locate
+from feedline.preprocess.sources.table import find_header, read_table
 from feedline.preprocess.speech.utterances import add_utterance, unlisted_audio
-from feedline.preprocess.table import find_header, read_table
-from feedline.textfile import read_head
+from feedline.utils.textfile import read_head
 
 SIGN = "train.tsv with clips/"
 _SPLITS = ("train", "dev", "test")

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile
-from feedline.preprocess.recipe import CHECK, Discovery
+from feedline.preprocess.preprocessor import CHECK, Discovery
+from feedline.preprocess.sources.split_names import split_folders
 from feedline.preprocess.speech.files import is_audio
 from feedline.preprocess.speech.utterances import add_utterance
-from feedline.preprocess.split_names import split_folders
-from feedline.textfile import read_text
+from feedline.utils.textfile import read_text
 
 SIGN = "audio files, with or without a .txt each"
 _NOT_A_TRANSCRIPT = re.compile(r"readme|licen[cs]e|copying|notice|credits|changelog|citation", re.IGNORECASE)

@@ -6,12 +6,12 @@ from pathlib import Path
 from feedline.config.source import SourceSettings
 from feedline.config.splits import TRAIN
 from feedline.errors import BadFile
-from feedline.preprocess.locate import locate
-from feedline.preprocess.recipe import Discovery
+from feedline.preprocess.preprocessor import Discovery
+from feedline.preprocess.sources.locate import locate
+from feedline.preprocess.sources.split_names import split_in_name
 from feedline.preprocess.speech.pipes import read_pipe
 from feedline.preprocess.speech.utterances import Span, add_utterance, note_unlisted_audio, parse_seconds
-from feedline.preprocess.split_names import split_in_name
-from feedline.textfile import read_text
+from feedline.utils.textfile import read_text
 
 SIGN = "wav.scp"
 

@@ -5,13 +5,13 @@ from typing import Any
 
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile
-from feedline.preprocess.locate import locate
-from feedline.preprocess.recipe import Discovery
+from feedline.preprocess.preprocessor import Discovery
+from feedline.preprocess.sources.locate import locate
+from feedline.preprocess.sources.split_names import split_of
 from feedline.preprocess.speech.pipes import read_pipe
 from feedline.preprocess.speech.records import is_json, read_records
 from feedline.preprocess.speech.utterances import Span, add_utterance, note_unlisted_audio, parse_seconds
-from feedline.preprocess.split_names import split_of
-from feedline.textfile import read_head
+from feedline.utils.textfile import read_head
 
 SIGN = "recordings and supervisions, or cuts"
 Record = dict[str, Any]

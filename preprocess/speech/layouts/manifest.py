@@ -5,14 +5,14 @@ from pathlib import Path, PureWindowsPath
 
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile
-from feedline.preprocess.locate import locate
-from feedline.preprocess.parquet import is_parquet
-from feedline.preprocess.recipe import CHECK, Discovery
+from feedline.preprocess.preprocessor import CHECK, Discovery
+from feedline.preprocess.sources.locate import locate
+from feedline.preprocess.sources.parquet import is_parquet
+from feedline.preprocess.sources.split_names import split_named, split_of
+from feedline.preprocess.sources.table import Row
 from feedline.preprocess.speech.files import is_audio
 from feedline.preprocess.speech.manifests import Manifest, is_manifest, peek, read_manifest
 from feedline.preprocess.speech.utterances import Span, add_utterance, parse_seconds, segment_id, unlisted_audio
-from feedline.preprocess.split_names import split_named, split_of
-from feedline.preprocess.table import Row
 
 SIGN = "a CSV, TSV, JSON or Parquet table with columns of audio and text"
 AUDIO_FOLDERS = ("clips", "wav", "wavs", "audio")

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile
-from feedline.preprocess.locate import locate
-from feedline.preprocess.recipe import Discovery
+from feedline.preprocess.preprocessor import Discovery
+from feedline.preprocess.sources.locate import locate
 from feedline.preprocess.speech.files import numbered_lines
 from feedline.preprocess.speech.utterances import add_utterance, unlisted_audio
 

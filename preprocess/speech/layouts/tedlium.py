@@ -6,10 +6,10 @@ from pathlib import Path
 
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile
-from feedline.preprocess.recipe import Discovery
+from feedline.preprocess.preprocessor import Discovery
+from feedline.preprocess.sources.split_names import split_of
 from feedline.preprocess.speech.files import is_audio, numbered_lines
 from feedline.preprocess.speech.utterances import Span, add_utterance, parse_seconds, segment_id
-from feedline.preprocess.split_names import split_of
 
 SIGN = ".stm"
 _CHANNELS = {"1": 0, "a": 0, "2": 1, "b": 1}

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from feedline.config.source import SourceSettings
-from feedline.preprocess.recipe import Discovery
+from feedline.preprocess.preprocessor import Discovery
 from feedline.preprocess.speech.files import is_audio
 from feedline.preprocess.speech.layouts.folder import pair_up
 

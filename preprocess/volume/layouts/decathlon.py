@@ -9,7 +9,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from feedline.config.source import SourceSettings
-from feedline.preprocess.recipe import Discovery
+from feedline.preprocess.preprocessor import Discovery
 from feedline.preprocess.volume.cases import Case
 from feedline.preprocess.volume.inventory import attach, cases_by_name, volumes_among
 from feedline.preprocess.volume.readers import Image

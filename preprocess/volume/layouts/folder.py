@@ -5,7 +5,7 @@ from pathlib import Path
 
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile
-from feedline.preprocess.recipe import Discovery
+from feedline.preprocess.preprocessor import Discovery
 from feedline.preprocess.volume.cases import Case
 from feedline.preprocess.volume.files import DECLARED_LANDMARK_SUFFIXES, is_dicom, is_volume, suffix_of
 from feedline.preprocess.volume.inventory import attach, cases_by_name, landmarks_among, volumes_among

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile, DataError
-from feedline.preprocess.locate import locate
-from feedline.preprocess.recipe import Discovery
+from feedline.preprocess.preprocessor import Discovery
+from feedline.preprocess.sources.locate import locate
 from feedline.preprocess.volume.cases import Case
 from feedline.preprocess.volume.listed import image_at, names_for
-from feedline.textfile import read_text
+from feedline.utils.textfile import read_text
 
 
 def recognises(root: Path, files: list[Path]) -> bool:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from feedline.config.source import SourceSettings
-from feedline.preprocess.recipe import Discovery
+from feedline.preprocess.preprocessor import Discovery
 from feedline.preprocess.volume.cases import Case
 from feedline.preprocess.volume.files import is_volume
 from feedline.preprocess.volume.inventory import attach, cases_by_name, landmarks_among, volumes_among

@@ -5,15 +5,15 @@ from pathlib import Path
 
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile, DataError
-from feedline.preprocess.locate import locate
-from feedline.preprocess.recipe import Discovery
-from feedline.preprocess.split_names import split_named
-from feedline.preprocess.table import Row, find_header, read_table
+from feedline.preprocess.preprocessor import Discovery
+from feedline.preprocess.sources.locate import locate
+from feedline.preprocess.sources.split_names import split_named
+from feedline.preprocess.sources.table import Row, find_header, read_table
 from feedline.preprocess.volume.cases import Case
 from feedline.preprocess.volume.files import DICOM_SUFFIXES, VOLUME_SUFFIXES
 from feedline.preprocess.volume.landmarks import Landmarks, parse_point
 from feedline.preprocess.volume.listed import image_at, names_for
-from feedline.textfile import read_head
+from feedline.utils.textfile import read_head
 
 SUFFIXES = (".csv", ".tsv")
 # The names that each column may have, the plainest first.

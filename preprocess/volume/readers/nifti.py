@@ -11,7 +11,7 @@ from isal import igzip
 from numpy.typing import NDArray
 
 from feedline.errors import BadFile
-from feedline.preprocess.recipe import CHECK
+from feedline.preprocess.preprocessor import CHECK
 from feedline.preprocess.volume.files import DATA_SUFFIXES, suffix_of, without_suffix
 from feedline.preprocess.volume.geometry import voxels_apart
 from feedline.preprocess.volume.scan import Affine, Scan, check_size, with_four_axes

@@ -1,0 +1,86 @@
+"""Takes TensorFlow's batches to one device, or to a strategy's replicas."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from feedline.backends import devices
+from feedline.batch import Batch, Finish
+from feedline.errors import ConfigError
+from feedline.plan.plan import Rank
+from feedline.runtime.backend import Carrier, Tensors
+
+HOST = "/device:CPU:0"
+
+
+def resolve(name: Any) -> Any:
+    """A strategy, the full name of a device, or None for batches that stay where tf.data makes them."""
+    if name is None or isinstance(name, tf.distribute.Strategy):
+        return name
+    short = re.sub(r"^/job:.*/device:|^/physical_device:", "", str(getattr(name, "name", name)))
+    device = devices.parse_device(short)
+    gpus = tf.config.list_logical_devices("GPU")
+    advice = "it cannot load its CUDA libraries (pip install 'tensorflow[and-cuda]'), or the script has hidden the GPUs"
+    if (number := devices.choose_gpu(device, len(gpus), "TensorFlow", advice)) is not None:
+        return gpus[number].name
+    cpus = tf.config.list_logical_devices("CPU")
+    return None if device.kind == "auto" else cpus[devices.check_cpu(device, len(cpus), "TensorFlow")].name
+
+
+def distribute(batches: Any, finish: Callable[[Any], Any], strategy: Any, rank: Rank, depth: int) -> Any:
+    """Gives this process's replicas equal slices of the batch. A strategy's own rebatching fails on scalars."""
+
+    def for_this_process(context: Any) -> Any:
+        if (context.input_pipeline_id, context.num_input_pipelines) != rank and context.num_input_pipelines > 1:
+            raise ConfigError(
+                f"the strategy makes this process number {context.input_pipeline_id} of {context.num_input_pipelines}, "
+                f"but the pipeline has rank {rank.number} and world_size {rank.world_size}. "
+                "Set TF_CONFIG before building the pipeline, or pass rank= and world_size=."
+            )
+        replicas = context.num_replicas_in_sync // context.num_input_pipelines
+        with tf.device(HOST):
+            return finish(batches.map(functools.partial(_sliced, replicas)).unbatch() if replicas > 1 else batches)
+
+    options = tf.distribute.InputOptions(experimental_per_replica_buffer_size=depth)
+    return strategy.distribute_datasets_from_function(for_this_process, options)
+
+
+def _sliced(parts: int, batch: dict[str, Any]) -> dict[str, Any]:
+    """[parts, rows / parts, ...]. Filler rows repeat the last one, which is a valid row whatever the kind of data."""
+    rows, known = tf.shape(batch["index"])[0], batch["index"].shape[0]
+    places = tf.range(rows + -rows % parts)
+
+    def split(key: str, tensor: Any) -> Any:
+        if not tensor.shape.rank:
+            return tf.fill([parts], tensor)
+        whole = tf.cond(rows % parts == 0, lambda: tensor, lambda: tf.gather(tensor, tf.minimum(places, rows - 1)))
+        if key in ("weight", "index"):
+            whole = tf.where(places < rows, whole, tf.constant(-(key == "index"), tensor.dtype))
+        stacked = tf.reshape(whole, tf.concat([[parts, -1], tf.shape(tensor)[1:]], 0))
+        return tf.ensure_shape(stacked, [parts, known and -(-known // parts), *tensor.shape[1:]])
+
+    return {key: split(key, tensor) for key, tensor in batch.items()}
+
+
+class EagerCarrier(Carrier):
+    """For a Python loop. Unlike tf.data's, its queue keeps filling between loops, which a replay needs."""
+
+    def __init__(self, device: str) -> None:
+        self._device, self.destination = device, ("tf", device)
+        self.work = devices.work_for(accelerator="CPU" not in device)
+
+    def carry(self, batch: Batch, finish: Finish | None) -> Tensors:
+        with tf.device(self._device):
+            tensors = {key: tf.identity(array) for key, array in batch.items()}
+            return finish.apply(tensors, functools.partial(finish.compute, self)) if finish else tensors
+
+    def cast(self, array: Any, dtype: np.dtype[Any]) -> Any:
+        return tf.cast(array, dtype)
+
+    def constant(self, array: NDArray[np.float32]) -> Any:
+        return tf.constant(array)

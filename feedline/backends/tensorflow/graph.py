@@ -1,0 +1,104 @@
+"""Batches from TFRecord shards in a graph with no Python in it. They have the plan's buckets, but not its order."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from feedline.batch import ArraySpec, GraphSource
+from feedline.errors import ConfigError
+from feedline.plan.order import STEP_ORDER, epoch_key
+
+_SHUFFLE_BYTES = 256_000_000
+_SHARDS_AT_ONCE = 4
+_READ_BUFFER_BYTES = 4 << 20
+
+
+def graph_batches(source: GraphSource, specs: list[dict[str, ArraySpec]], epoch: int) -> Any:
+    """Every rank reads all shards in one order and decodes only its own rows, so ranks agree on steps and shapes."""
+    if source.store.manifest.format != "tfrecord":
+        raise ConfigError(
+            f"{source.store.folder} has Arrow shards, which TensorFlow's graph cannot read. "
+            "Preprocess with `format: tfrecord`, or leave in_graph out."
+        )
+    reader = _Reader(source, seed=int(epoch_key(source.plan.order.seed, epoch, STEP_ORDER)) % (2**31 - 1))
+    batcher = _Batcher(source, specs)
+
+    @tf.function(autograph=False)  # type: ignore[untyped-decorator]
+    def build() -> Any:
+        # A global seed would enter the shuffles, and differs among ranks in many scripts.
+        tf.compat.v1.get_default_graph().seed = None
+        return batcher.batches(reader.items(), reader.buckets)
+
+    return build()
+
+
+class _Reader:
+    def __init__(self, source: GraphSource, seed: int) -> None:
+        self._source, self._seed, store = source, seed, source.store
+        places = store.index.places(next(iter(store.manifest.arrays)))
+        in_file_order = np.lexsort((places.offset, places.shard))
+        used = np.unique(places.shard[source.buckets >= 0])
+        store.hold_for_good(np.flatnonzero(np.isin(store.index.numbers("shard"), used)))
+        self._paths = [str(store.local_paths[shard]) for shard in used]
+        self._firsts = np.searchsorted(places.shard[in_file_order], used)
+        self._rows, self.buckets = tf.constant(in_file_order), tf.constant(source.buckets)
+
+    def items(self) -> Any:
+        """(item, row of the dataset)"""
+        shards, plan = tf.data.Dataset.from_tensor_slices((self._paths, self._firsts)), self._source.plan
+        if not plan.order.shuffle:
+            return shards.flat_map(self._read)
+        shards = shards.shuffle(len(self._paths), self._seed)
+        items = shards.interleave(self._read, _SHARDS_AT_ONCE, num_parallel_calls=_SHARDS_AT_ONCE, deterministic=True)
+        return items.shuffle(min(_SHUFFLE_BYTES // max(self._source.item_bytes, 1) + 1, plan.examples), self._seed + 1)
+
+    def _read(self, path: Any, first: Any) -> Any:
+        def items(place: Any, record: Any) -> Any:
+            row = self._rows[place]
+            return self._source.items(record, row).map(lambda item: (item, row))
+
+        records = tf.data.TFRecordDataset(path, buffer_size=_READ_BUFFER_BYTES).enumerate(first)
+        return records.filter(lambda place, _: self.buckets[self._rows[place]] >= 0).flat_map(items)
+
+
+class _Batcher:
+    def __init__(self, source: GraphSource, specs: list[dict[str, ArraySpec]]) -> None:
+        self._source, self._specs = source, specs[0]
+        self._global_rows = tf.constant([bucket.global_rows for bucket in source.plan.buckets], tf.int64)
+        keys = specs[0].keys() - {"global_weight"}
+        self._shapes = {key: tf.constant([each[key].shape for each in specs], tf.int64) for key in sorted(keys)}
+
+    def batches(self, items: Any, buckets: Any) -> Any:
+        # Under a tf.data service, group_by_window hides a worker's share of the shards from the shuffles before it, so
+        # that every worker reads them all. A zip holds on to that share.
+        groups = tf.data.Dataset.zip(items).group_by_window(
+            lambda item, row: buckets[row],
+            lambda bucket, window: window.batch(self._global_rows[bucket]),
+            window_size_func=lambda bucket: self._global_rows[bucket],
+        )
+        return groups.interleave(
+            lambda items, rows: self._batch(items, rows, buckets[rows[0]]),
+            num_parallel_calls=tf.data.AUTOTUNE,
+            deterministic=True,
+        )
+
+    def _batch(self, items: Any, rows: Any, bucket: Any) -> Any:
+        def decode(item: Any, row: Any) -> dict[str, Any]:
+            return self._source.decode(item, row) | {"index": row, "weight": tf.constant(1.0)}
+
+        rank = self._source.plan.rank
+        mine = tf.data.Dataset.from_tensor_slices((items, rows)).shard(rank.world_size, rank.number)
+        shapes = {key: each[bucket] for key, each in self._shapes.items()}
+        count = shapes["index"][0]
+        filled = mine.map(decode).concatenate(tf.data.Dataset.from_tensors(self._filler()).repeat()).take(count)
+        batch = filled.padded_batch(count, {key: shape[1:] for key, shape in shapes.items()})
+        return batch.map(lambda arrays: arrays | {"global_weight": tf.cast(tf.size(rows), tf.float32)})
+
+    def _filler(self) -> dict[str, Any]:
+        """Arrays are empty, and padding fills them with zeros."""
+        given = self._source.filler | {"index": -1}
+        return {
+            key: np.asarray(given.get(key, np.zeros([0] * (len(self._specs[key].shape) - 1))), self._specs[key].dtype)
+            for key in self._shapes
+        }

@@ -1,0 +1,118 @@
+"""Plans and assembles batches of windows. A window is only ever a number: none is stored."""
+
+from typing import Any
+
+import numpy as np
+
+from feedline.batch import Allocate, ArraySpec, Batch, EnterStage, HostFeed
+from feedline.config.schema import PipelineSettings
+from feedline.config.series import WindowSettings
+from feedline.config.splits import TRAIN
+from feedline.errors import ConfigError, warn
+from feedline.plan.buckets import BatchLimit
+from feedline.plan.plan import Draw, Order, Plan, Rank
+from feedline.series import kernels
+from feedline.series.scaler import Scaler
+from feedline.series.stored import scaler_for
+from feedline.store.index import Places
+from feedline.store.reader import Store
+
+_FLOAT32 = np.dtype(np.float32)
+# Below this, the pool's bookkeeping costs more than fresh memory.
+_BYTES_WORTH_A_BUFFER = 100_000
+
+
+class SeriesFeed(HostFeed):
+    only_copies = True
+    not_in_graph = "series"
+
+    def __init__(self, store: Store, settings: PipelineSettings, split: str, rank: Rank) -> None:
+        settings.refuse_other_kinds("series", store.folder)
+        if not (window := settings.window):
+            raise ConfigError(f"{store.folder} holds series. Add `window: {{length: 96, horizon: 24}}` to `pipeline`.")
+        self.store, self.padded, self._stride, scaler = store, {}, window.stride, scaler_for(store, settings)
+        self._runs, count, self._left_out = _runs_of(store, split, window)
+        order = Order(settings.seed, settings.shuffle) if split == TRAIN else Order()
+        basis = {"window": window.model_dump(exclude={"inputs", "targets"}, exclude_defaults=True)}
+        self.plan = Plan(
+            np.arange(count), np.ones(count, np.int64), BatchLimit(settings.batch.size), 1, order, rank, basis
+        )
+
+        rows = self.plan.buckets[0].rows
+        self._places, self._shape = store.index.places("values"), (window.span, len(scaler.columns))
+        self._picks = (
+            _pick(scaler, scaler.inputs, np.arange(window.length) * window.every),
+            _pick(scaler, scaler.targets, window.first_target + np.arange(window.horizon) * window.every),
+        )
+        self._arrays = {
+            "inputs": ArraySpec((rows, window.length, len(scaler.inputs)), _FLOAT32),
+            "targets": ArraySpec((rows, window.horizon, len(scaler.targets)), _FLOAT32),
+        }
+        self._pooled = {key: 4 * np.prod(spec.shape) > _BYTES_WORTH_A_BUFFER for key, spec in self._arrays.items()}
+        self._keys = list(self._arrays)[: 2 if window.horizon else 1]
+        self.specs = [
+            {key: self._arrays[key] for key in self._keys} | {"start": ArraySpec((rows,), np.dtype(np.int32))}
+        ]
+
+    def describe(self) -> dict[str, Any]:
+        shapes = {key: list(self._arrays[key].shape) for key in self._keys}
+        return self.plan.totals("windows") | shapes | self._left_out
+
+    def assemble(self, draw: Draw, allocate: Allocate, enter: EnterStage) -> Batch:
+        enter("read")
+        located = kernels.locate(self._runs, self._stride, draw.rows)
+        inputs, targets = (
+            allocate(spec) if self._pooled[key] else np.empty(*spec) for key, spec in self._arrays.items()
+        )
+        flat = (inputs.reshape(len(inputs), -1), targets.reshape(len(inputs), len(self._picks[1].places)))
+        with self.store.holding(located[2]):
+            failed = kernels.cut_windows(self.store.files, self._places, located, self._shape, self._picks, flat)
+        self.store.check_read(failed)
+        return dict(zip(self._keys, (inputs, targets), strict=False), start=located[1], index=located[0])
+
+    def rows_in(self, draw: Draw) -> kernels.Rows:
+        return kernels.locate(self._runs, self._stride, draw.rows)[0]
+
+    def spans(self, draw: Draw) -> Places:
+        rows, starts, _ = kernels.locate(self._runs, self._stride, draw.rows[draw.rows >= 0])
+        row_bytes, (shard, offset, _) = 8 * self._shape[1], self.store.index.spans(["values"], rows)
+        return Places(
+            shard,
+            offset + row_bytes * np.maximum(starts, 0, dtype=np.int64),
+            np.full_like(shard, row_bytes * self._shape[0]),
+        )
+
+
+def _runs_of(store: Store, split: str, window: WindowSettings) -> tuple[kernels.Rows, int, dict[str, int]]:
+    """The unbroken runs that hold a window, as the kernels take them; the number of windows; and what gives none."""
+    index, examples = store.index, store.rows_of(split)
+    ragged = index.ragged("runs_values")
+    rows = np.repeat(np.arange(len(index)), np.diff(ragged.bounds) // 2)
+    inside = np.isin(rows, examples)
+    rows, (starts, stops) = rows[inside], ragged.values.reshape(-1, 2)[inside].astype(np.int64).T
+    before = np.full(len(rows), -1)
+    if window.lead_in:
+        # Targets always stay inside their split.
+        reach = window.first_target if window.horizon else window.span - 1
+        starts = np.where(starts == 0, -np.minimum(index.numbers("history")[rows], reach), starts)
+        before[starts < 0] = [index.find(index.value("follows", row), row) for row in rows[starts < 0].tolist()]
+    counts = np.maximum((stops - starts - window.span) // window.stride + 1, 0)
+    if not counts.any():
+        raise ConfigError(
+            f"{store.folder}: a window spans {window.span:,} rows, and the longest unbroken run in {split} has "
+            f"{(stops - starts).max(initial=0):,}. Shorten `pipeline.window`, set its `lead_in`, or enlarge the split."
+        )
+    if len(short := np.setdiff1d(examples, rows[counts > 0])):
+        warn(
+            f"{store.folder}: {len(short):,} of {len(examples):,} series in {split} have no {window.span:,} unbroken "
+            f"rows for a window, such as {index.value('id', int(short[0]))!r}. They are left out."
+        )
+    runs = np.stack([np.cumsum(counts) - counts, rows, before, starts])[:, counts > 0]
+    return np.ascontiguousarray(runs), int(counts.sum()), {"too_short": len(short)} if len(short) else {}
+
+
+def _pick(scaler: Scaler, names: list[str], rows: kernels.Rows) -> kernels.Pick:
+    columns, numbers = [scaler.columns.index(name) for name in names], scaler.to_dict()
+    places = (rows[:, None] * len(scaler.columns) + columns).astype(np.uint32).ravel()
+    center, spread = (np.tile(np.take(numbers[key], columns), len(rows)) for key in ("center", "spread"))
+    return kernels.Pick(places, center, 1 / spread, bool(len(places) and (np.diff(places) == 1).all()))

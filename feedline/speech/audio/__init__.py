@@ -1,0 +1,1 @@
+"""Decodes audio files, and brings them to one channel at one rate."""

@@ -1,0 +1,118 @@
+"""Augmentation of the sound itself: speed, gain and noise."""
+
+import math
+from typing import Any
+
+import numpy as np
+import soxr
+from numpy.typing import NDArray
+
+from feedline.config.schema import AugmentStep
+from feedline.config.speech import Gain, Noise, Speed
+from feedline.errors import ConfigError
+from feedline.plan.order import AUGMENT, uniforms
+from feedline.speech.audio.samples import Samples, to_float
+from feedline.speech.stored import StoredSpeech
+from feedline.store.reader import Store
+
+Draws = NDArray[np.float64]
+
+
+class WaveformSteps:
+    def __init__(self, speech: StoredSpeech, augment: list[AugmentStep], seed: int) -> None:
+        self._seed, self._rate = seed, speech.feature_settings.sample_rate
+        # A step's place in the whole list keys its randomness.
+        self._steps = {number: step for number, step in enumerate(augment) if not step.spec_augment}
+        if self._steps and speech.stored_as == "logmel":
+            raise ConfigError(
+                f"{speech.store.folder} stores features, and `{next(iter(self._steps.values())).name}` acts on the "
+                "sound. Preprocess with `store: pcm` or `store: flac`."
+            )
+        self.speeds = [step.speed.factors for step in self._steps.values() if step.speed]
+        self._noises = {
+            number: _NoiseSource(step.noise, self._rate) for number, step in self._steps.items() if step.noise
+        }
+
+    def __bool__(self) -> bool:
+        return bool(self._steps)
+
+    def longest(self, samples: Any) -> Any:
+        for factors in self.speeds:
+            samples = _at_speed(samples, min(factors))
+        return samples
+
+    def shortest(self, samples: Any) -> Any:
+        for factors in self.speeds:
+            samples = _at_speed(samples, max(factors))
+        return samples
+
+    def __call__(self, samples: Samples, row: int, epoch: int) -> Samples:
+        for number, step in self._steps.items():
+            draws = uniforms((self._seed, epoch, AUGMENT, number), np.array([row]), 4)[0]
+            if step.speed:
+                samples = _change_speed(samples, step.speed, draws, self._rate)
+            elif step.gain:
+                samples = _change_gain(samples, step.gain, draws)
+            else:
+                samples = self._noises[number].mix(samples, draws)
+        return samples
+
+
+def _at_speed(samples: Any, factor: float) -> Any:
+    return np.maximum(np.rint(samples / factor), 1).astype(np.int64)
+
+
+def _change_speed(samples: Samples, step: Speed, draws: Draws, rate: int) -> Samples:
+    """Pitch changes too, as with `sox speed`."""
+    factor = step.factors[int(draws[0] * len(step.factors))]
+    if factor == 1:
+        return samples
+    resampled, changed = soxr.resample(samples, rate * factor, rate), np.zeros(_at_speed(len(samples), factor), "f")
+    changed[: len(resampled)] = resampled[: len(changed)]
+    return changed
+
+
+def _change_gain(samples: Samples, step: Gain, draws: Draws) -> Samples:
+    if draws[0] >= step.probability:
+        return samples
+    return np.asarray(samples * np.float32(10 ** (step.db * (2 * draws[1] - 1) / 20)))
+
+
+class _NoiseSource:
+    def __init__(self, step: Noise, rate: int) -> None:
+        self._step, self._store = step, None
+        if step.dataset:
+            advice = (
+                "Make one with: feedline preprocess --source NOISE_FOLDER --out DATASET "
+                f"--set 'preprocess.speech={{store: pcm, sample_rate: {rate}}}'"
+            )
+            try:
+                speech = StoredSpeech(Store(step.dataset))
+            except ConfigError:
+                raise ConfigError(f"`noise.dataset`: {step.dataset} is not a dataset of sound. {advice}") from None
+            if speech.stored_as != "pcm" or speech.feature_settings.sample_rate != rate:
+                raise ConfigError(f"`noise.dataset`: {step.dataset} does not store pcm at {rate} Hz. {advice}")
+            self._store = speech.store
+
+    def mix(self, samples: Samples, draws: Draws) -> Samples:
+        if draws[0] >= self._step.probability:
+            return samples
+        noise, (first, last) = self._piece(len(samples), draws), (self._step.snr_db[0], self._step.snr_db[-1])
+        if not (noise_power := _power(noise)):
+            return samples
+        ratio = 10 ** ((first + draws[1] * (last - first)) / 10)
+        return np.asarray(samples + noise * np.float32(math.sqrt(_power(samples) / noise_power / ratio)))
+
+    def _piece(self, length: int, draws: Draws) -> Samples:
+        if self._store is None:
+            return np.random.default_rng(int(draws[2] * 2**53)).standard_normal(length, np.float32)
+        row = int(draws[2] * len(self._store.index))
+        whole = self._store.index.value("samples", row)
+        if whole < length:
+            return np.resize(np.roll(to_float(self._store.read("pcm", row)), int(draws[3] * whole)), length)
+        start = int(draws[3] * (whole - length + 1))
+        return to_float(self._store.read("pcm", row, range(start, start + length)))
+
+
+def _power(samples: Samples) -> float:
+    return float(np.square(samples).sum(dtype=np.float64))

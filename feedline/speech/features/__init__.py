@@ -1,0 +1,1 @@
+"""Log-mels and MFCCs, and the deltas and stacking that follow them."""

@@ -1,0 +1,157 @@
+"""Log-mels and MFCCs: as Kaldi makes them, or with librosa's centred frames, Hann window and Slaney filters."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.compiled import kernel
+from feedline.compiled.lanes import LANES, at_least, log, row, set_row, spread, transpose_square, zeros
+from feedline.compiled.memory import address_of, copy_bytes
+from feedline.config.speech import FeatureSettings
+from feedline.errors import ConfigError
+from feedline.speech.features import kaldi
+from feedline.speech.features.fft import Fourier, power_spectra
+
+Floats = NDArray[np.float32]
+
+POWER_FLOOR = 1e-10
+
+# Slaney's scale is linear up to 1 kHz and logarithmic above.
+_KNEE_HZ, _KNEE_MEL = 1000.0, 15.0
+_MELS_PER_LOG = 27 / np.log(6.4)
+
+
+def frame_count(samples: Any, settings: FeatureSettings) -> Any:
+    """For a number of samples, or an array of them. Kaldi gives no frame to a sound that is too short."""
+    return kaldi.frame_count(samples, settings, settings.kaldi) if settings.kaldi else 1 + samples // settings.hop
+
+
+class _Framing(NamedTuple):
+    start: int
+    hop: int
+    window: Floats
+    like_kaldi: bool = False
+    shaping: tuple[float, float] = (1.0, 0.0)
+
+
+class _Filters(NamedTuple):
+    weights: Floats
+    """Those that are not zero, one mel after another."""
+    spans: NDArray[np.int64]
+    """Each mel's first frequency, and the one after its last."""
+    floor: float
+
+
+class MelTransform:
+    def __init__(self, settings: FeatureSettings) -> None:
+        self._settings, self._fourier = settings, Fourier.of_size(settings.fft_size)
+        if style := settings.kaldi:
+            start, shaping = kaldi.first_sample(settings, style), (float(style.scale), float(style.preemphasis))
+            self._framing = _Framing(start, settings.hop, kaldi.window(settings, style), True, shaping)
+            filters, floor = kaldi.mel_filters(settings), kaldi.POWER_FLOOR
+        else:
+            self._framing = _Framing(-((settings.window + 1) // 2), settings.hop, hann_window(settings))
+            filters, floor = mel_filters(settings), POWER_FLOOR
+        used = filters > 0
+        if not used.any(axis=1).all():
+            raise ConfigError(
+                f"`preprocess.speech`: {settings.mels} mels are too many for a {settings.window_ms:g} ms window at "
+                f"{settings.sample_rate} Hz, so some would always be empty. Lower mels or raise window_ms."
+            )
+        firsts = used.argmax(axis=1)
+        self._filters = _Filters(filters[used], np.stack([firsts, firsts + used.sum(axis=1)], axis=1), floor)
+
+    def __call__(self, samples: Floats) -> Floats:
+        """[frames, values] from contiguous mono samples; at least one frame."""
+        total = max(int(frame_count(len(samples), self._settings)), 1)
+        features, energy = np.empty((total, self._settings.mels), np.float32), np.empty(total, np.float32)
+        _log_mels(samples, self._framing, self._fourier, self._filters, features, energy)
+        return self._cepstra(features, energy) if self._settings.mfcc else features
+
+    def _cepstra(self, log_mels: Floats, energy: Floats) -> Floats:
+        import scipy.fft  # Slow to import, and seldom needed.
+
+        count, style = self._settings.width, self._settings.kaldi
+        cepstra: Floats = np.ascontiguousarray(scipy.fft.dct(log_mels, norm="ortho")[:, :count])
+        if style:
+            cepstra *= kaldi.lifter(count, style).astype(np.float32)
+            if style.energy:
+                cepstra[:, 0] = np.log(np.maximum(energy, self._filters.floor))
+        return cepstra
+
+
+def hann_window(settings: FeatureSettings) -> Floats:
+    """Frame t starts at the sample `t * hop - (window + 1) // 2`."""
+    return np.array(0.5 - 0.5 * np.cos(2 * np.pi * np.arange(settings.window) / settings.window), np.float32)
+
+
+def mel_filters(settings: FeatureSettings) -> Floats:
+    """Triangles of equal area, [mels, frequencies]."""
+    hz = np.array([settings.min_hz, settings.top_hz])
+    above = _KNEE_MEL + np.log(np.maximum(hz, _KNEE_HZ) / _KNEE_HZ) * _MELS_PER_LOG
+    low, high = np.where(hz < _KNEE_HZ, hz * _KNEE_MEL / _KNEE_HZ, above)
+    mel = np.linspace(low, high, settings.mels + 2)
+    corners = np.where(
+        mel < _KNEE_MEL, mel * _KNEE_HZ / _KNEE_MEL, _KNEE_HZ * np.exp((mel - _KNEE_MEL) / _MELS_PER_LOG)
+    )
+    frequencies = np.fft.rfftfreq(settings.fft_size, 1 / settings.sample_rate)
+    triangles = [
+        np.interp(frequencies, (left, peak, right), (0, 2 / (right - left), 0))
+        for left, peak, right in zip(corners, corners[1:], corners[2:], strict=False)
+    ]
+    return np.array(triangles, np.float32)
+
+
+@kernel(release_gil=True)
+def _log_mels(
+    samples: Floats, framing: _Framing, fourier: Fourier, filters: _Filters, out: Floats, energy: Floats
+) -> None:
+    """Eight frames at a time go all the way from samples to logarithms, without leaving the nearest cache."""
+    size, mels = max(len(fourier.turns), LANES), out.shape[1]
+    frames, by_time, power = zeros(LANES, size), zeros(size, LANES), zeros(size // 2 + 1, LANES)
+    by_mel, by_frame = zeros(mels + LANES, LANES), zeros(LANES, mels + LANES)
+    for first in range(0, len(out), LANES):
+        count, start = min(len(out) - first, LANES), framing.start + first * framing.hop
+        if framing.like_kaldi:
+            kaldi.cut_frames(
+                samples, start, framing.hop, framing.window, framing.shaping, frames[:count], energy[first:]
+            )
+        else:
+            _cut_frames(samples, start, framing.hop, framing.window, frames[:count])
+        for time in range(0, size, LANES):
+            transpose_square(frames, (0, time), by_time, (time, 0))
+        power_spectra(by_time, fourier, power)
+        _filter(power, filters, by_mel)
+        for mel in range(0, mels, LANES):
+            transpose_square(by_mel, (mel, 0), by_frame, (0, mel))
+        for frame in range(count):
+            copy_bytes(address_of(out[first + frame]), address_of(by_frame[frame]), out.strides[0])
+
+
+@kernel(inner=True)
+def _cut_frames(samples: Floats, start: int, hop: int, window: Floats, frames: Floats) -> None:
+    # The window sits at the left of each frame rather than in its middle: a shift leaves the power as it is.
+    for number in range(len(frames)):
+        origin = start + number * hop
+        low = min(max(-origin, 0), len(window))
+        high = max(min(len(samples) - origin, len(window)), low)
+        if high - low < len(window):
+            for position in range(len(window)):
+                frames[number, position] = 0
+        for position in range(np.uint64(low), np.uint64(high)):
+            frames[number, position] = samples[np.uint64(origin + np.int64(position))] * window[position]
+
+
+@kernel(inner=True)
+def _filter(power: Floats, filters: _Filters, out: Floats) -> None:
+    weights, spans, floor = filters
+    used = np.uint64(0)
+    for mel in range(len(spans)):
+        total = spread(0)
+        for frequency in range(spans[mel, 0], spans[mel, 1]):
+            total = total + spread(weights[used]) * row(power, frequency)
+            used += np.uint64(1)
+        set_row(out, mel, at_least(total, spread(floor)))
+    for mel in range(len(spans)):
+        set_row(out, mel, log(row(out, mel)))

@@ -1,0 +1,21 @@
+"""One row of a speech batch as a spectrogram, with the text that its tokens spell."""
+
+import numpy as np
+from PIL import Image
+
+from feedline.batch import Batch
+from feedline.speech.features.mel import MelTransform
+from feedline.speech.stored import StoredSpeech
+from feedline.utils.preview import PANEL_HEIGHT, WIDTH, Strip, greys
+
+
+def draw_spectrogram(speech: StoredSpeech, batch: Batch, slot: int) -> Strip:
+    features = (
+        batch["features"][slot] if "features" in batch else MelTransform(speech.feature_settings)(batch["audio"][slot])
+    )
+    index, row = speech.store.index, int(batch["index"][slot])
+    caption = f"{index.value('id', row)} ({index.value('samples', row) / speech.feature_settings.sample_rate:.1f} s)"
+    if "tokens" in batch:
+        caption += f": {speech.vocabulary().decode(batch['tokens'][slot])}"
+    picture = Image.fromarray(np.rot90(greys(features)))
+    return Strip(caption, [picture.resize((WIDTH, PANEL_HEIGHT), Image.Resampling.BOX)])

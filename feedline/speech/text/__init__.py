@@ -1,0 +1,1 @@
+"""Turns transcripts into token ids."""

@@ -1,0 +1,53 @@
+"""Lays out a picture of a batch: for each row, a caption above its panels."""
+
+import textwrap
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
+
+from feedline.errors import ConfigError, SetupError
+from feedline.utils.formatting import printable
+
+PANEL_HEIGHT = 240
+WIDTH = 3 * PANEL_HEIGHT + 20
+
+_GAP, _LINE_HEIGHT, _FONT_SIZE = 10, 18, 13
+_CAPTION_COLUMNS, _CAPTION_LINES = 84, 4
+
+
+class Strip(NamedTuple):
+    caption: str
+    panels: list[Image.Image]
+
+
+def greys(values: NDArray[Any]) -> NDArray[np.uint8]:
+    """Black to white over nearly the whole range, so that one outlier does not darken the rest."""
+    values = values.astype(np.float32)
+    low, high = np.percentile(values, [0.5, 99.5])
+    if low == high:
+        low, high = values.min(), values.max()
+    shades: NDArray[np.uint8] = (np.clip((values - low) / (high - low or 1), 0, 1) * 255).astype(np.uint8)
+    return shades
+
+
+def save_preview(strips: list[Strip], path: Path) -> None:
+    if path.suffix.lower() != ".png":
+        raise ConfigError(f"--preview writes a PNG, and {path} is not named like one. End the name in .png.")
+    captions = [textwrap.wrap(printable(strip.caption), _CAPTION_COLUMNS, max_lines=_CAPTION_LINES) for strip in strips]
+    height = sum(len(lines) * _LINE_HEIGHT + PANEL_HEIGHT + _GAP for lines in captions)
+    picture = Image.new("RGB", (WIDTH + 2 * _GAP, height + _GAP), "white")
+    pen, font, top = ImageDraw.Draw(picture), ImageFont.load_default(_FONT_SIZE), _GAP
+    for strip, lines in zip(strips, captions, strict=True):
+        for line in lines:
+            pen.text((_GAP, top), line, "black", font)
+            top += _LINE_HEIGHT
+        for number, panel in enumerate(strip.panels):
+            picture.paste(panel, (_GAP + number * (PANEL_HEIGHT + _GAP), top))
+        top += PANEL_HEIGHT + _GAP
+    try:
+        picture.save(path)
+    except OSError as error:
+        raise SetupError(f"cannot write {path}: {error.strerror or error}. Give --preview another path.") from None

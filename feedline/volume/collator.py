@@ -1,0 +1,194 @@
+"""Plans and assembles batches of patches, or of whole volumes."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from feedline.batch import Allocate, ArraySpec, Batch, Deferred, EnterStage, GraphSource, HostFeed, Work
+from feedline.compiled.floats import HALF_MAX, for_kernel
+from feedline.config.schema import PipelineSettings
+from feedline.config.splits import TRAIN
+from feedline.errors import ConfigError, warn
+from feedline.plan.buckets import BatchLimit
+from feedline.plan.order import AUGMENT, uniforms
+from feedline.plan.plan import Draw, Order, Plan, Rank
+from feedline.store.index import Places
+from feedline.volume import augment
+from feedline.volume import device_stage as deferred
+from feedline.volume.patches import Conversion, Tone, cut_images, cut_labels
+from feedline.volume.sampling import Grid, Random, Sampler
+from feedline.volume.stored import Rows, StoredVolumes
+
+_FLOAT32, _INT32 = np.dtype(np.float32), np.dtype(np.int32)
+
+
+class VolumeFeed(HostFeed):
+    def __init__(self, volumes: StoredVolumes, settings: PipelineSettings, split: str, rank: Rank) -> None:
+        self._volumes, self.store = volumes, volumes.store
+        _check_settings(volumes, settings)
+        rows, training, patch = self.store.rows_of(split), split == TRAIN, settings.patch
+        self._size = _patch_size(volumes, settings)
+        self._sampler: Sampler
+        if patch and training and patch.sampling == "random":
+            self._sampler = Random(volumes, rows, patch, settings.seed)
+        else:
+            self._sampler = Grid(volumes, rows, self._size, patch.overlap if patch else 0)
+        order = Order(settings.seed, settings.shuffle) if training else Order()
+        numbers = np.arange(self._sampler.count)
+        self.plan = Plan(numbers, np.ones_like(numbers), BatchLimit(settings.batch.size), 1, order, rank)
+
+        channels, dtype = volumes.channels(rows), np.dtype(settings.dtype)
+        self._steps = [(step.name, step.settings) for step in settings.augment if training]
+        normalize = settings.normalize == "corpus"
+        retoned = normalize or any(name in augment.INTENSITY_STEPS for name, _ in self._steps)
+        self._tone, self._deviation = Tone.plain(self.plan.buckets[0].rows, channels), np.ones(channels)
+        if normalize:
+            mean, std = volumes.statistics(channels)
+            self._tone.terms[:, 0], self._tone.terms[:, 1] = 1 / std, -mean / std
+        elif retoned:
+            self._deviation = volumes.statistics(channels)[1]
+        halves = (volumes.dtype == np.float16, dtype == np.float16)
+        self._retoned = retoned
+        self._conversion = Conversion(
+            for_kernel(np.empty(0, volumes.dtype)), *halves, as_stored=dtype == volumes.dtype and not retoned
+        )
+        self.padded: dict[str, str] = {}
+        self.only_copies = False  # Rows of a patch lie far apart, and a second core hides the wait for them.
+        self.specs = [self._make_specs(rows, split, channels, dtype)]
+
+    def _make_specs(self, rows: Rows, split: str, channels: int, dtype: np.dtype[Any]) -> dict[str, ArraySpec]:
+        volumes, count, size = self._volumes, self.plan.buckets[0].rows, self._size.tolist()
+        specs = {
+            "image": ArraySpec((count, *size, channels), dtype),
+            "origin": ArraySpec((count, 3), _INT32),
+            "transform": ArraySpec((count, 4, 4), _FLOAT32),
+            "volume_shape": ArraySpec((count, 3), _INT32),
+        }
+        labelled = volumes.labelled[rows]
+        if labelled.all():
+            specs["label"] = ArraySpec((count, *size), volumes.label_dtype)
+        elif labelled.any():
+            warn(
+                f"{self.store.folder}: batches of {split} have no `label`, because some of its volumes, such as "
+                f"{volumes.id_of(rows[~labelled][0])!r}, have none. Give the labelled ones a split of their own."
+            )
+        if volumes.landmark_counts[rows].any():
+            most = int(volumes.landmark_counts.max())
+            specs["landmarks"] = ArraySpec((count, most, 3), _FLOAT32)
+            specs["landmark_mask"] = ArraySpec((count, most), np.dtype(bool))
+        return specs
+
+    def describe(self) -> dict[str, Any]:
+        return self.plan.totals("patches") | {"image": list(self.specs[0]["image"].shape)}
+
+    def assemble(self, draw: Draw, allocate: Allocate, enter: EnterStage) -> Batch:
+        return self._assemble(self.specs[0], self._conversion, draw, allocate, enter)
+
+    def rows_in(self, draw: Draw) -> Rows:
+        return self._sampler.rows_of(draw.rows)
+
+    def spans(self, draw: Draw) -> Places:
+        """The planes that each patch lies in."""
+        rows, corners = self._sampler.locate(draw.rows, draw.epoch)
+        arrays = [key for key in ("image", "label") if key in self.specs[0]]
+        shard, offset, size = self.store.index.spans(arrays, rows)
+        first, planes = (np.tile(values[rows >= 0, 0], len(arrays)) for values in (corners, self._volumes.shapes[rows]))
+        return Places(
+            shard, offset + size // planes * first, size // planes * np.minimum(self._size[0], planes - first)
+        )
+
+    def defer(self, work: Work) -> Deferred | None:
+        image, stored = self.specs[0]["image"], self._volumes.dtype
+        # Interpolation and noise make new values of each voxel, and the host has the kernels for them.
+        resampled = any(name in ("affine", "gaussian_noise") for name, _ in self._steps)
+        if resampled or self._conversion.as_stored or stored.itemsize > image.dtype.itemsize:
+            return None
+        specs = self.specs[0] | {"image": image._replace(dtype=stored)}
+        conversion = self._conversion._replace(to_half=self._conversion.from_half, as_stored=True)
+        assemble = functools.partial(self._assemble, specs, conversion)
+        return Deferred([specs], assemble, deferred.finish(image.dtype, retoned=self._retoned))
+
+    def graph_source(self) -> GraphSource:
+        from feedline.volume.graph import VolumeGraph
+
+        steps = [name for name, _ in self._steps]
+        return VolumeGraph(self._volumes, self.plan, self._sampler, self.specs[0], self._tone, steps)
+
+    def _assemble(
+        self, specs: dict[str, ArraySpec], conversion: Conversion, draw: Draw, allocate: Allocate, enter: EnterStage
+    ) -> Batch:
+        volumes, files = self._volumes, self.store.files
+        rows, corners = self._sampler.locate(draw.rows, draw.epoch)
+        matrices, tone = self._augmented(draw, rows, corners)
+        batch: Batch = {
+            "image": allocate(specs["image"]),
+            "origin": corners.astype(_INT32),
+            "transform": matrices.astype(_FLOAT32),
+            "volume_shape": (volumes.shapes[rows, :3] * (rows >= 0)[:, None]).astype(_INT32),
+            "index": rows,
+        }
+        if "landmarks" in specs:
+            points, present = volumes.landmarks(rows, specs["landmarks"].shape[1])
+            points = (points - matrices[:, None, :3, 3]) @ np.linalg.inv(matrices[:, :3, :3]).swapaxes(1, 2)
+            batch["landmarks"] = np.where(present[:, :, None], points, 0).astype(_FLOAT32)
+            batch["landmark_mask"] = present
+        if conversion.as_stored and self._retoned:
+            batch |= deferred.toning(matrices, batch["volume_shape"], self._size, tone)
+
+        enter("warp" if any(name == "affine" for name, _ in self._steps) else "read")
+        image = for_kernel(batch["image"])
+        self.store.check_read(cut_images(files, volumes.images, rows, matrices, tone, conversion, image))
+        if "label" in specs:
+            batch["label"] = allocate(specs["label"])
+            self.store.check_read(cut_labels(files, volumes.labels, rows, matrices, batch["label"]))
+        return batch
+
+    def _augmented(self, draw: Draw, rows: Rows, corners: Rows) -> tuple[augment.Numbers, Tone]:
+        patches = augment.Patches(
+            corners + (self._size - 1) / 2,
+            np.repeat(np.eye(3)[None], len(rows), axis=0),
+            self._volumes.spacings[rows],
+            Tone(self._tone.terms.copy(), self._tone.seeds.copy()),
+            self._deviation,
+        )
+        for number, (name, step) in enumerate(self._steps):
+            draws = uniforms((self.plan.order.seed, draw.epoch, AUGMENT, number), draw.rows, augment.DRAWS)
+            augment.STEPS[name](patches, step, draws)
+        return patches.matrices(self._size), patches.tone
+
+
+def _patch_size(volumes: StoredVolumes, settings: PipelineSettings) -> Rows:
+    """For whole volumes, one size that holds those of every split."""
+    size: Rows = np.array(settings.patch.size) if settings.patch else volumes.shapes[:, :3].max(axis=0)
+    turned = sorted({axis for step in settings.augment if step.quarter_turn for axis in step.quarter_turn.axes})
+    if len(set(size[turned])) > 1:
+        if settings.patch:
+            raise ConfigError(
+                f"`quarter_turn` would change the shape of a patch of {size.tolist()}. "
+                f"Give axes {turned} one size in `pipeline.patch.size`, or turn in another plane."
+            )
+        size[turned] = size[turned].max()
+    return size
+
+
+def _check_settings(volumes: StoredVolumes, settings: PipelineSettings) -> None:
+    folder = volumes.store.folder
+    settings.refuse_other_kinds("volumes", folder)
+    retoning = [
+        *settings.changed("normalize"),
+        *(s.name for s in settings.augment if s.name in augment.INTENSITY_STEPS),
+    ]
+    if "int" in settings.dtype and settings.dtype != volumes.dtype:
+        raise ConfigError(
+            f"{folder} stores {volumes.dtype}, so `pipeline.dtype` cannot be {settings.dtype}. "
+            "Use float32, float16 or the stored type."
+        )
+    if "int" in settings.dtype and retoning:
+        raise ConfigError(f"`{retoning[0]}` gives fractions, which {settings.dtype} cannot hold. Use `dtype: float32`.")
+    peaks = volumes.store.index.numbers("peak")
+    if settings.dtype == "float16" and settings.normalize == "none" and peaks.max() > HALF_MAX:
+        raise ConfigError(
+            f"{folder}: {volumes.id_of(peaks.argmax())!r} holds values up to {peaks.max():,}, too large for float16. "
+            "Use `pipeline.dtype: float32`, or `normalize: corpus`."
+        )

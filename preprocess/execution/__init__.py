@@ -1,0 +1,1 @@
+"""Runs the conversion: tasks, worker processes, Ray, parts and locks."""

@@ -1,0 +1,112 @@
+"""One job at a time on a dataset, or any number of different parts. Others wait, and then find the work done."""
+
+import contextlib
+import shutil
+import socket
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from feedline.errors import FeedlineError
+from feedline.preprocess.output.folder import WORK, Output
+from feedline.utils.url import Url
+
+_HEARTBEAT_SECONDS = 5.0
+_BEATS_MISSED = 12
+
+
+@contextlib.contextmanager
+def locked(output: Output) -> Iterator[None]:
+    output.local.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as held:
+        if output.part:
+            with _file_lock(output.local / "lock", output):
+                held.enter_context(_file_lock(output.local / f"{output.part}.lock", output))
+        else:
+            held.enter_context(_file_lock(output.local / "lock", output))
+            for path in output.local.glob("part-*.lock"):
+                with _file_lock(path, output):
+                    pass
+        if isinstance(output.folder, Url):
+            lease = output.folder / WORK / f"{output.part or 'job'}.lease"
+            held.enter_context(_leased(lease, f"{socket.gethostname()} {output.local}", output))
+        shutil.rmtree(output.scratch, ignore_errors=True)
+        output.scratch.mkdir(parents=True)
+        held.callback(shutil.rmtree, output.scratch, ignore_errors=True)
+        yield
+
+
+@contextlib.contextmanager
+def _file_lock(path: Path, output: Output) -> Iterator[None]:
+    lock = filelock.FileLock(path)
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        _say_waiting(output)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextlib.contextmanager
+def _leased(lease: Url, holder: str, output: Output) -> Iterator[None]:
+    """Object stores have no locks, so the holder keeps rewriting a file, and one that stops changing is taken over.
+
+    Should two jobs both believe that they hold it, they write the same files with the same bytes.
+    """
+
+    def content() -> bytes:
+        return f"{holder}\n{uuid.uuid4()}".encode()
+
+    def beat() -> None:
+        while not ended.wait(_HEARTBEAT_SECONDS):
+            with contextlib.suppress(FeedlineError, OSError):
+                lease.write_bytes(content())
+
+    seen, since, ended = None, 0.0, threading.Event()
+    while True:
+        try:
+            current = lease.read_bytes()
+        except FileNotFoundError:
+            with contextlib.suppress(FileExistsError):
+                lease.write_bytes(mine := content(), only_if_new=True)
+                if seen is None or _survives(lease, mine):
+                    break
+            continue
+        if current != seen:
+            if seen is None:
+                _say_waiting(output)
+            seen, since = current, time.monotonic()
+        # This process has the holder's file lock, so a lease of the same holder was left by a job that died.
+        if current.startswith(f"{holder}\n".encode()) or time.monotonic() - since > _BEATS_MISSED * _HEARTBEAT_SECONDS:
+            lease.unlink()
+        else:
+            time.sleep(_HEARTBEAT_SECONDS / 5)
+    heart = threading.Thread(target=beat, daemon=True)
+    heart.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        heart.join(_HEARTBEAT_SECONDS)
+        with contextlib.suppress(FeedlineError):
+            Url(lease.text).unlink()  # With little patience, since the job may be ending for lack of an answer.
+
+
+def _survives(lease: Url, content: bytes) -> bool:
+    """Another job that found the old lease expired may be just about to delete this one."""
+    time.sleep(1)
+    with contextlib.suppress(FileNotFoundError):
+        return lease.read_bytes() == content
+    return False
+
+
+def _say_waiting(output: Output) -> None:
+    print(f"Waiting for another job that is writing {output.folder}", file=sys.stderr)

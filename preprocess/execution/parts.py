@@ -1,0 +1,39 @@
+"""What a part leaves for the job that finishes: the outcome of each task that it has done."""
+
+import json
+from collections import Counter
+
+from feedline.errors import DataError
+from feedline.preprocess.execution.tasks import Done, Task
+from feedline.preprocess.output.folder import DONE, Output
+from feedline.preprocess.preprocessor import Rejection
+from feedline.utils.formatting import counted
+
+_PARTS_SHOWN = 30
+
+
+def record_done(output: Output, task: Task, done: Done, parts: int) -> None:
+    output.write(f"{DONE}/{task.name}-of-{parts}", json.dumps([done.rejected, done.notes]).encode())
+
+
+def collect_done(output: Output, tasks: list[Task]) -> list[Done]:
+    """For the tasks that still have sources outside any shard. A part must have rejected or dropped those."""
+    records = {name.partition("-")[0]: name for name in output.sizes(DONE)}
+    outcomes = {task.name: _read(output, records[task.name]) if task.name in records else Done() for task in tasks}
+    accounted = {name: len(done.rejected) + done.notes.total() for name, done in outcomes.items()}
+    if missing := [task for task in tasks if accounted[task.name] != sum(map(len, task.units))]:
+        advice = "Run the parts"
+        if len(counts := {int(name.rpartition("-")[2]) for name in records.values()}) == 1:
+            (count,) = counts
+            numbers = sorted({task.number % count for task in missing})
+            advice = f"Run --part {', '.join(f'{number}/{count}' for number in numbers[:_PARTS_SHOWN])}"
+        raise DataError(
+            f"{output.folder} has {counted(len(missing), 'task')} left, so nothing was published. "
+            f"{advice}, or leave out --finish to convert the rest here."
+        )
+    return list(outcomes.values())
+
+
+def _read(output: Output, name: str) -> Done:
+    rejected, notes = json.loads((output.folder / DONE / name).read_bytes())
+    return Done([], [Rejection(*entry) for entry in rejected], Counter(notes))

@@ -1,0 +1,188 @@
+"""A process that converts. It answers for each unit in turn, so that a crash or a hang has one file to blame.
+
+A pool from a library would lose all the work in flight, and cannot stop one task that hangs in native code.
+"""
+
+import contextlib
+import gc
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import cloudpickle
+
+from feedline.errors import BadFile, FeedlineError, SetupError
+from feedline.preprocess.execution.channel import Channel
+from feedline.preprocess.execution.clock import StageClock
+from feedline.preprocess.execution.conversion import Conversion, Outcome, Unit, reject_all
+
+Answer = tuple[list[Outcome], dict[str, float]]
+
+# Forking is unsafe once TensorFlow is loaded, and multiprocessing's other ways run the user's script again.
+_START = """
+import gc, sys
+gc.disable()  # Until the imports are done, which make no garbage.
+sys.path[:] = sys.argv[2:]
+from feedline.preprocess.execution.worker import serve
+serve(int(sys.argv[1]))
+"""
+# Each worker has a core, so libraries must not start threads for all the others.
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+# Else glibc gives the memory of each file back to the system, and the next pays a page fault for every 4 kB.
+_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(4 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
+_SECONDS_KEPT_IDLE = 30
+_SECONDS_TO_START = 600
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._briefed: Conversion | None = None
+        self._ended = False
+        self._owner = os.getpid()
+
+    def convert(self, conversion: Conversion, units: list[Unit]) -> Iterator[Answer]:
+        done, suspect = 0, -1
+        while done < len(units):
+            self._brief(conversion)
+            # Waiting for a server is not the file's fault.
+            patience = conversion.most_seconds + max(
+                (url.patience for url in conversion.mirror.origins.values()), default=0
+            )
+            try:
+                self._connection.send(units[done:])
+                while done < len(units):
+                    yield self._receive(patience)
+                    done += 1
+                return
+            except TimeoutError:
+                self._kill()
+                limit = f"`preprocess.max_seconds_per_file` ({conversion.most_seconds:g})"
+                fault = f"was not converted within {limit}; replace the file, or raise that"
+            except (EOFError, ConnectionError):
+                cause = self._kill(after=1)
+                if suspect != done:  # The first death may have had nothing to do with the file.
+                    suspect = done
+                    continue
+                fault = f"twice crashed the process that converts it ({cause}); replace it, or add memory"
+            yield reject_all(units[done], BadFile(units[done][0].path, fault)), {}
+            done += 1
+
+    def rest(self) -> None:
+        """Keep the process for a while, in case another job follows."""
+        self._briefed = None
+        if self._process:
+            with contextlib.suppress(OSError):
+                self._connection.send(None)
+
+    def end(self) -> None:
+        """From any thread."""
+        self._ended = True
+        if (process := self._process) and self._owner == os.getpid():
+            process.kill()
+            process.wait()
+
+    @property
+    def is_usable(self) -> bool:
+        return self._owner == os.getpid() and not self._ended
+
+    def _brief(self, conversion: Conversion) -> None:
+        if self._briefed is conversion:
+            return
+        import fsspec.config
+
+        setting = (dict(os.environ), os.getcwd(), fsspec.config.conf)
+        for _ in range(3):
+            if self._ended:
+                raise SetupError("the job was stopped")
+            if not self._process:
+                self._start()
+            try:
+                self._connection.send((setting, cloudpickle.dumps(conversion)))
+                self._receive(_SECONDS_TO_START)
+                self._briefed = conversion
+                return
+            except (EOFError, ConnectionError, TimeoutError):
+                cause = self._kill()
+        raise SetupError(f"a worker process does not start ({cause}). Check the memory, or run with --workers 0.")
+
+    def _start(self) -> None:
+        ours, theirs = socket.socketpair()
+        self._connection = Channel(ours)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # What a transform prints must not spoil --json.
+                env=_KEEP_MEMORY | os.environ | _ONE_THREAD,
+                process_group=0,  # Ctrl-C reaches only the parent, which answers for it.
+            )
+
+    def _receive(self, seconds: float) -> Any:
+        answer = self._connection.receive(seconds)
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def _kill(self, after: float = 0) -> str:
+        """Returns how it ended."""
+        process, self._process, self._briefed = self._process, None, None
+        assert process
+        with contextlib.suppress(subprocess.TimeoutExpired):  # One that is already ending has a cause of its own.
+            process.wait(after)
+        process.kill()
+        self._connection.close()
+        status = process.wait()
+        return signal.strsignal(-status) or "killed" if status < 0 else f"exit status {status}"
+
+
+def serve(descriptor: int) -> None:
+    threading.Thread(target=_exit_with, args=[os.getppid()], daemon=True).start()
+    connection, conversion = Channel(socket.socket(fileno=descriptor)), None
+    with contextlib.suppress(EOFError, ConnectionError, TimeoutError):
+        while True:
+            message = connection.receive(None if conversion else _SECONDS_KEPT_IDLE)
+            try:
+                if isinstance(message, list) and conversion:
+                    for unit in message:
+                        clock = StageClock()
+                        connection.send((conversion(unit, clock), dict(clock.seconds)))
+                elif message:
+                    conversion = _take_brief(*message)
+                    connection.send(None)
+                else:
+                    conversion = None
+            except Exception as error:
+                known = isinstance(error, FeedlineError | OSError)
+                connection.send(error if known else RuntimeError(f"in a worker: {traceback.format_exc()}"))
+
+
+def _take_brief(setting: tuple[dict[str, str], str, dict[str, Any]], pickled: bytes) -> Conversion:
+    import fsspec.config
+
+    environment, folder, file_systems = setting
+    os.environ.clear()
+    os.environ.update(environment | _ONE_THREAD)
+    os.chdir(folder)
+    fsspec.config.conf.update(file_systems)
+    conversion: Conversion = pickle.loads(pickled)
+    conversion.recipe.transforms.digests()  # Importing the user's code is not the first file's time.
+    if not gc.isenabled():
+        gc.freeze()
+        gc.enable()
+    return conversion
+
+
+def _exit_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)

@@ -1,0 +1,1 @@
+"""Writes the dataset: splits, shards, the index and the summary."""

@@ -1,0 +1,121 @@
+"""The dataset folder while a job writes to it. Files are made in a scratch folder, and appear whole or not at all."""
+
+import contextlib
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+
+from feedline.config.storage import StorageSettings
+from feedline.errors import ConfigError, FeedlineError
+from feedline.preprocess.preprocessor import Rejection, digest
+from feedline.store.atomic import commit, sha256_of
+from feedline.store.formats import WRITERS
+from feedline.store.manifest import MANIFEST, REJECTED, Manifest, StoredFile, read_manifest
+from feedline.utils.url import Location, Url
+
+WORK = ".feedline"
+RECEIPTS, DAMAGED, DONE = (f"{WORK}/{name}" for name in ("receipts", "damaged", "done"))
+_NAMED_BY_CONTENT = re.compile(rf"[\w-]+-[0-9a-f]{{16}}\.(feather|{'|'.join(WRITERS)})(\.idx)?")
+
+
+class Output:
+    def __init__(self, folder: Location, storage: StorageSettings, part: str = "") -> None:
+        self._impatient = folder
+        self.folder = folder.with_patience(storage.retry_seconds) if isinstance(folder, Url) else folder
+        self.local = (storage.cache / "jobs" / digest(folder.text) if isinstance(folder, Url) else folder) / WORK
+        """On this machine, for locks and scratch files."""
+        self.part = part
+        self.scratch = self.local / "scratch" / part
+        """Emptied before and after each job."""
+
+    def refuse_if_foreign(self) -> None:
+        folder = self._impatient
+        if isinstance(folder, Url):
+            ours = bool((folder / WORK).files())
+            is_file = not ours and folder.exists()
+            names = [] if ours or is_file else [name.partition("/")[0] for name in folder.files()]
+        else:
+            ours, is_file = (folder / WORK).is_dir(), folder.exists() and not folder.is_dir()
+            names = os.listdir(folder) if folder.is_dir() else []
+        if ours or (not is_file and all(name.startswith(".") or name == "lost+found" for name in names)):
+            return
+        if MANIFEST in names:
+            read_manifest(folder)
+            return
+        raise ConfigError(
+            f"{folder} exists and is not a feedline dataset, so nothing is written there. "
+            "Point `dataset` (or --out) at a new or empty folder."
+        )
+
+    def sizes(self, subfolder: str = "") -> dict[str, int]:
+        folder = self.folder / subfolder if subfolder else self.folder
+        if isinstance(folder, Url):
+            return {name: entry.size for name, entry in folder.files(deep=False).items() if name[0] != "."}
+        return {path.name: path.stat().st_size for path in sorted(folder.glob("*")) if path.is_file()}
+
+    def on_disk(self, name: str) -> Path:
+        """The file itself, or a copy that lasts as long as the job."""
+        if isinstance(place := self.folder / name, Path):
+            return place
+        (copy := self.draft()).write_bytes(place.read_bytes())
+        return copy
+
+    def draft(self) -> Path:
+        return self.scratch / uuid.uuid4().hex
+
+    def put(self, draft: Path, name: str) -> None:
+        if isinstance(place := self.folder / name, Url):
+            place.upload(draft)
+            draft.unlink()
+        else:
+            place.parent.mkdir(exist_ok=True)
+            commit(draft, place)
+
+    def remove(self, name: str) -> None:
+        (self.folder / name).unlink(missing_ok=True)
+
+    def commit_by_content(self, draft: Path, prefix: str, extension: str) -> StoredFile:
+        checksum = sha256_of(draft)
+        stored = StoredFile(name=f"{prefix}-{checksum[:16]}.{extension}", bytes=draft.stat().st_size, sha256=checksum)
+        self.put(draft, stored.name)
+        return stored
+
+    def write(self, name: str, content: bytes) -> StoredFile:
+        (draft := self.draft()).write_bytes(content)
+        stored = StoredFile(name=Path(name).name, bytes=len(content), sha256=sha256_of(draft))
+        self.put(draft, name)
+        return stored
+
+    def write_rejected(self, rejected: Iterable[Rejection]) -> None:
+        self.write(REJECTED, "".join(json.dumps(entry._asdict()) + "\n" for entry in rejected).encode())
+
+    def publish(self, manifest: Manifest) -> None:
+        self.write(MANIFEST, manifest.model_dump_json(indent=1).encode())
+        for subfolder in (DAMAGED, DONE):
+            for name in self.sizes(subfolder):
+                self.remove(f"{subfolder}/{name}")
+
+    def mark_damaged(self, names: Iterable[str]) -> bool:
+        """Tells the next job which files to distrust. False if the dataset cannot be written to."""
+        with contextlib.suppress(OSError, FeedlineError):
+            for name in names:
+                if isinstance(mark := self.folder / DAMAGED / name, Path):
+                    mark.parent.mkdir(parents=True, exist_ok=True)
+                mark.write_bytes(b"")
+            return True
+        return False
+
+    def superseded(self, manifest: Manifest) -> dict[str, int]:
+        """Files that earlier versions of the dataset used. A running trainer may still be reading them."""
+        used = {file.name for file in manifest.files()}
+        return {
+            name: size for name, size in self.sizes().items() if _NAMED_BY_CONTENT.fullmatch(name) and name not in used
+        }
+
+    def prune(self, manifest: Manifest) -> None:
+        for name in self.superseded(manifest):
+            self.remove(f"{RECEIPTS}/{name}.receipt")
+            self.remove(name)

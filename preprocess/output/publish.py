@@ -1,0 +1,78 @@
+"""Turns the receipts of a dataset's shards into its index and manifest."""
+
+import hashlib
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from feedline.config.splits import TRAIN
+from feedline.errors import DataError
+from feedline.preprocess.output.folder import Output
+from feedline.preprocess.output.receipts import STAMP, Receipt
+from feedline.preprocess.preprocessor import CHECK, Recipe, Totals, add_totals
+from feedline.store.index import write_table
+from feedline.store.manifest import Manifest
+
+
+def write_index(
+    output: Output,
+    recipe: Recipe,
+    receipts: list[Receipt],
+    fitted_earlier: dict[str, Any],
+    source_notes: Counter[str],
+    **job_facts: Any,
+) -> Manifest:
+    """Commit the index and return the manifest that would publish it. `job_facts` are further manifest fields."""
+    receipts = sorted(receipts, key=lambda receipt: (receipt.facts.shard.split, receipt.rows["id"][0].as_py()))
+    shards = [receipt.facts.shard for receipt in receipts]
+    numbers = np.repeat(np.arange(len(shards)), [shard.examples for shard in shards])
+    if len({(str(receipt.facts.arrays), *receipt.rows.column_names) for receipt in receipts}) > 1:
+        raise DataError(
+            f"new examples have other keys or types than those in {output.folder}. Make them alike, or start anew."
+        )
+    table = pa.concat_tables([receipt.rows for receipt in receipts]).drop_columns(STAMP)
+    table = table.append_column("shard", pa.array(numbers)).sort_by("id")
+    split_of_row = np.array([shard.split for shard in shards], object)[table["shard"].to_numpy()]
+
+    # A dataset with no train split, such as a test set, is fitted to all that it has.
+    training = {TRAIN} if TRAIN in split_of_row else set(split_of_row)
+    totals: Totals = {}
+    notes = source_notes.copy()
+    first_with = {note: name for receipt in reversed(receipts) for note, name in receipt.facts.first_with.items()}
+    for receipt in receipts:
+        for note, count in receipt.facts.notes.items():
+            notes[f"{note}, such as {first_with[note]!r}" if note.startswith(CHECK) else note] += count
+        if receipt.facts.shard.split in training:
+            add_totals(totals, receipt.totals)
+    is_train = np.array([shard.split in training for shard in shards])[table["shard"].to_numpy()]
+    fit = recipe.fit(table, is_train, totals, fitted_earlier)
+
+    arrays = receipts[0].facts.arrays
+    fingerprint = _fingerprint(table, arrays, split_of_row)
+    for name, column in fit.columns.items():
+        table = table.append_column(name, column)
+    write_table(table, draft := output.draft())
+    return Manifest(
+        kind=recipe.kind,
+        fingerprint=fingerprint,
+        splits=dict(sorted(Counter(split_of_row).items(), key=lambda item: (item[0] != TRAIN, item[0]))),
+        arrays=arrays,
+        fitted=fit.fitted,
+        notes=dict(sorted(notes.items())) | fit.notes,
+        index=output.commit_by_content(draft, "index", "feather"),
+        shards=shards,
+        **job_facts,
+    )
+
+
+def _fingerprint(table: Any, arrays: dict[str, str], splits: Any) -> str:
+    """Leaves out where and how arrays are stored, so that a state outlives a change of format or shard size."""
+    placement = {"shard", *(f"{name}_{part}" for name in arrays for part in ("offset", "bytes", "shape", "values"))}
+    labels = table.drop_columns(list(placement & set(table.column_names))).append_column("split", pa.array(splits))
+    running = hashlib.sha256()
+    for batch in labels.to_batches(max_chunksize=1024):
+        for row in zip(*batch.to_pydict().values(), strict=True):
+            running.update(("\0".join(map(str, row)) + "\n").encode())
+    return running.hexdigest()[:16]

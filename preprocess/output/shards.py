@@ -1,0 +1,121 @@
+"""Packs converted examples into shards, and commits each with its receipt."""
+
+import contextlib
+from collections import Counter, defaultdict
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from feedline.preprocess.output.folder import Output
+from feedline.preprocess.output.receipts import STAMP, Receipt, ShardFacts
+from feedline.preprocess.preprocessor import Converted, Source, Totals, add_totals
+from feedline.store.example import DoesNotFit, Example, dtype_of, shape_of, size_of
+from feedline.store.formats import WRITERS
+from feedline.store.manifest import Shard
+
+# More than either format adds around an example for each of its arrays, the file's footer included.
+_FRAMING_BYTES = 2048
+
+
+class ShardPacker:
+    """Fills one shard for each split and cuts it at the size limit, so the same input gives the same files."""
+
+    def __init__(self, output: Output, shard_format: str, shard_size: int, settings_digest: str) -> None:
+        self._output, self._format, self._limit, self._digest = output, shard_format, shard_size, settings_digest
+        self._open: dict[str, _OpenShard] = {}
+        self._layout: tuple[str, dict[str, str]] | None = None
+        self.names: list[str] = []
+
+    def add(self, source: Source, converted: Converted) -> None:
+        split, example = str(source.split), converted.example
+        self._check_layout(example)
+        size = example.size + _FRAMING_BYTES * len(example.arrays)
+        if split in self._open and self._open[split].writer.size + size > self._limit:
+            self._finish(split)
+        if split not in self._open:
+            self._open[split] = _OpenShard(self._output, self._format, split)
+        self._open[split].add(source, converted)
+
+    def flush(self) -> None:
+        for split in list(self._open):
+            self._finish(split)
+
+    def close(self) -> None:
+        """Drop the unfinished shards."""
+        while self._open:
+            with contextlib.suppress(OSError):  # A full disk refuses the last bytes too.
+                self._open.popitem()[1].writer.close()
+
+    def _finish(self, split: str) -> None:
+        if self._open[split].columns:
+            self.names.append(self._open[split].commit(self._digest))
+        self._open.pop(split).writer.close()
+
+    def _check_layout(self, example: Example) -> None:
+        """The user's own code may give anything, and all examples of a dataset have the same columns."""
+        layout = dict.fromkeys(example.labels, "present") | {
+            name: f"{dtype_of(payload)} with {len(shape_of(payload))} axes" for name, payload in example.arrays.items()
+        }
+        first_id, first = self._layout = self._layout or (example.id, layout)
+        for key in first | layout:
+            if layout.get(key) != first.get(key):
+                raise DoesNotFit(
+                    f"{key!r} is {layout.get(key, 'absent')} in {example.id!r}, and {first.get(key, 'absent')} in "
+                    f"{first_id!r}; give every example the same keys and types"
+                )
+
+
+class _OpenShard:
+    def __init__(self, output: Output, shard_format: str, split: str) -> None:
+        self._output, self._format, self.split = output, shard_format, split
+        self._draft = output.draft()
+        self.writer = WRITERS[shard_format](self._draft)
+        self.columns: defaultdict[str, list[Any]] = defaultdict(list)
+        self._arrays: dict[str, str] = {}
+        self._totals: Totals = {}
+        self._notes: Counter[str] = Counter()
+        self._first_with: dict[str, str] = {}
+
+    def add(self, source: Source, converted: Converted) -> None:
+        example = converted.example
+        self.writer.add(example)
+        row: dict[str, Any] = {"id": example.id, STAMP: source.stamp, **example.labels}
+        for name, payload in example.arrays.items():
+            row |= {f"{name}_bytes": size_of(payload), f"{name}_shape": shape_of(payload)}
+            self._arrays[name] = dtype_of(payload)
+        row |= {f"{name}_values": np.asarray(example.arrays[name], float).ravel() for name in converted.indexed}
+        for name, value in row.items():
+            self.columns[name].append(value)
+        add_totals(self._totals, converted.totals)
+        self._notes.update(converted.notes)
+        self._first_with = dict.fromkeys(converted.notes, example.id) | self._first_with
+
+    def commit(self, settings_digest: str) -> str:
+        offsets, sidecars = self.writer.finish()
+        stored = self._output.commit_by_content(self._draft, self.split, self._format)
+        shard = Shard(
+            **stored.model_dump(),
+            split=self.split,
+            examples=len(self.columns["id"]),
+            sidecars=[self._output.write(stored.name + suffix, content) for suffix, content in sidecars.items()],
+        )
+        totals = {name: values.tolist() for name, values in self._totals.items()}
+        facts = ShardFacts(
+            shard=shard,
+            settings_digest=settings_digest,
+            arrays=self._arrays,
+            totals=totals,
+            notes=self._notes,
+            first_with=self._first_with,
+        )
+        columns = {**self.columns, **{f"{name}_offset": values for name, values in offsets.items()}}
+        rows = pa.table({name: pa.array(values, _type_of(values[0])) for name, values in columns.items()})
+        Receipt(facts, rows).save(self._output)
+        return shard.name
+
+
+def _type_of(value: Any) -> Any:
+    # 64-bit offsets throughout: the text of a large corpus passes 2 GiB.
+    lists = {list: pa.large_list(pa.int64()), np.ndarray: pa.large_list(pa.float64())}
+    return {str: pa.large_string(), int: pa.int64(), **lists}[type(value)]

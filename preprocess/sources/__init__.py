@@ -1,0 +1,1 @@
+"""Finds the examples: in folders, archives, URLs, tables and Python sources."""

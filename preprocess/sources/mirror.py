@@ -1,0 +1,110 @@
+"""Lets the layouts, which read folders, work on a source behind a URL.
+
+Lists and headers are downloaded. Audio and NIfTI files, the bulk of a corpus, get an empty stand-in of the right size,
+and a worker downloads each only while it converts it.
+"""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from feedline.errors import BadFile, ConfigError
+from feedline.preprocess.preprocessor import Source, digest
+from feedline.preprocess.sources.archive import ARCHIVE_SUFFIXES, FENCE_SUFFIX
+from feedline.preprocess.sources.locate import url_as_path
+from feedline.preprocess.speech.files import AUDIO_SUFFIXES
+from feedline.preprocess.volume.files import DICOM_SUFFIXES, VOLUME_SUFFIXES
+from feedline.utils.textfile import read_head
+from feedline.utils.url import Entry, Url
+
+_BULK = (*AUDIO_SUFFIXES, ".nii", ".nii.gz", ".nii.bz2", ".mgz", ".mgh", ".mgh.gz")
+_NEVER_READ = (*ARCHIVE_SUFFIXES, ".arrow", ".tfrecord", ".feather")
+_NAMES_OTHERS = (*AUDIO_SUFFIXES, *VOLUME_SUFFIXES, *DICOM_SUFFIXES, ".txt", '"recording_id"', "data file")
+_DOWNLOADS_AT_ONCE = 16
+
+
+@dataclass
+class Mirror:
+    folder: Path
+    origins: dict[Path, Url] = field(default_factory=dict)
+
+    def add(self, url: Url) -> Path:
+        """The local path that stands for the URL."""
+        path = self.folder.with_suffix(FENCE_SUFFIX) / url_as_path(url.text)
+        if entry := url.entry():
+            self.origins[path.parent] = url.parent
+            self._copy(url.parent, {url.name: entry}, path.parent, skipped=_BULK)
+            head = "" if path.name.lower().endswith((*_BULK, *ARCHIVE_SUFFIXES)) else read_head(path).lower()
+            if any(sign in head for sign in _NAMES_OTHERS):  # A list, whose files lie beside it.
+                self._copy(url.parent, url.parent.files(), path.parent)
+        elif files := url.files():
+            self.origins[path] = url
+            self._copy(url, files, path)
+        else:
+            raise _absent(url)
+        return path
+
+    def as_given(self, text: str) -> str:
+        for path, url in self.origins.items():
+            text = text.replace(str(path), str(url).rstrip("/"))
+        return text
+
+    @contextlib.contextmanager
+    def fetched(self, unit: Sequence[Source]) -> Iterator[tuple[list[Source], dict[str, str]]]:
+        """The unit with its stand-ins swapped for downloads, and the stand-in of each download."""
+        remote = {path: url for path in unit[0].files() if (url := self._origin_of(path))} if self.origins else {}
+        if not remote:
+            yield list(unit), {}
+            return
+        with tempfile.TemporaryDirectory(prefix="feedline-") as folder:
+            copies = {path: Path(folder, f"{number}-{path.name}") for number, path in enumerate(remote)}
+            for path, url in remote.items():
+                try:
+                    copies[path].write_bytes(url.read_bytes())
+                except FileNotFoundError:
+                    raise BadFile(path, "was deleted while the job ran; run it again") from None
+            yield [source.moved(copies) for source in unit], {str(copy): str(path) for path, copy in copies.items()}
+
+    def _origin_of(self, path: Path) -> Url | None:
+        homes = (home for home in self.origins if path.is_relative_to(home) and path.name.lower().endswith(_BULK))
+        home = next(homes, None)
+        return self.origins[home] / path.relative_to(home).as_posix() if home else None
+
+    @staticmethod
+    def _copy(
+        url: Url, files: dict[str, Entry], folder: Path, skipped: tuple[str, ...] = (*_BULK, *_NEVER_READ)
+    ) -> None:
+        def copy(name: str) -> None:
+            path, entry = folder / name, files[name]
+            if any(part.startswith(".") or not part for part in name.split("/")) or path.exists():
+                return
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if name.lower().endswith(skipped):
+                path.touch()
+                os.truncate(path, entry.size)
+            else:
+                (url / name).download(entry.size, path)
+            moment = int(digest(entry.version), 16) % 10**9  # Examples are judged by size and time.
+            os.utime(path, (moment, moment))
+
+        names, pool = list(files), ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
+        try:
+            for start in range(0, len(names), 4096):
+                list(pool.map(copy, names[start : start + 4096]))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def listing_digest(url: Url) -> str:
+    listing = url.entry() or {name: entry for name, entry in url.files().items() if not name.startswith(".")}
+    if not listing:
+        raise _absent(url)
+    return digest(listing)
+
+
+def _absent(url: Url) -> ConfigError:
+    return ConfigError(f"the source {url} does not exist. Check `preprocess.source`, or --source.")
