@@ -4,9 +4,10 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from feedline.errors import ConfigError, DataError, FeedlineError, FeedlineWarning, SetupError, plain_errors
+from feedline.utils.lazy import lazy_attributes
 
 if TYPE_CHECKING:
     from feedline.agent.environment import LandmarkEnvironment
@@ -41,8 +42,7 @@ if not os.path.isdir(os.path.join(__path__[0], "preprocess")):
     )
     preprocess.__path__.append(os.path.join(os.path.dirname(__path__[0]), "preprocess"))
 
-# Imported on first use, so that `feedline --help` does not wait for numba and pyarrow.
-_HOMES = {
+_MODULES = {
     "Dataset": "dataset",
     "DatasetBuilder": "builder",
     "LandmarkEnvironment": "agent.environment",
@@ -52,14 +52,7 @@ _HOMES = {
     "watch": "runtime.watch",
 }
 _PACKAGES = ("callbacks", "models", "series", "speech", "volume")
-
-
-def __getattr__(name: str) -> Any:
-    if name in _PACKAGES:
-        return importlib.import_module(f"feedline.{name}")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'feedline' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"feedline.{_HOMES[name]}"), name)
+__getattr__ = lazy_attributes(__name__, _MODULES | dict.fromkeys(_PACKAGES, ""))
 
 
 def __dir__() -> list[str]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from feedline.errors import ConfigError
 from feedline.plan.plan import Draw, Plan
-from feedline.store.index import Places
+from feedline.store.index import ByteRanges
 from feedline.store.reader import Store
 
 Batch = dict[str, NDArray[Any]]
@@ -123,7 +123,7 @@ class Feed(Protocol):
     def rows_in(self, draw: Draw) -> NDArray[np.int64]:
         """The batch's `index`, without reading a shard."""
 
-    def spans(self, draw: Draw) -> Places:
+    def spans(self, draw: Draw) -> ByteRanges:
         """About the bytes that `assemble` will read."""
 
     def defer(self, work: Work) -> Deferred | None:
@@ -154,7 +154,7 @@ class HostFeed(ABC):
     def rows_in(self, draw: Draw) -> NDArray[np.int64]:
         return draw.rows
 
-    def spans(self, draw: Draw) -> Places:
+    def spans(self, draw: Draw) -> ByteRanges:
         return self.store.index.spans(self.store.manifest.arrays, self.rows_in(draw))
 
     def defer(self, work: Work) -> Deferred | None:

@@ -115,7 +115,7 @@ class DatasetBuilder:
         if grouped := self._config.pipeline.changed("mix", "shuffle_window"):
             raise ConfigError(f"agents choose their own volumes, so `pipeline.{grouped[0]}` has no effect. Remove it.")
         volumes = StoredVolumes(self._store())
-        volumes.store.hold_for_good()
+        volumes.store.keep_cached()
         return volumes
 
     def _depths(self, *, only_copies: bool) -> Depths:

@@ -19,5 +19,5 @@ def open_store(config: Config) -> Store:
 def open_feed(store: Store, config: Config, split: str, rank: Rank) -> Feed:
     feed = kind_of(store).open_feed(store, config.pipeline, split, rank)
     group_by_storage(feed, config, split)
-    store.index.let_go()
+    store.index.release_pages()
     return with_transforms(feed, config.pipeline.transforms, split)

@@ -16,14 +16,14 @@ from feedline.preprocess.execution.locks import locked
 from feedline.preprocess.execution.on_ray import require_ray, run_on_ray
 from feedline.preprocess.execution.parts import collect_done, record_done
 from feedline.preprocess.execution.progress import show_progress
-from feedline.preprocess.execution.tasks import Done, Task, Work, plan_tasks, run_tasks
+from feedline.preprocess.execution.tasks import Task, TaskContext, TaskResult, plan_tasks, run_tasks
 from feedline.preprocess.output.folder import Output
 from feedline.preprocess.output.publish import write_index
 from feedline.preprocess.output.receipts import Receipt, load_receipts, take_inventory
 from feedline.preprocess.output.splits import assign_splits
 from feedline.preprocess.output.staleness import changed_settings
 from feedline.preprocess.output.summary import Summary, list_rejected
-from feedline.preprocess.preprocessor import Cuts, Recipe, Rejection, Source, digest
+from feedline.preprocess.preprocessor import Cuts, Preprocessor, Rejection, Source, digest
 from feedline.preprocess.sources.detection import recorded_settings
 from feedline.preprocess.sources.gather import Gathered, Gatherer, needs_scratch
 from feedline.store.manifest import FORMAT_VERSION, MANIFEST, Manifest, NewerFormat, read_manifest
@@ -34,7 +34,7 @@ class _Plan(NamedTuple):
     published: Manifest | None
     cuts: Cuts
     kept: list[Receipt]
-    work: Work
+    work: TaskContext
     tasks: list[Task]
 
 
@@ -109,22 +109,22 @@ class Job:
 
     def _plan(self, gathered: Gathered | None) -> _Plan:
         gathered = gathered or self._gatherer.gather(self._clock.enter)
-        recipe, settings, published = gathered.recipe, self._settings, self._published()
-        rules = recorded_settings(settings, recipe.kind)["splits"]
+        preprocessor, settings, published = gathered.preprocessor, self._settings, self._published()
+        rules = recorded_settings(settings, preprocessor.kind)["splits"]
         earlier_cuts = published.split_cuts if published and published.settings.get("splits") == rules else {}
-        sources, cuts = self._split(recipe, gathered.found.sources, earlier_cuts)
+        sources, cuts = self._split(preprocessor, gathered.found.sources, earlier_cuts)
 
-        shaping = [settings.format, settings.shard_size, recipe.shard_settings, recipe.transforms.digests()]
-        settings_digest = digest([FORMAT_VERSION, recipe.kind, *shaping])
-        conversion = Conversion(recipe, self._gatherer.mirror, settings.max_seconds_per_file)
-        work = Work(conversion, self._output, settings.format, settings.shard_size, settings_digest)
+        shaping = [settings.format, settings.shard_size, preprocessor.shard_settings, preprocessor.transforms.digests()]
+        settings_digest = digest([FORMAT_VERSION, preprocessor.kind, *shaping])
+        conversion = Conversion(preprocessor, self._gatherer.mirror, settings.max_seconds_per_file)
+        work = TaskContext(conversion, self._output, settings.format, settings.shard_size, settings_digest)
         by_stamp = {source.stamp: source for source in sources}
         inventory = take_inventory(self._output, settings_digest, by_stamp, published)
         tasks = plan_tasks(by_stamp, inventory, work)
         self._clock.enter(None)
         return _Plan(gathered, published, cuts, inventory.published + inventory.unpublished, work, tasks)
 
-    def _convert(self, plan: _Plan, parts: int | None = None) -> list[Done]:
+    def _convert(self, plan: _Plan, parts: int | None = None) -> list[TaskResult]:
         outcomes, tasks = [], plan.tasks
         with (
             show_progress(sum(len(task.units) for task in tasks), sum(task.size for task in tasks)) as advance,
@@ -140,8 +140,8 @@ class Job:
     def _as_given(self, rejected: list[Rejection]) -> list[Rejection]:
         return [Rejection(*map(self._gatherer.as_given, entry)) for entry in rejected]
 
-    def _publish(self, plan: _Plan, outcomes: list[Done]) -> Summary:
-        (recipe, found, source_digest), published, output = plan.gathered, plan.published, self._output
+    def _publish(self, plan: _Plan, outcomes: list[TaskResult]) -> Summary:
+        (preprocessor, found, source_digest), published, output = plan.gathered, plan.published, self._output
         names = [name for done in outcomes for name in done.shards]
         if len(made := load_receipts(output, names)) < len(names):
             raise SetupError(
@@ -155,12 +155,12 @@ class Job:
         self._clock.enter("fit")
         manifest = write_index(
             output,
-            recipe,
+            preprocessor,
             plan.kept + made,
-            published.fitted if published and published.kind == recipe.kind and not self._refit else {},
+            published.fitted if published and published.kind == preprocessor.kind and not self._refit else {},
             notes,
             format=self._settings.format,
-            settings=recorded_settings(self._settings, recipe.kind),
+            settings=recorded_settings(self._settings, preprocessor.kind),
             split_cuts=plan.cuts,
             source_digest=source_digest,
             rejected=len(rejected),
@@ -175,9 +175,9 @@ class Job:
             output.folder, manifest, rejected, converted, seconds, dict(self._clock.seconds), superseded, changes
         )
 
-    def _split(self, recipe: Recipe, sources: list[Source], earlier: Cuts) -> tuple[list[Source], Cuts]:
+    def _split(self, preprocessor: Preprocessor, sources: list[Source], earlier: Cuts) -> tuple[list[Source], Cuts]:
         rules = self._settings.splits if sources else None
-        if parts := recipe.cut(sources, rules, earlier):
+        if parts := preprocessor.cut(sources, rules, earlier):
             return parts
         splits, cuts = assign_splits(sources, rules, earlier)
         return [replace(source, split=split) for source, split in zip(sources, splits, strict=True)], cuts

@@ -103,7 +103,7 @@ class Discovery:
 class Converted(NamedTuple):
     example: Example
     totals: Totals
-    """Summed over the train split, for `Recipe.fit`."""
+    """Summed over the train split, for `Preprocessor.fit`."""
     notes: list[str]
     """What was done to the file, such as "resampled". Counted in the summary."""
     indexed: tuple[str, ...] = ()
@@ -117,7 +117,7 @@ class Fit(NamedTuple):
     notes: dict[str, int]
 
 
-class Recipe(ABC):
+class Preprocessor(ABC):
     kind: str
     needs_workers = True
     """False if converting is quick, and calls nothing that could crash or hang."""
@@ -136,7 +136,7 @@ class Recipe(ABC):
             f"`preprocess.source.examples` gives speech or plain arrays, not {self.kind} data; give files"
         )
 
-    def glance(self, source: SourceSettings) -> str | None:
+    def quick_digest(self, source: SourceSettings) -> str | None:
         """A digest of the source's files, where `discover` is too slow to tell whether a dataset is stale."""
         return None
 

@@ -14,7 +14,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import PydanticUndefined
 
 from feedline.config.schema import Config, kinds_with
-from feedline.config.values import UNSET, ByteSize, PerAxis, Section, Share, Switch
+from feedline.config.values import UNSET, ByteSize, PerAxis, Proportion, Section, Switch
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/config.md"
 _TABLE = re.compile(r"(<!-- keys: ([\w. ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -59,7 +59,7 @@ def written_default(key: Key) -> str:
         return "required"
     if value is None or isinstance(value, Section):
         return "`false`" if Switch in marks else ""
-    if get_args(Share)[1] in marks:
+    if get_args(Proportion)[1] in marks:
         return f"`{value * 100:g}%`"
     if get_args(ByteSize)[1] in marks:
         power = max(power for power in range(5) if value % 1000**power == 0)

@@ -12,9 +12,9 @@ from nvidia import dali
 from feedline.backends import devices
 from feedline.backends.frameworks import MODULES, import_framework
 from feedline.batch import Batch, Finish, Work
-from feedline.config.speech import FeatureSettings
 from feedline.errors import ConfigError
 from feedline.runtime.backend import Carrier, Tensors
+from feedline.speech.config import FeatureSettings
 
 _MOST_THREADS = 8
 _TYPES = {"float32": dali.types.FLOAT, "float16": dali.types.FLOAT16}

@@ -4,8 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from feedline.config.values import Count, Positive, Probability, Section, Share, Switch, setting
-from feedline.config.volume import Amount, Size
+from feedline.config.values import Count, Positive, Probability, Proportion, Section, Switch, setting
+from feedline.volume.config import Amount, Size
 
 # The replay keeps these in one byte.
 Small = Annotated[Positive, Field(le=255)]
@@ -36,7 +36,7 @@ class EnvironmentSettings(Section):
     )
     tolerance_mm: Amount = setting(1, "A training episode ends this near to the landmark.")
     max_steps: Positive = setting(200, "An episode is truncated after so many.")
-    start_margin: Annotated[Share, Field(le=0.5)] = setting(
+    start_margin: Annotated[Proportion, Field(le=0.5)] = setting(
         0.2, "The part of the field, at each end of each axis, in which no training episode starts."
     )
     field: Size | None = setting(None, "The size of a space to shift each volume about in.", unset="the volume")

@@ -7,13 +7,15 @@ from pydantic import Field, field_validator, model_serializer, model_validator
 from feedline.config.agent import DQNSettings, EnvironmentSettings, ReplaySettings
 from feedline.config.code import RunTimeTransform, Transform
 from feedline.config.device import Device
-from feedline.config.series import SeriesSettings, WindowSettings
 from feedline.config.source import Sources
-from feedline.config.speech import Deltas, Gain, Noise, SpecAugment, SpeechSettings, Speed, Stacking
 from feedline.config.splits import Splits
 from feedline.config.storage import StorageSettings
-from feedline.config.values import ByteSize, Count, OneOrMore, PathOrUrl, Positive, Section, Share, setting
-from feedline.config.volume import (
+from feedline.config.values import ByteSize, Count, OneOrMore, PathOrUrl, Positive, Proportion, Section, setting
+from feedline.errors import ConfigError
+from feedline.series.config import SeriesSettings, WindowSettings
+from feedline.speech.config import Deltas, Gain, Noise, SpecAugment, SpeechSettings, Speed, Stacking
+from feedline.utils.url import Location
+from feedline.volume.config import (
     Affine,
     Flip,
     GaussianNoise,
@@ -23,8 +25,6 @@ from feedline.config.volume import (
     QuarterTurn,
     VolumeSettings,
 )
-from feedline.errors import ConfigError
-from feedline.utils.url import Location
 
 _DEFAULT_BATCH_SIZE = 32
 _BACKEND_NAMES = {"tensorflow": "tf", "tf.data": "tf", "pytorch": "torch"}
@@ -59,7 +59,7 @@ class PreprocessSettings(Section):
     )
     format: Literal["arrow", "tfrecord"] = setting("arrow", "Batches are the same from both.")
     shard_size: ByteSize = setting(256_000_000, "The most a shard holds, unless one example is larger.")
-    max_rejected: Share = setting(0.01, "With a larger share of bad files, nothing is published.")
+    max_rejected: Proportion = setting(0.01, "With a larger share of bad files, nothing is published.")
     max_seconds_per_file: Annotated[float, Field(gt=0, le=1e6)] = setting(
         600, "A file that takes longer to convert is rejected."
     )

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, PlainValidator, model_validator
 
-from feedline.config.values import Section, check_name, parse_share, setting
+from feedline.config.values import Section, check_name, parse_fraction, setting
 
 TRAIN = "train"
 
@@ -23,7 +23,7 @@ def _parse_rule(value: Any) -> float | list[str] | str:
         return [str(value)]
     if not isinstance(value, str | float | int):
         raise ValueError("write a share (5%), a pattern of ids ('*_test') or a list of ids and patterns")
-    share = parse_share(value)
+    share = parse_fraction(value)
     if share == 0:
         raise ValueError("a split's share must be above 0%; remove the split instead")
     return share

@@ -64,7 +64,7 @@ class Section(BaseModel):
         return value.lower() if is_choice and isinstance(value, str) else value
 
 
-def parse_share(value: Any) -> float:
+def parse_fraction(value: Any) -> float:
     """`5%` or `0.05`. A bare `1` or `5` could be either a count or a percentage, so it is refused."""
     match = re.fullmatch(r"(\d+(?:[.,]\d*)?(?:e-?\d+)?|\.\d+)\s*(%?)", str(value).strip())
     if match:
@@ -75,7 +75,7 @@ def parse_share(value: Any) -> float:
 
 
 def _parse_probability(value: Any) -> float:
-    return 1.0 if str(value).strip() == "1" else parse_share(value)
+    return 1.0 if str(value).strip() == "1" else parse_fraction(value)
 
 
 def _for_each_axis(value: Any) -> Any:
@@ -149,7 +149,7 @@ def _refuse_bool(value: Any) -> Any:
 PerAxis = BeforeValidator(_for_each_axis)
 Switch = BeforeValidator(_switch_section)
 Probability = Annotated[float, BeforeValidator(_parse_probability)]
-Share = Annotated[float, BeforeValidator(parse_share)]
+Proportion = Annotated[float, BeforeValidator(parse_fraction)]
 ByteSize = Annotated[int, BeforeValidator(_parse_bytes)]
 LocalPath = Annotated[Path, BeforeValidator(_parse_path), PlainSerializer(_write_path)]
 PathOrUrl = Annotated[Location, PlainValidator(_parse_location), PlainSerializer(_write_location)]

@@ -61,7 +61,7 @@ class Case:
     def need(self, seconds: float) -> None:
         """Call it before a measurement, with a guess at its length."""
         if seconds > self.seconds_left:
-            raise NotMade("it would take too long; mend the other findings first")
+            raise NotMade("it would take too long; fix the other findings first")
 
     def time_input(self) -> None:
         before = {stream: stream.meters.read() for stream in live_streams}

@@ -62,7 +62,7 @@ class Prefetcher:
                 self._wait_for(step)
             result = self._ready.pop(step)
             if isinstance(result, BaseException):
-                self._jump(step)  # The threads rest until the caller, having mended the cause, asks again.
+                self._jump(step)  # The threads rest until the caller, having fixed the cause, asks again.
                 raise result
             self.head += 1
             self._claim_limit += 1

@@ -13,7 +13,7 @@ from feedline.config.code import RunTimeTransform
 from feedline.config.splits import TRAIN
 from feedline.plan.plan import Draw
 from feedline.runtime.user_functions import Function, TransformError, Values, functions_of
-from feedline.store.index import Places
+from feedline.store.index import ByteRanges
 
 _ROWS_TRIED = 2
 _IDS_SHOWN = 8
@@ -49,7 +49,7 @@ class _Transformed(HostFeed):
     def rows_in(self, draw: Draw) -> NDArray[np.int64]:
         return self._inner.rows_in(draw)
 
-    def spans(self, draw: Draw) -> Places:
+    def spans(self, draw: Draw) -> ByteRanges:
         return self._inner.spans(draw)
 
     def _trial(self, bucket: int, most_rows: int) -> tuple[Draw, Batch]:

@@ -41,7 +41,7 @@ class Function:
         try:
             result = function(values, **self._transform.args, **({"rng": make_rng()} if takes_rng else {}))
         except Exception as error:
-            cause = f"`{self.name}` raised {describe_error(error)} on {subject}; mend the function or the example"
+            cause = f"`{self.name}` raised {describe_error(error)} on {subject}; fix the function or the example"
             raise TransformError(cause) from error
         if result is not None and not isinstance(result, Mapping):
             raise TransformError(f"`{self.name}` returned a {type(result).__name__} for {subject}; return the dict")

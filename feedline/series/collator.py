@@ -6,15 +6,15 @@ import numpy as np
 
 from feedline.batch import Allocate, ArraySpec, Batch, EnterStage, HostFeed
 from feedline.config.schema import PipelineSettings
-from feedline.config.series import WindowSettings
 from feedline.config.splits import TRAIN
 from feedline.errors import ConfigError, warn
 from feedline.plan.buckets import BatchLimit
 from feedline.plan.plan import Draw, Order, Plan, Rank
 from feedline.series import kernels
+from feedline.series.config import WindowSettings
 from feedline.series.scaler import Scaler
 from feedline.series.stored import scaler_for
-from feedline.store.index import Places
+from feedline.store.index import ByteRanges
 from feedline.store.reader import Store
 
 _FLOAT32 = np.dtype(np.float32)
@@ -73,10 +73,10 @@ class SeriesFeed(HostFeed):
     def rows_in(self, draw: Draw) -> kernels.Rows:
         return kernels.locate(self._runs, self._stride, draw.rows)[0]
 
-    def spans(self, draw: Draw) -> Places:
+    def spans(self, draw: Draw) -> ByteRanges:
         rows, starts, _ = kernels.locate(self._runs, self._stride, draw.rows[draw.rows >= 0])
         row_bytes, (shard, offset, _) = 8 * self._shape[1], self.store.index.spans(["values"], rows)
-        return Places(
+        return ByteRanges(
             shard,
             offset + row_bytes * np.maximum(starts, 0, dtype=np.int64),
             np.full_like(shard, row_bytes * self._shape[0]),

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from feedline.compiled import kernel
 from feedline.compiled.memory import array_at
 from feedline.store.files import ShardFiles
-from feedline.store.index import Places
+from feedline.store.index import ByteRanges
 from feedline.store.native import ALL_READ, mapped_address, no_leases, read_into, release
 
 Rows = NDArray[np.int64]
@@ -48,7 +48,7 @@ def locate(runs: Rows, stride: int, numbers: Rows) -> tuple[Rows, NDArray[np.int
 @kernel(release_gil=True)
 def cut_windows(
     files: ShardFiles,
-    places: Places,
+    places: ByteRanges,
     located: tuple[Rows, NDArray[np.int32], Rows],
     shape: tuple[int, int],
     picks: tuple[Pick, Pick],

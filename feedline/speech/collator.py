@@ -16,7 +16,7 @@ from feedline.speech import kernels
 from feedline.speech.augment.spec_augment import MaskDrawer, Masks, apply_masks
 from feedline.speech.augment.waveform import WaveformSteps
 from feedline.speech.device_stage import defer_speech
-from feedline.speech.features.deltas import Context, normalize_each
+from feedline.speech.features.deltas import DeltasAndStacking, normalize_each
 from feedline.speech.features.mel import MelTransform
 from feedline.speech.planning import plan_speech
 from feedline.speech.stored import StoredSpeech
@@ -39,7 +39,7 @@ class SpeechFeed(HostFeed):
         features, index = speech.feature_settings, self.store.index
         augment = settings.augment if split == TRAIN else []
         self._sound_steps = WaveformSteps(speech, augment, settings.seed)
-        self._context = Context(settings.deltas, settings.stack)
+        self._context = DeltasAndStacking(settings.deltas, settings.stack)
         self._per_utterance = settings.normalize == "utterance"
         self.plan, self._left_out = plan_speech(speech, settings, split, rank, self._sound_steps, self._context)
 

@@ -12,7 +12,7 @@ from feedline.compiled.memory import address_of, array_at, copy_bytes, fence, pr
 from feedline.speech.augment.spec_augment import Masks
 from feedline.store.files import ShardFiles
 from feedline.store.gather import zero
-from feedline.store.index import Places, Ragged
+from feedline.store.index import ByteRanges, Ragged
 from feedline.store.native import ALL_READ, mapped_address, no_leases, read_into, release
 
 Rows = NDArray[np.int64]
@@ -28,7 +28,7 @@ _BYTES_AHEAD = 2048
 @kernel(release_gil=True)
 def gather_converted(
     files: ShardFiles,
-    places: Places,
+    places: ByteRanges,
     rows: Rows,
     like: NDArray[Any],
     mean: Floats,

@@ -6,10 +6,10 @@ import numpy as np
 
 from feedline.batch import Batch
 from feedline.config.schema import PipelineSettings
-from feedline.config.speech import FeatureSettings
 from feedline.errors import warn
 from feedline.plan.plan import Rank
 from feedline.speech.collator import SpeechFeed
+from feedline.speech.config import FeatureSettings
 from feedline.speech.features.extractor import feature_keys
 from feedline.speech.stored import StoredSpeech
 from feedline.speech.text.token_columns import token_columns

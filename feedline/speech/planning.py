@@ -11,7 +11,7 @@ from feedline.errors import ConfigError, warn
 from feedline.plan.buckets import BatchLimit
 from feedline.plan.plan import Order, Plan, Rank
 from feedline.speech.augment.waveform import WaveformSteps
-from feedline.speech.features.deltas import Context
+from feedline.speech.features.deltas import DeltasAndStacking
 from feedline.speech.features.mel import frame_count
 from feedline.speech.stored import StoredSpeech
 from feedline.utils.formatting import counted
@@ -23,7 +23,12 @@ _FILTERS = ("min_seconds", "max_seconds", "max_tokens")
 
 
 def plan_speech(
-    speech: StoredSpeech, settings: PipelineSettings, split: str, rank: Rank, steps: WaveformSteps, context: Context
+    speech: StoredSpeech,
+    settings: PipelineSettings,
+    split: str,
+    rank: Rank,
+    steps: WaveformSteps,
+    context: DeltasAndStacking,
 ) -> tuple[Plan, dict[str, int]]:
     """The plan, and how many examples it leaves out for each cause."""
     store, features = speech.store, speech.feature_settings

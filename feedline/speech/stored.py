@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.config.schema import PipelineSettings
-from feedline.config.speech import FeatureSettings
 from feedline.errors import ConfigError
 from feedline.speech.audio.samples import Samples, decode_stored_flac, to_float
+from feedline.speech.config import FeatureSettings
 from feedline.speech.features.extractor import LogMel, feature_keys
 from feedline.speech.text.vocabulary import Vocabulary
 from feedline.store.reader import Store

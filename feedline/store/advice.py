@@ -6,7 +6,7 @@ from numba import types
 
 from feedline.compiled import kernel
 from feedline.store.files import ShardFiles
-from feedline.store.index import Places
+from feedline.store.index import ByteRanges
 from feedline.store.native import close_unless_kept, descriptor_of
 
 CAN_ADVISE = hasattr(os, "posix_fadvise")
@@ -18,7 +18,7 @@ _PIECE = 512 << 10
 
 
 @kernel(release_gil=True)
-def will_need(files: ShardFiles, spans: Places) -> None:
+def will_need(files: ShardFiles, spans: ByteRanges) -> None:
     for number, shard in enumerate(spans.shard):
         descriptor, start = descriptor_of(files, shard), spans.offset[number]
         stop = start + spans.size[number] if descriptor >= 0 else start

@@ -79,7 +79,7 @@ class Cache:
                     fcntl.flock(descriptor, fcntl.LOCK_SH)
                     continue
                 try:
-                    self._download(folder.with_patience(self._patience) / file.name, file, descriptor)
+                    self._download(folder.with_retry_seconds(self._patience) / file.name, file, descriptor)
                 except BaseException:
                     part.unlink()
                     raise

@@ -8,14 +8,14 @@ from numpy.typing import NDArray
 from feedline.compiled import kernel
 from feedline.compiled.memory import array_at, stream_copy
 from feedline.store.files import ShardFiles
-from feedline.store.index import Places
+from feedline.store.index import ByteRanges
 from feedline.store.native import ALL_READ, mapped_address, no_leases, read_into, release
 
 Rows = NDArray[np.int64]
 
 
 @kernel(release_gil=True)
-def gather_as_stored(files: ShardFiles, places: Places, rows: Rows, out: NDArray[Any]) -> int:
+def gather_as_stored(files: ShardFiles, places: ByteRanges, rows: Rows, out: NDArray[Any]) -> int:
     """Copy each row into `out`, and zero the rest. Returns ALL_READ, or a shard that failed."""
     leases, failed = no_leases(files), ALL_READ
     for slot, row in enumerate(rows):

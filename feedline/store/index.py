@@ -11,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 
-class Places(NamedTuple):
+class ByteRanges(NamedTuple):
     """Where one array lies, for every row."""
 
     shard: NDArray[np.int64]
@@ -63,17 +63,17 @@ class Index:
         lists = self._columns[column]
         return Ragged(lists.offsets.to_numpy(), lists.values.to_numpy())
 
-    def places(self, array: str) -> Places:
-        return Places(self.numbers("shard"), self.numbers(f"{array}_offset"), self.numbers(f"{array}_bytes"))
+    def places(self, array: str) -> ByteRanges:
+        return ByteRanges(self.numbers("shard"), self.numbers(f"{array}_offset"), self.numbers(f"{array}_bytes"))
 
-    def spans(self, arrays: Iterable[str], rows: NDArray[np.int64]) -> Places:
+    def spans(self, arrays: Iterable[str], rows: NDArray[np.int64]) -> ByteRanges:
         """Where these arrays of these rows lie. Filler rows are left out."""
         real = rows[rows >= 0]
-        return Places(
+        return ByteRanges(
             *(np.concatenate([column[real] for column in same]) for same in zip(*map(self.places, arrays), strict=True))
         )
 
-    def let_go(self) -> None:
+    def release_pages(self) -> None:
         """Planning reads whole columns once. They stay in the page cache, but no longer count as this process's."""
         self._mapping.madvise(mmap.MADV_DONTNEED)
 

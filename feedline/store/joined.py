@@ -50,9 +50,9 @@ class JoinedIndex(Index):
             self._joined[column] = Ragged(np.concatenate([[0], *bounds]), np.concatenate([p.values for p in pieces]))
         return Ragged(*self._joined[column])
 
-    def let_go(self) -> None:
+    def release_pages(self) -> None:
         for part in self.parts:
-            part.let_go()
+            part.release_pages()
 
     def find(self, example_id: str, beside: int | None = None) -> int | None:
         for number in range(len(self.parts)) if beside is None else [self._part_of(beside)]:

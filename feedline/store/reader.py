@@ -87,7 +87,7 @@ class Store:
         shards = set(self.index.numbers("shard")[rows[rows >= 0]].tolist())
         return self.cache.holding([self.remote(shard) for shard in shards if self.is_remote[shard]])
 
-    def hold_for_good(self, rows: NDArray[np.int64] | None = None) -> None:
+    def keep_cached(self, rows: NDArray[np.int64] | None = None) -> None:
         """For readers that follow no plan: these rows, or all, stay on this machine while the store lives."""
         if self.any_remote:
             held = contextlib.ExitStack()

@@ -37,7 +37,7 @@ class Entry(NamedTuple):
 @dataclass(frozen=True)
 class Url:
     text: str
-    patience: float = field(default=10, compare=False)
+    retry_seconds: float = field(default=10, compare=False)
     """Seconds. Short by default, so that a wrong address is soon reported."""
 
     def __str__(self) -> str:
@@ -47,9 +47,9 @@ class Url:
         first, chained, rest = self.text.partition("::")
         return replace(self, text=f"{first.removesuffix('/')}/{name}{chained}{rest}")
 
-    def with_patience(self, seconds: float) -> "Url":
+    def with_retry_seconds(self, seconds: float) -> "Url":
         """For an address that is known to be right. The URLs that are derived from it wait as long."""
-        return replace(self, patience=seconds)
+        return replace(self, retry_seconds=seconds)
 
     @property
     def name(self) -> str:
@@ -139,7 +139,7 @@ class Url:
                 raise
 
     def _ask(self, request: Callable[[Any, str], T]) -> T:
-        deadline, pause = time.monotonic() + self.patience, _FIRST_PAUSE
+        deadline, pause = time.monotonic() + self.retry_seconds, _FIRST_PAUSE
         while True:
             try:
                 system, path = self._open()
@@ -152,7 +152,7 @@ class Url:
                     raise SetupError(f"{self} is refused ({error}). Check the address and the credentials.") from None
                 if time.monotonic() > deadline:
                     raise SetupError(
-                        f"{self} has not answered for {self.patience:g} s ({error!s:.200}). Check the address and the "
+                        f"{self} has not answered for {self.retry_seconds:g} s ({error!s:.200}). Check the address and the "
                         "network. `storage.retry_seconds` sets how long training and jobs wait."
                     ) from None
             time.sleep(pause * _jitter.uniform(0.5, 1))  # Ranks that failed together do not come back together.

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.config import volume
-from feedline.volume.patches import Tone
+from feedline.volume import config as volume
+from feedline.volume.patches import IntensityTerms
 
 Numbers = NDArray[np.float64]
 DRAWS = 8
@@ -26,7 +26,7 @@ class Patches:
     linear: Numbers
     spacings: Numbers
     """Of each patch's volume, in mm."""
-    tone: Tone
+    intensity: IntensityTerms
     deviation: Numbers
     """Of each channel as the batch shows it, which is the unit of shifts and noise."""
 
@@ -62,17 +62,17 @@ def _affine(patches: Patches, step: volume.Affine, draws: Numbers) -> None:
 
 
 def _intensity_scale(patches: Patches, step: volume.IntensityScale, draws: Numbers) -> None:
-    patches.tone.terms[:] *= 1 + step.by * _either_way(draws, step.probability)[:, :1, None]
+    patches.intensity.terms[:] *= 1 + step.by * _either_way(draws, step.probability)[:, :1, None]
 
 
 def _intensity_shift(patches: Patches, step: volume.IntensityShift, draws: Numbers) -> None:
-    patches.tone.terms[:, 1] += step.by * _either_way(draws, step.probability)[:, :1] * patches.deviation
+    patches.intensity.terms[:, 1] += step.by * _either_way(draws, step.probability)[:, :1] * patches.deviation
 
 
 def _gaussian_noise(patches: Patches, step: volume.GaussianNoise, draws: Numbers) -> None:
     added = step.std * (draws[:, :1] < step.probability) * patches.deviation
-    patches.tone.terms[:, 2] = np.hypot(patches.tone.terms[:, 2], added)
-    patches.tone.seeds[:] = draws[:, 1] * 2**53
+    patches.intensity.terms[:, 2] = np.hypot(patches.intensity.terms[:, 2], added)
+    patches.intensity.seeds[:] = draws[:, 1] * 2**53
 
 
 def _either_way(draws: Numbers, probability: float) -> Numbers:

@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 from feedline.compiled import kernel
 from feedline.compiled.memory import array_at
 from feedline.store.files import ShardFiles
-from feedline.store.index import Places
+from feedline.store.index import ByteRanges
 from feedline.store.native import Leases, mapped_address, read_into
 
 
 class StoredArray(NamedTuple):
-    places: Places
+    places: ByteRanges
     shapes: NDArray[np.int64]
     """[rows, 4]"""
 

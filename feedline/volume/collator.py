@@ -13,10 +13,10 @@ from feedline.errors import ConfigError, warn
 from feedline.plan.buckets import BatchLimit
 from feedline.plan.order import AUGMENT, uniforms
 from feedline.plan.plan import Draw, Order, Plan, Rank
-from feedline.store.index import Places
+from feedline.store.index import ByteRanges
 from feedline.volume import augment
 from feedline.volume import device_stage as deferred
-from feedline.volume.patches import Conversion, Tone, cut_images, cut_labels
+from feedline.volume.patches import DtypeConversion, IntensityTerms, cut_images, cut_labels
 from feedline.volume.sampling import Grid, Random, Sampler
 from feedline.volume.stored import Rows, StoredVolumes
 
@@ -41,17 +41,17 @@ class VolumeFeed(HostFeed):
         channels, dtype = volumes.channels(rows), np.dtype(settings.dtype)
         self._steps = [(step.name, step.settings) for step in settings.augment if training]
         normalize = settings.normalize == "corpus"
-        retoned = normalize or any(name in augment.INTENSITY_STEPS for name, _ in self._steps)
-        self._tone, self._deviation = Tone.plain(self.plan.buckets[0].rows, channels), np.ones(channels)
+        rescaled = normalize or any(name in augment.INTENSITY_STEPS for name, _ in self._steps)
+        self._intensity, self._deviation = IntensityTerms.plain(self.plan.buckets[0].rows, channels), np.ones(channels)
         if normalize:
             mean, std = volumes.statistics(channels)
-            self._tone.terms[:, 0], self._tone.terms[:, 1] = 1 / std, -mean / std
-        elif retoned:
+            self._intensity.terms[:, 0], self._intensity.terms[:, 1] = 1 / std, -mean / std
+        elif rescaled:
             self._deviation = volumes.statistics(channels)[1]
         halves = (volumes.dtype == np.float16, dtype == np.float16)
-        self._retoned = retoned
-        self._conversion = Conversion(
-            for_kernel(np.empty(0, volumes.dtype)), *halves, as_stored=dtype == volumes.dtype and not retoned
+        self._rescaled = rescaled
+        self._conversion = DtypeConversion(
+            for_kernel(np.empty(0, volumes.dtype)), *halves, as_stored=dtype == volumes.dtype and not rescaled
         )
         self.padded: dict[str, str] = {}
         self.only_copies = False  # Rows of a patch lie far apart, and a second core hides the wait for them.
@@ -88,13 +88,13 @@ class VolumeFeed(HostFeed):
     def rows_in(self, draw: Draw) -> Rows:
         return self._sampler.rows_of(draw.rows)
 
-    def spans(self, draw: Draw) -> Places:
+    def spans(self, draw: Draw) -> ByteRanges:
         """The planes that each patch lies in."""
         rows, corners = self._sampler.locate(draw.rows, draw.epoch)
         arrays = [key for key in ("image", "label") if key in self.specs[0]]
         shard, offset, size = self.store.index.spans(arrays, rows)
         first, planes = (np.tile(values[rows >= 0, 0], len(arrays)) for values in (corners, self._volumes.shapes[rows]))
-        return Places(
+        return ByteRanges(
             shard, offset + size // planes * first, size // planes * np.minimum(self._size[0], planes - first)
         )
 
@@ -107,20 +107,25 @@ class VolumeFeed(HostFeed):
         specs = self.specs[0] | {"image": image._replace(dtype=stored)}
         conversion = self._conversion._replace(to_half=self._conversion.from_half, as_stored=True)
         assemble = functools.partial(self._assemble, specs, conversion)
-        return Deferred([specs], assemble, deferred.finish(image.dtype, retoned=self._retoned))
+        return Deferred([specs], assemble, deferred.finish(image.dtype, rescaled=self._rescaled))
 
     def graph_source(self) -> GraphSource:
         from feedline.volume.graph import VolumeGraph
 
         steps = [name for name, _ in self._steps]
-        return VolumeGraph(self._volumes, self.plan, self._sampler, self.specs[0], self._tone, steps)
+        return VolumeGraph(self._volumes, self.plan, self._sampler, self.specs[0], self._intensity, steps)
 
     def _assemble(
-        self, specs: dict[str, ArraySpec], conversion: Conversion, draw: Draw, allocate: Allocate, enter: EnterStage
+        self,
+        specs: dict[str, ArraySpec],
+        conversion: DtypeConversion,
+        draw: Draw,
+        allocate: Allocate,
+        enter: EnterStage,
     ) -> Batch:
         volumes, files = self._volumes, self.store.files
         rows, corners = self._sampler.locate(draw.rows, draw.epoch)
-        matrices, tone = self._augmented(draw, rows, corners)
+        matrices, intensity = self._augmented(draw, rows, corners)
         batch: Batch = {
             "image": allocate(specs["image"]),
             "origin": corners.astype(_INT32),
@@ -133,29 +138,29 @@ class VolumeFeed(HostFeed):
             points = (points - matrices[:, None, :3, 3]) @ np.linalg.inv(matrices[:, :3, :3]).swapaxes(1, 2)
             batch["landmarks"] = np.where(present[:, :, None], points, 0).astype(_FLOAT32)
             batch["landmark_mask"] = present
-        if conversion.as_stored and self._retoned:
-            batch |= deferred.toning(matrices, batch["volume_shape"], self._size, tone)
+        if conversion.as_stored and self._rescaled:
+            batch |= deferred.intensity_arrays(matrices, batch["volume_shape"], self._size, intensity)
 
         enter("warp" if any(name == "affine" for name, _ in self._steps) else "read")
         image = for_kernel(batch["image"])
-        self.store.check_read(cut_images(files, volumes.images, rows, matrices, tone, conversion, image))
+        self.store.check_read(cut_images(files, volumes.images, rows, matrices, intensity, conversion, image))
         if "label" in specs:
             batch["label"] = allocate(specs["label"])
             self.store.check_read(cut_labels(files, volumes.labels, rows, matrices, batch["label"]))
         return batch
 
-    def _augmented(self, draw: Draw, rows: Rows, corners: Rows) -> tuple[augment.Numbers, Tone]:
+    def _augmented(self, draw: Draw, rows: Rows, corners: Rows) -> tuple[augment.Numbers, IntensityTerms]:
         patches = augment.Patches(
             corners + (self._size - 1) / 2,
             np.repeat(np.eye(3)[None], len(rows), axis=0),
             self._volumes.spacings[rows],
-            Tone(self._tone.terms.copy(), self._tone.seeds.copy()),
+            IntensityTerms(self._intensity.terms.copy(), self._intensity.seeds.copy()),
             self._deviation,
         )
         for number, (name, step) in enumerate(self._steps):
             draws = uniforms((self.plan.order.seed, draw.epoch, AUGMENT, number), draw.rows, augment.DRAWS)
             augment.STEPS[name](patches, step, draws)
-        return patches.matrices(self._size), patches.tone
+        return patches.matrices(self._size), patches.intensity
 
 
 def _patch_size(volumes: StoredVolumes, settings: PipelineSettings) -> Rows:
@@ -175,7 +180,7 @@ def _patch_size(volumes: StoredVolumes, settings: PipelineSettings) -> Rows:
 def _check_settings(volumes: StoredVolumes, settings: PipelineSettings) -> None:
     folder = volumes.store.folder
     settings.refuse_other_kinds("volumes", folder)
-    retoning = [
+    rescaling = [
         *settings.changed("normalize"),
         *(s.name for s in settings.augment if s.name in augment.INTENSITY_STEPS),
     ]
@@ -184,8 +189,10 @@ def _check_settings(volumes: StoredVolumes, settings: PipelineSettings) -> None:
             f"{folder} stores {volumes.dtype}, so `pipeline.dtype` cannot be {settings.dtype}. "
             "Use float32, float16 or the stored type."
         )
-    if "int" in settings.dtype and retoning:
-        raise ConfigError(f"`{retoning[0]}` gives fractions, which {settings.dtype} cannot hold. Use `dtype: float32`.")
+    if "int" in settings.dtype and rescaling:
+        raise ConfigError(
+            f"`{rescaling[0]}` gives fractions, which {settings.dtype} cannot hold. Use `dtype: float32`."
+        )
     peaks = volumes.store.index.numbers("peak")
     if settings.dtype == "float16" and settings.normalize == "none" and peaks.max() > HALF_MAX:
         raise ConfigError(

@@ -6,14 +6,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.batch import Batch, Finish, Ops
-from feedline.volume.patches import Tone
+from feedline.volume.patches import IntensityTerms
 
 _INSIDE = ("inside_x", "inside_y", "inside_z")
 
 
-def toning(matrices: NDArray[np.float64], shapes: NDArray[np.int32], size: NDArray[np.int64], tone: Tone) -> Batch:
+def intensity_arrays(
+    matrices: NDArray[np.float64], shapes: NDArray[np.int32], size: NDArray[np.int64], intensity: IntensityTerms
+) -> Batch:
     """Small arrays that broadcast over the image. The matrices may only shift, flip and turn by quarters."""
-    terms = tone.terms.astype(np.float32)[:, :, None, None, None]
+    terms = intensity.terms.astype(np.float32)[:, :, None, None, None]
     arrays = {"gain": terms[:, 0].copy(), "bias": terms[:, 1].copy()}
     for axis, name in enumerate(_INSIDE):
         steps = matrices[:, None, :3, axis]
@@ -23,13 +25,13 @@ def toning(matrices: NDArray[np.float64], shapes: NDArray[np.int32], size: NDArr
     return arrays
 
 
-def finish(dtype: np.dtype[Any], *, retoned: bool) -> Finish:
+def finish(dtype: np.dtype[Any], *, rescaled: bool) -> Finish:
     def compute(ops: Ops, arrays: dict[str, Any]) -> Any:
         image = ops.cast(arrays["image"], np.dtype(np.float32))
-        if retoned:
+        if rescaled:
             # Outside its volume a patch is zero, and must not get the bias.
             inside = arrays["inside_x"] * arrays["inside_y"] * arrays["inside_z"]
             image = image * arrays["gain"] + arrays["bias"] * inside
         return ops.cast(image, dtype)
 
-    return Finish("image", ("image", "gain", "bias", *_INSIDE) if retoned else ("image",), compute)
+    return Finish("image", ("image", "gain", "bias", *_INSIDE) if rescaled else ("image",), compute)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from feedline.batch import ArraySpec
 from feedline.errors import ConfigError
 from feedline.plan.plan import Plan
-from feedline.volume.patches import Tone
+from feedline.volume.patches import IntensityTerms
 from feedline.volume.sampling import Random, Sampler
 from feedline.volume.stored import StoredVolumes
 
@@ -23,7 +23,7 @@ class VolumeGraph:
         plan: Plan,
         sampler: Sampler,
         specs: dict[str, ArraySpec],
-        tone: Tone,
+        intensity: IntensityTerms,
         steps: list[str],
     ) -> None:
         self._per_volume = sampler.settings.per_volume if isinstance(sampler, Random) else None
@@ -35,7 +35,7 @@ class VolumeGraph:
         self.store, self.plan, self._specs = volumes.store, plan, specs
         self._dtypes = {"image": volumes.dtype} | ({"label": volumes.label_dtype} if "label" in specs else {})
         self._size = np.array(specs["image"].shape[1:4], np.int32)
-        self._gain, self._bias = tone.terms[0, :2].astype(np.float32)
+        self._gain, self._bias = intensity.terms[0, :2].astype(np.float32)
         self.buckets = np.full(len(volumes.shapes), -1)
         self.buckets[sampler.rows] = 0
         self.item_bytes = sum(math.prod(specs[key].shape[1:]) * dtype.itemsize for key, dtype in self._dtypes.items())

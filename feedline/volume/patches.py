@@ -11,7 +11,7 @@ from feedline.compiled.floats import number_in, put_number
 from feedline.compiled.memory import stream_copy
 from feedline.plan.order import mix
 from feedline.store.files import ShardFiles
-from feedline.store.index import Places
+from feedline.store.index import ByteRanges
 from feedline.store.native import ALL_READ, Leases, no_leases, read_into, release
 from feedline.volume import planes
 from feedline.volume.box import Box, StoredArray, open_box
@@ -23,7 +23,7 @@ Floats = NDArray[np.float32]
 _QUANTILES = ndtri((np.arange(4096) + 0.5) / 4096).astype(np.float32)
 
 
-class Tone(NamedTuple):
+class IntensityTerms(NamedTuple):
     """A voxel becomes `value * gain + bias + sigma * noise`."""
 
     terms: NDArray[np.float64]
@@ -31,13 +31,13 @@ class Tone(NamedTuple):
     seeds: Integers
 
     @classmethod
-    def plain(cls, rows: int, channels: int) -> "Tone":
+    def plain(cls, rows: int, channels: int) -> "IntensityTerms":
         terms = np.zeros((rows, 3, channels))
         terms[:, 0] = 1
         return cls(terms, np.zeros(rows, np.int64))
 
 
-class Conversion(NamedTuple):
+class DtypeConversion(NamedTuple):
     like: NDArray[Any]
     """Empty, with the stored dtype."""
     from_half: bool
@@ -52,8 +52,8 @@ def cut_images(
     stored: StoredArray,
     rows: Integers,
     matrices: Matrix,
-    tone: Tone,
-    conversion: Conversion,
+    intensity: IntensityTerms,
+    conversion: DtypeConversion,
     out: NDArray[Any],
 ) -> int:
     """Fill `out` [rows, X, Y, Z, C]. Returns ALL_READ, or a shard that failed."""
@@ -72,7 +72,7 @@ def cut_images(
         if len(box.values) == 0:
             failed = stored.places.shard[row]
             break
-        whole_numbers, noisy = _is_whole(matrix), _spread(tone.terms[slot], terms)
+        whole_numbers, noisy = _is_whole(matrix), _spread(intensity.terms[slot], terms)
         if inside and whole_numbers and conversion.as_stored and planes.stream_patch(box, matrix, out[slot]):
             continue
         _span_everything(spans, depth)
@@ -80,7 +80,7 @@ def cut_images(
             if not inside:
                 planes.find_spans(matrix, x, depth, shape, spans)
             if noisy:
-                _draw_noise(mix(np.uint64(tone.seeds[slot]), x), noise)
+                _draw_noise(mix(np.uint64(intensity.seeds[slot]), x), noise)
             if not whole_numbers:
                 planes.linear_plane(box, limits, matrix, x, spans, conversion.from_half, warped)
                 _finish(warped, terms, noise, conversion, finished)
@@ -128,7 +128,7 @@ def cut_labels(files: ShardFiles, stored: StoredArray, rows: Integers, matrices:
 
 @kernel(release_gil=True)
 def pick_foreground(
-    files: ShardFiles, places: Places, rows: Integers, shares: NDArray[np.float64], out: NDArray[np.int32]
+    files: ShardFiles, places: ByteRanges, rows: Integers, shares: NDArray[np.float64], out: NDArray[np.int32]
 ) -> int:
     """For each row that is not -1, read the voxel that lies `share` of the way through its foreground list."""
     for slot, row in enumerate(rows):
@@ -190,7 +190,9 @@ def _draw_noise(key: np.uint64, noise: Floats) -> None:
 
 
 @kernel(inner=True, counts_references=False)
-def _finish(plane: NDArray[Any], terms: Floats, noise: Floats, conversion: Conversion, target: NDArray[Any]) -> None:
+def _finish(
+    plane: NDArray[Any], terms: Floats, noise: Floats, conversion: DtypeConversion, target: NDArray[Any]
+) -> None:
     gain, bias, sigma = terms[0], terms[1], terms[2]
     from_half, to_half = conversion.from_half, conversion.to_half
     for y in range(len(plane)):

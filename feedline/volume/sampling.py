@@ -4,8 +4,8 @@ from typing import Protocol
 
 import numpy as np
 
-from feedline.config.volume import PatchSettings
 from feedline.plan.order import PATCH, uniforms
+from feedline.volume.config import PatchSettings
 from feedline.volume.patches import pick_foreground
 from feedline.volume.stored import Rows, StoredVolumes
 

@@ -1,4 +1,4 @@
-"""Plain arrays as a `Recipe`."""
+"""Plain arrays as a `Preprocessor`."""
 
 import re
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from feedline.batch import EnterStage, common_specs
 from feedline.config.schema import PreprocessSettings
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile, ConfigError
-from feedline.preprocess.preprocessor import Converted, Discovery, Fit, Recipe, Source, Totals
+from feedline.preprocess.preprocessor import Converted, Discovery, Fit, Preprocessor, Source, Totals
 from feedline.preprocess.sources.id_pattern import compile_id_pattern, label_from_ids
 from feedline.preprocess.sources.python_source import SpooledSource, texts_and_arrays
 from feedline.preprocess.sources.walk import Listing
@@ -21,7 +21,7 @@ _OWN_NAMES = ("shard", "split", "source_stamp", *common_specs(0))
 _DERIVED = re.compile(r"(.*)_(offset|bytes|shape|padding|lengths)")
 
 
-class ArraysRecipe(Recipe):
+class ArraysPreprocessor(Preprocessor):
     kind = "arrays"
 
     def __init__(self, settings: PreprocessSettings) -> None:

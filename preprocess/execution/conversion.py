@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from feedline.errors import BadFile
 from feedline.preprocess.execution.clock import StageClock
-from feedline.preprocess.preprocessor import Converted, Recipe, Rejection, Source
+from feedline.preprocess.preprocessor import Converted, Preprocessor, Rejection, Source
 from feedline.preprocess.sources.mirror import Mirror
 from feedline.runtime.user_functions import Dropped, TransformError
 
@@ -13,7 +13,7 @@ Unit = list[Source]
 
 
 class Conversion(NamedTuple):
-    recipe: Recipe
+    preprocessor: Preprocessor
     mirror: Mirror
     most_seconds: float
     """For one unit."""
@@ -36,14 +36,14 @@ class Conversion(NamedTuple):
 
     def _convert(self, unit: Unit, clock: StageClock) -> list[Outcome]:
         try:
-            content = self.recipe.read(unit[0])
+            content = self.preprocessor.read(unit[0])
         except (BadFile, MemoryError) as error:
             return reject_all(unit, error)
         outcomes: list[Outcome] = []
         for source in unit:
             clock.enter("convert")
             try:
-                outcomes.append(self.recipe.convert(source, content, clock.enter))
+                outcomes.append(self.preprocessor.convert(source, content, clock.enter))
             except Dropped as dropped:
                 outcomes.append(dropped.with_traceback(None))
             except (BadFile, TransformError, MemoryError) as error:

@@ -10,7 +10,7 @@ from typing import Any
 
 from feedline.errors import ConfigError, FeedlineError, SetupError, require_extra
 from feedline.preprocess.execution.clock import StageClock
-from feedline.preprocess.execution.tasks import Done, Task, Work, run_tasks
+from feedline.preprocess.execution.tasks import Task, TaskContext, TaskResult, run_tasks
 from feedline.preprocess.execution.workers import cannot_travel
 
 # After the loss of a node or a process. Faults in files and settings are never tried again.
@@ -23,8 +23,12 @@ def require_ray() -> None:
 
 
 def run_on_ray(
-    work: Work, tasks: list[Task], most_in_flight: int | None, clock: StageClock, advance: Callable[[int, int], None]
-) -> Generator[tuple[Task, Done], None, None]:
+    work: TaskContext,
+    tasks: list[Task],
+    most_in_flight: int | None,
+    clock: StageClock,
+    advance: Callable[[int, int], None],
+) -> Generator[tuple[Task, TaskResult], None, None]:
     if not tasks:
         return
     if problem := cannot_travel(work.conversion):
@@ -84,7 +88,7 @@ def _connected(ray: Any) -> Generator[None, None, None]:
         ray.shutdown()
 
 
-def _run_task(work: Work, task: Task) -> tuple[Done, dict[str, float]] | Exception:
+def _run_task(work: TaskContext, task: Task) -> tuple[TaskResult, dict[str, float]] | Exception:
     """Our own errors are returned, since Ray would wrap them in a traceback."""
     clock, output = StageClock(), work.output
     try:

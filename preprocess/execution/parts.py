@@ -4,7 +4,7 @@ import json
 from collections import Counter
 
 from feedline.errors import DataError
-from feedline.preprocess.execution.tasks import Done, Task
+from feedline.preprocess.execution.tasks import Task, TaskResult
 from feedline.preprocess.output.folder import DONE, Output
 from feedline.preprocess.preprocessor import Rejection
 from feedline.utils.formatting import counted
@@ -12,14 +12,16 @@ from feedline.utils.formatting import counted
 _PARTS_SHOWN = 30
 
 
-def record_done(output: Output, task: Task, done: Done, parts: int) -> None:
+def record_done(output: Output, task: Task, done: TaskResult, parts: int) -> None:
     output.write(f"{DONE}/{task.name}-of-{parts}", json.dumps([done.rejected, done.notes]).encode())
 
 
-def collect_done(output: Output, tasks: list[Task]) -> list[Done]:
+def collect_done(output: Output, tasks: list[Task]) -> list[TaskResult]:
     """For the tasks that still have sources outside any shard. A part must have rejected or dropped those."""
     records = {name.partition("-")[0]: name for name in output.sizes(DONE)}
-    outcomes = {task.name: _read(output, records[task.name]) if task.name in records else Done() for task in tasks}
+    outcomes = {
+        task.name: _read(output, records[task.name]) if task.name in records else TaskResult() for task in tasks
+    }
     accounted = {name: len(done.rejected) + done.notes.total() for name, done in outcomes.items()}
     if missing := [task for task in tasks if accounted[task.name] != sum(map(len, task.units))]:
         advice = "Run the parts"
@@ -34,6 +36,6 @@ def collect_done(output: Output, tasks: list[Task]) -> list[Done]:
     return list(outcomes.values())
 
 
-def _read(output: Output, name: str) -> Done:
+def _read(output: Output, name: str) -> TaskResult:
     rejected, notes = json.loads((output.folder / DONE / name).read_bytes())
-    return Done([], [Rejection(*entry) for entry in rejected], Counter(notes))
+    return TaskResult([], [Rejection(*entry) for entry in rejected], Counter(notes))

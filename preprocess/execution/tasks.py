@@ -36,13 +36,13 @@ class Task(NamedTuple):
 
 
 @dataclass
-class Done:
+class TaskResult:
     shards: list[str] = field(default_factory=list)
     rejected: list[Rejection] = field(default_factory=list)
     notes: Counter[str] = field(default_factory=Counter)
 
 
-class Work(NamedTuple):
+class TaskContext(NamedTuple):
     """All that a task needs, on any machine."""
 
     conversion: Conversion
@@ -52,7 +52,7 @@ class Work(NamedTuple):
     settings_digest: str
 
 
-def plan_tasks(sources: dict[str, Source], inventory: Inventory, work: Work) -> list[Task]:
+def plan_tasks(sources: dict[str, Source], inventory: Inventory, work: TaskContext) -> list[Task]:
     """The unfinished ones. `sources` are by their stamps."""
     settled = {stamp for receipt in (*inventory.published, *inventory.damaged) for stamp in receipt.stamps}
     finished = {stamp for receipt in inventory.unpublished for stamp in receipt.stamps}
@@ -76,13 +76,16 @@ def plan_tasks(sources: dict[str, Source], inventory: Inventory, work: Work) -> 
 
 
 def run_tasks(
-    work: Work, tasks: list[Task], workers: int | None, clock: StageClock, advance: Callable[[int, int], None]
-) -> Generator[tuple[Task, Done], None, None]:
+    work: TaskContext, tasks: list[Task], workers: int | None, clock: StageClock, advance: Callable[[int, int], None]
+) -> Generator[tuple[Task, TaskResult], None, None]:
     """All workers share each task, and only this process writes."""
     units = [unit for task in tasks for unit in task.units]
     with contextlib.closing(convert_all(work.conversion, units, workers, clock)) as results:
         for task in tasks:
-            packer, done = ShardPacker(work.output, work.shard_format, work.shard_size, work.settings_digest), Done()
+            packer, done = (
+                ShardPacker(work.output, work.shard_format, work.shard_size, work.settings_digest),
+                TaskResult(),
+            )
             with contextlib.closing(packer):
                 for unit, outcomes in zip(task.units, results, strict=False):
                     clock.enter("write")

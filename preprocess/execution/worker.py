@@ -54,13 +54,13 @@ class Worker:
         while done < len(units):
             self._brief(conversion)
             # Waiting for a server is not the file's fault.
-            patience = conversion.most_seconds + max(
-                (url.patience for url in conversion.mirror.origins.values()), default=0
+            retry_seconds = conversion.most_seconds + max(
+                (url.retry_seconds for url in conversion.mirror.origins.values()), default=0
             )
             try:
                 self._connection.send(units[done:])
                 while done < len(units):
-                    yield self._receive(patience)
+                    yield self._receive(retry_seconds)
                     done += 1
                 return
             except TimeoutError:
@@ -175,7 +175,7 @@ def _take_brief(setting: tuple[dict[str, str], str, dict[str, Any]], pickled: by
     os.chdir(folder)
     fsspec.config.conf.update(file_systems)
     conversion: Conversion = pickle.loads(pickled)
-    conversion.recipe.transforms.digests()  # Importing the user's code is not the first file's time.
+    conversion.preprocessor.transforms.digests()  # Importing the user's code is not the first file's time.
     if not gc.isenabled():
         gc.freeze()
         gc.enable()

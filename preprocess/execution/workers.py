@@ -37,7 +37,7 @@ def convert_all(
     chunks = list(_chunks(units))
     worthwhile = sum(unit[0].size for unit in units) // _BYTES_WORTH_A_PROCESS
     # The user's modules and a server's credentials would go stale in a process that is kept.
-    reusable = not conversion.recipe.transforms and not conversion.mirror.origins
+    reusable = not conversion.preprocessor.transforms and not conversion.mirror.origins
     workers = [_a_worker(reusable) for _ in range(max(min(count or min(loky.cpu_count(), worthwhile), len(chunks)), 1))]
     idle = queue.SimpleQueue[Worker]()
     for worker in workers:
@@ -82,7 +82,7 @@ def cannot_travel(conversion: Conversion) -> str | None:
 
 
 def _goes_to_workers(conversion: Conversion) -> bool:
-    if not conversion.recipe.needs_workers:
+    if not conversion.preprocessor.needs_workers:
         return False
     if problem := cannot_travel(conversion):
         warn(f"{problem}, so this one does the work. Name it by import path.")

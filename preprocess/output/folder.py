@@ -24,7 +24,7 @@ _NAMED_BY_CONTENT = re.compile(rf"[\w-]+-[0-9a-f]{{16}}\.(feather|{'|'.join(WRIT
 class Output:
     def __init__(self, folder: Location, storage: StorageSettings, part: str = "") -> None:
         self._impatient = folder
-        self.folder = folder.with_patience(storage.retry_seconds) if isinstance(folder, Url) else folder
+        self.folder = folder.with_retry_seconds(storage.retry_seconds) if isinstance(folder, Url) else folder
         self.local = (storage.cache / "jobs" / digest(folder.text) if isinstance(folder, Url) else folder) / WORK
         """On this machine, for locks and scratch files."""
         self.part = part

@@ -11,14 +11,14 @@ from feedline.config.splits import TRAIN
 from feedline.errors import DataError
 from feedline.preprocess.output.folder import Output
 from feedline.preprocess.output.receipts import STAMP, Receipt
-from feedline.preprocess.preprocessor import CHECK, Recipe, Totals, add_totals
+from feedline.preprocess.preprocessor import CHECK, Preprocessor, Totals, add_totals
 from feedline.store.index import write_table
 from feedline.store.manifest import Manifest
 
 
 def write_index(
     output: Output,
-    recipe: Recipe,
+    preprocessor: Preprocessor,
     receipts: list[Receipt],
     fitted_earlier: dict[str, Any],
     source_notes: Counter[str],
@@ -47,7 +47,7 @@ def write_index(
         if receipt.facts.shard.split in training:
             add_totals(totals, receipt.totals)
     is_train = np.array([shard.split in training for shard in shards])[table["shard"].to_numpy()]
-    fit = recipe.fit(table, is_train, totals, fitted_earlier)
+    fit = preprocessor.fit(table, is_train, totals, fitted_earlier)
 
     arrays = receipts[0].facts.arrays
     fingerprint = _fingerprint(table, arrays, split_of_row)
@@ -55,7 +55,7 @@ def write_index(
         table = table.append_column(name, column)
     write_table(table, draft := output.draft())
     return Manifest(
-        kind=recipe.kind,
+        kind=preprocessor.kind,
         fingerprint=fingerprint,
         splits=dict(sorted(Counter(split_of_row).items(), key=lambda item: (item[0] != TRAIN, item[0]))),
         arrays=arrays,

@@ -5,7 +5,7 @@ from typing import Any
 
 from feedline.config.schema import Config, PreprocessSettings
 from feedline.errors import FeedlineError
-from feedline.preprocess.sources.detection import recipe_of, recorded_settings
+from feedline.preprocess.sources.detection import preprocessor_of, recorded_settings
 from feedline.preprocess.sources.gather import current_digest
 from feedline.store.manifest import Manifest, read_manifest
 
@@ -18,7 +18,7 @@ def staleness(config: Config) -> str | None:
     if changes := changed_settings(manifest, settings):
         return "; ".join(changes)
     try:
-        if current_digest(config, recipe_of(manifest.kind, settings)) == manifest.source_digest:
+        if current_digest(config, preprocessor_of(manifest.kind, settings)) == manifest.source_digest:
             return None
     except FeedlineError:  # Training machines often hold the shards without the corpus.
         return None

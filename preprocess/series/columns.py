@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from feedline.config.series import SeriesSettings
 from feedline.errors import BadFile
 from feedline.preprocess.series import dates, numbers
 from feedline.preprocess.series.frame import Frame, is_text, without_missing
+from feedline.series.config import SeriesSettings
 from feedline.utils.formatting import column_name, nearest
 
 _CELLS_EXAMINED = 20

@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from feedline.config.series import SeriesSettings
 from feedline.errors import BadFile
 from feedline.preprocess.preprocessor import LOSS
 from feedline.preprocess.series import dates
 from feedline.preprocess.series.columns import Columns
 from feedline.preprocess.series.frame import Frame
+from feedline.series.config import SeriesSettings
 from feedline.utils.formatting import column_name
 
 DATES, NUMBERS, ROWS = "dates", "numbers", "rows"

@@ -1,4 +1,4 @@
-"""Time series as a `Recipe`. Tables are read when they are discovered, since the cuts depend on their times."""
+"""Time series as a `Preprocessor`. Tables are read when they are discovered, since the cuts depend on their times."""
 
 from collections import Counter
 from dataclasses import replace
@@ -19,7 +19,7 @@ from feedline.preprocess.preprocessor import (
     Cuts,
     Discovery,
     Fit,
-    Recipe,
+    Preprocessor,
     Source,
     Totals,
     digest,
@@ -37,7 +37,7 @@ from feedline.store.example import Example, Payload
 from feedline.utils.formatting import column_name
 
 
-class SeriesRecipe(Recipe):
+class SeriesPreprocessor(Preprocessor):
     kind = "series"
     needs_workers = False
 
@@ -47,7 +47,7 @@ class SeriesRecipe(Recipe):
         self.shard_settings = settings.series.model_dump(include={"max_gap"}, exclude_defaults=True)
         self._layout: dict[str, Any] = {}
 
-    def glance(self, source: SourceSettings) -> str:
+    def quick_digest(self, source: SourceSettings) -> str:
         tables = _tables(source.root, Listing(source).files())
         return digest([(name, size_and_time(path)) for name, path in tables.items() if path.is_file()])
 

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.config.series import SeriesSettings
 from feedline.errors import BadFile
 from feedline.preprocess.preprocessor import CHECK, Source, check_encodable, digest
 from feedline.preprocess.series.files import read_frames
 from feedline.preprocess.series.frame import Frame
 from feedline.preprocess.series.meaning import DATES, Readings, interpret
+from feedline.series.config import SeriesSettings
 
 
 @dataclass(frozen=True, slots=True)

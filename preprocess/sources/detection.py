@@ -9,7 +9,7 @@ from feedline.config.schema import Config, PreprocessSettings
 from feedline.config.source import SourceSettings
 from feedline.config.values import PORTABLE
 from feedline.errors import ConfigError, DataError
-from feedline.preprocess.preprocessor import Recipe
+from feedline.preprocess.preprocessor import Preprocessor
 from feedline.preprocess.series import files as series_files
 from feedline.preprocess.sources.walk import Listing, describe_files
 from feedline.preprocess.speech import discover as speech_layouts
@@ -26,13 +26,13 @@ _SOURCE_KEYS = {
 _LAYOUTS = {"speech": list(speech_layouts.LAYOUTS), "volume": list(volume_layouts.LAYOUTS)}
 
 
-def recipe_of(kind: str, settings: PreprocessSettings) -> Recipe:
+def preprocessor_of(kind: str, settings: PreprocessSettings) -> Preprocessor:
     module = importlib.import_module(f"feedline.preprocess.{kind}.preprocessor")
-    recipe: Recipe = getattr(module, f"{kind.title()}Recipe")(settings)
-    return recipe
+    preprocessor: Preprocessor = getattr(module, f"{kind.title()}Preprocessor")(settings)
+    return preprocessor
 
 
-def recipe_for(config: Config, sources: Sequence[SourceSettings], listings: Sequence[Listing]) -> Recipe:
+def preprocessor_for(config: Config, sources: Sequence[SourceSettings], listings: Sequence[Listing]) -> Preprocessor:
     """`sources` are the config's, with archives unpacked."""
     kind = _configured_kind(config)
     if kind is None:
@@ -45,7 +45,7 @@ def recipe_for(config: Config, sources: Sequence[SourceSettings], listings: Sequ
             clash = " and ".join(f"{source} holds {name} data" for name, source in kinds.items())
             raise ConfigError(f"{clash}. A dataset holds one kind, so remove one of them.")
         kind = next(iter(kinds), "arrays")
-    return recipe_of(kind, config.preprocess)
+    return preprocessor_of(kind, config.preprocess)
 
 
 def recorded_settings(settings: PreprocessSettings, kind: str) -> dict[str, Any]:

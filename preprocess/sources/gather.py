@@ -9,9 +9,9 @@ from feedline.batch import EnterStage
 from feedline.config.schema import Config
 from feedline.config.source import SourceSettings
 from feedline.errors import DataError, FeedlineError
-from feedline.preprocess.preprocessor import Discovery, Recipe, Source, digest
+from feedline.preprocess.preprocessor import Discovery, Preprocessor, Source, digest
 from feedline.preprocess.sources import archive
-from feedline.preprocess.sources.detection import recipe_for
+from feedline.preprocess.sources.detection import preprocessor_for
 from feedline.preprocess.sources.mirror import Mirror, listing_digest
 from feedline.preprocess.sources.python_source import spool_examples
 from feedline.preprocess.sources.walk import Listing
@@ -21,7 +21,7 @@ _GROUP_LABELS = ("speaker", "subject")
 
 
 class Gathered(NamedTuple):
-    recipe: Recipe
+    preprocessor: Preprocessor
     found: Discovery
     digest: str
 
@@ -56,32 +56,34 @@ class Gatherer:
         opened = [self._open(number, source, found, enter) for number, source in enumerate(given)]
         enter("discover")
         listings = list(map(Listing, opened))
-        recipe, digests = recipe_for(self._config, opened, listings), []
+        preprocessor, digests = preprocessor_for(self._config, opened, listings), []
         for number, (source, readable) in enumerate(zip(given, opened, strict=True)):
             if source.examples:
-                part = recipe.adopt(source, partial(spool_examples, source, self._scratch / f"{number}.spool", enter))
+                part = preprocessor.adopt(
+                    source, partial(spool_examples, source, self._scratch / f"{number}.spool", enter)
+                )
             else:
-                part = recipe.discover(readable, listings[number], enter)
+                part = preprocessor.discover(readable, listings[number], enter)
             if not source.examples and (fence := archive.fence_around(readable.root / "_")):
                 _keep_inside(part, fence)
             if len(given) > 1 and not part.sources:
                 causes = "".join(f" {path}: {reason}." for path, reason in part.rejected[:1])
-                raise DataError(f"{source} gives no example.{causes} Mend it, or remove it from the sources.")
-            digests.append(_glance(recipe, source) or part.digest())
+                raise DataError(f"{source} gives no example.{causes} Fix it, or remove it from the sources.")
+            digests.append(_quick_digest(preprocessor, source) or part.digest())
             found.sources += [_placed(each, source) for each in part.sources]
             found.rejected += part.rejected
             found.notes.update(part.notes)
-        recipe.reconcile(found)
+        preprocessor.reconcile(found)
         # A kind may have settled each source for the sake of its digest, but ids can also clash between sources.
         found.settle("keep one" if len(given) == 1 else "keep one, or give each source a `name`")
-        return Gathered(recipe, found, digest([digests, recipe.transforms.digests()]))
+        return Gathered(preprocessor, found, digest([digests, preprocessor.transforms.digests()]))
 
     def _open(self, number: int, source: SourceSettings, found: Discovery, enter: EnterStage) -> SourceSettings:
         """The source as plain local files."""
         for key, url in _urls(source).items():
             enter("download")
             url.entry()  # A wrong address is reported at once, and only later faults are waited out.
-            patient = url.with_patience(self._config.storage.retry_seconds)
+            patient = url.with_retry_seconds(self._config.storage.retry_seconds)
             source = source.model_copy(update={key: self.mirror.add(patient)})
         if not archive.is_archive(source.path):
             return source
@@ -92,25 +94,26 @@ class Gatherer:
         return self._scratch / f"{number}{archive.FENCE_SUFFIX}"
 
 
-def current_digest(config: Config, recipe: Recipe) -> str:
+def current_digest(config: Config, preprocessor: Preprocessor) -> str:
     """What gathering would give, without downloading, unpacking or running the user's source."""
     digests = [
-        _glance(recipe, source) or recipe.discover(source, Listing(source), lambda stage: None).digest()
+        _quick_digest(preprocessor, source)
+        or preprocessor.discover(source, Listing(source), lambda stage: None).digest()
         for source in config.preprocess.source
     ]
-    return digest([digests, recipe.transforms.digests()])
+    return digest([digests, preprocessor.transforms.digests()])
 
 
 def _urls(source: SourceSettings) -> dict[str, Url]:
     return {key: value for key, value in source if isinstance(value, Url)}
 
 
-def _glance(recipe: Recipe, source: SourceSettings) -> str | None:
+def _quick_digest(preprocessor: Preprocessor, source: SourceSettings) -> str | None:
     if source.examples:
         return source.examples.name
     if urls := _urls(source):
         return digest(list(map(listing_digest, urls.values())))
-    return archive.stamp_of(source.root) if archive.is_archive(source.path) else recipe.glance(source)
+    return archive.stamp_of(source.root) if archive.is_archive(source.path) else preprocessor.quick_digest(source)
 
 
 def _keep_inside(part: Discovery, folder: Path) -> None:

@@ -94,7 +94,7 @@ def _examples(code: UserCode, args: dict[str, Any], enter: EnterStage) -> Iterat
             after = f", the one after {last!r}" if last else ""
             raise DataError(
                 f"the source `{code.name}` raised {describe_error(error)} on example {number}{after}. "
-                "Mend it and run again."
+                "Fix it and run again."
             ) from error
         finally:
             enter("discover")

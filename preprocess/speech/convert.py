@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from feedline.compiled import kernel
 from feedline.compiled.floats import PCM_SCALE, for_kernel, store
-from feedline.config.speech import SpeechSettings
 from feedline.errors import BadFile, SetupError
 from feedline.preprocess.preprocessor import LOSS, Converted, Source, check_encodable
 from feedline.preprocess.speech.files import tidy
@@ -18,6 +17,7 @@ from feedline.preprocess.speech.sound import from_samples, sound_of
 from feedline.runtime.user_functions import Values, taken
 from feedline.speech.audio.recording import Recording
 from feedline.speech.audio.samples import Samples, conform, to_float
+from feedline.speech.config import SpeechSettings
 from feedline.speech.features.mel import Floats, MelTransform, frame_count
 from feedline.speech.stored import ARRAY_NAMES
 from feedline.store.example import Example, Payload

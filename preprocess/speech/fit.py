@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from feedline.config.speech import VocabularySettings
 from feedline.preprocess.preprocessor import LOSS, Fit, Totals, digest
 from feedline.preprocess.speech.tokens import fit_tokens, given_vocabulary, vocabulary_of
+from feedline.speech.config import VocabularySettings
 from feedline.speech.features.deltas import SMALLEST_STD
 from feedline.speech.text.token_columns import token_columns
 

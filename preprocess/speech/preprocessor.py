@@ -1,4 +1,4 @@
-"""Speech as a `Recipe`."""
+"""Speech as a `Preprocessor`."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from feedline.batch import EnterStage
 from feedline.config.schema import PreprocessSettings
 from feedline.config.source import SourceSettings
-from feedline.preprocess.preprocessor import Converted, Discovery, Fit, Recipe, Source, Totals, digest
+from feedline.preprocess.preprocessor import Converted, Discovery, Fit, Preprocessor, Source, Totals, digest
 from feedline.preprocess.sources.walk import Listing
 from feedline.preprocess.speech.convert import Converter
 from feedline.preprocess.speech.discover import discover, relabel
@@ -22,7 +22,7 @@ from feedline.preprocess.speech.tokens import given_vocabulary
 from feedline.speech.features.extractor import feature_keys
 
 
-class SpeechRecipe(Recipe):
+class SpeechPreprocessor(Preprocessor):
     kind = "speech"
 
     def __init__(self, settings: PreprocessSettings) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from feedline.config.speech import SentencePieceSettings, VocabularySettings
 from feedline.errors import BadFile, ConfigError
+from feedline.speech.config import SentencePieceSettings, VocabularySettings
 from feedline.speech.text.normalization import normalized
 from feedline.speech.text.tokenizers import import_sentencepiece
 from feedline.speech.text.vocabulary import Vocabulary

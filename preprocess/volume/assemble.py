@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from feedline.config.volume import VolumeSettings
 from feedline.errors import BadFile
 from feedline.preprocess.volume import geometry
 from feedline.preprocess.volume.cases import VolumeSource
@@ -11,6 +10,7 @@ from feedline.preprocess.volume.intensity import as_stored
 from feedline.preprocess.volume.landmarks import Landmarks
 from feedline.preprocess.volume.readers import Image, read_scan
 from feedline.preprocess.volume.scan import LPS_TO_RAS, Scan
+from feedline.volume.config import VolumeSettings
 from feedline.volume.points import Points, moved
 
 # Tools that copy a header round it on the way.

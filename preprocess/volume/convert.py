@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.config.volume import ForegroundCrop, VolumeSettings
 from feedline.preprocess.preprocessor import CHECK, LOSS, Converted
 from feedline.preprocess.sources.python_source import texts_and_arrays
 from feedline.preprocess.volume import geometry
@@ -20,6 +19,7 @@ from feedline.preprocess.volume.scan import Affine, Scan, check_size
 from feedline.preprocess.volume.statistics import totals_of
 from feedline.runtime.user_functions import TransformError, Values, taken
 from feedline.store.example import Example, Payload
+from feedline.volume.config import ForegroundCrop, VolumeSettings
 from feedline.volume.points import Points, moved
 
 _FOREGROUND_VOXELS = 4096

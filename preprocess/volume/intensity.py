@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.compiled import kernel
-from feedline.config.volume import Intensity
 from feedline.errors import BadFile
 from feedline.preprocess.volume.geometry import Floats, Voxels, in_c_order
 from feedline.preprocess.volume.percentiles import percentiles
+from feedline.volume.config import Intensity
 
 Mask = NDArray[np.bool_]
 

@@ -1,4 +1,4 @@
-"""Volumes as a `Recipe`."""
+"""Volumes as a `Preprocessor`."""
 
 from functools import partial
 from typing import Any, cast
@@ -10,7 +10,7 @@ from feedline.batch import EnterStage
 from feedline.config.schema import PreprocessSettings
 from feedline.config.source import SourceSettings
 from feedline.errors import ConfigError
-from feedline.preprocess.preprocessor import Converted, Discovery, Fit, Recipe, Source, Totals, digest
+from feedline.preprocess.preprocessor import Converted, Discovery, Fit, Preprocessor, Source, Totals, digest
 from feedline.preprocess.sources.walk import Listing
 from feedline.preprocess.volume.cases import VolumeSource
 from feedline.preprocess.volume.discover import discover
@@ -18,7 +18,7 @@ from feedline.preprocess.volume.scan import Scan
 from feedline.preprocess.volume.statistics import fit_statistics
 
 
-class VolumeRecipe(Recipe):
+class VolumePreprocessor(Preprocessor):
     kind = "volume"
 
     def __init__(self, settings: PreprocessSettings) -> None:

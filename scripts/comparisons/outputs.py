@@ -117,4 +117,4 @@ def _check_utterances(inputs: Inputs, batch: Any, least_equal: float, most_equal
 
 def _require(condition: Any, fault: str) -> None:
     if not condition:
-        raise feedline.DataError(f"this side gave {fault}, so it does not do the same work. Mend the side.")
+        raise feedline.DataError(f"this side gave {fault}, so it does not do the same work. Fix the side.")

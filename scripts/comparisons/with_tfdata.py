@@ -72,7 +72,7 @@ def _sample(inputs: Inputs) -> list[Any]:
 
 
 def _save_filters(path: Path) -> None:
-    from feedline.config.speech import FeatureSettings
+    from feedline.speech.config import FeatureSettings
     from feedline.speech.features.mel import mel_filters
 
     np.save(path, mel_filters(FeatureSettings()).T)

@@ -12,7 +12,7 @@ import feedline
 from feedline.config.load import load_config
 from feedline.preprocess.job import Job
 from feedline.preprocess.output import shards
-from feedline.preprocess.speech.preprocessor import SpeechRecipe
+from feedline.preprocess.speech.preprocessor import SpeechPreprocessor
 from tests.support import (
     build,
     epoch_of,
@@ -78,15 +78,15 @@ def test_with_no_usable_file_nothing_is_published(tmp_path, out):
 
 
 def test_an_interrupted_job_keeps_its_finished_shards_and_ends_with_the_same_bytes(config, tmp_path, out, monkeypatch):
-    convert = SpeechRecipe.convert
+    convert = SpeechPreprocessor.convert
 
-    def interrupted(recipe, source, *rest):
+    def interrupted(preprocessor, source, *rest):
         if source.id == "4-7-0003":
             raise KeyboardInterrupt
-        return convert(recipe, source, *rest)
+        return convert(preprocessor, source, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(SpeechRecipe, "convert", interrupted)
+        patch.setattr(SpeechPreprocessor, "convert", interrupted)
         run(config, workers=0)
     assert not (out / "manifest.json").exists()
     assert 0 < run(config).converted < 35

@@ -5,7 +5,7 @@ from typing import get_args
 import pytest
 
 from feedline.config.schema import PreprocessSettings
-from feedline.config.speech import SpeechSettings
+from feedline.speech.config import SpeechSettings
 from tests.released import write
 from tests.released.versions import CONSTANTS, KEPT, current, declared, short_name
 from tests.support import manifest_of

@@ -8,10 +8,10 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from feedline.config.speech import FeatureSettings
 from feedline.errors import BadFile
 from feedline.speech.audio.recording import read_recording
 from feedline.speech.audio.samples import conform, to_float
+from feedline.speech.config import FeatureSettings
 from tests.support import flip_byte, needs, noise, write_audio
 
 # Multiples of 256 survive every bit depth.

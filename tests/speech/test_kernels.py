@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import feedline
-from feedline.config.speech import FeatureSettings, SpecAugment
 from feedline.plan.plan import Draw
 from feedline.speech import kernels
 from feedline.speech.audio import recording
 from feedline.speech.audio.samples import decode_stored_flac
 from feedline.speech.augment.spec_augment import MaskDrawer, apply_masks, kept
+from feedline.speech.config import FeatureSettings, SpecAugment
 from feedline.speech.features.mel import MelTransform, hann_window, mel_filters
 from feedline.store.reader import Store
 from tests.support import build, noise, write_audio

@@ -39,7 +39,7 @@ class _Reader:
         places = store.index.places(next(iter(store.manifest.arrays)))
         in_file_order = np.lexsort((places.offset, places.shard))
         used = np.unique(places.shard[source.buckets >= 0])
-        store.hold_for_good(np.flatnonzero(np.isin(store.index.numbers("shard"), used)))
+        store.keep_cached(np.flatnonzero(np.isin(store.index.numbers("shard"), used)))
         self._paths = [str(store.local_paths[shard]) for shard in used]
         self._firsts = np.searchsorted(places.shard[in_file_order], used)
         self._rows, self.buckets = tf.constant(in_file_order), tf.constant(source.buckets)

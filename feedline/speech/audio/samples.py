@@ -7,10 +7,10 @@ import soxr
 from numpy.typing import ArrayLike, NDArray
 
 from feedline.compiled.floats import PCM_SCALE
-from feedline.config.speech import FeatureSettings
 from feedline.errors import BadFile
 from feedline.speech.audio.decoders import with_dr_flac
 from feedline.speech.audio.recording import REPLACE, check_length
+from feedline.speech.config import FeatureSettings
 
 Samples = NDArray[np.float32]
 

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from feedline.compiled import kernel
 from feedline.compiled.floats import store
-from feedline.config.speech import SpecAugment
 from feedline.plan.order import AUGMENT, below, epoch_key, mix
 from feedline.plan.plan import Draw
+from feedline.speech.config import SpecAugment
 
 Ranges = NDArray[np.int64]
 """[rows, masks, 2]: each mask's start and stop."""

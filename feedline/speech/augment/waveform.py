@@ -8,10 +8,10 @@ import soxr
 from numpy.typing import NDArray
 
 from feedline.config.schema import AugmentStep
-from feedline.config.speech import Gain, Noise, Speed
 from feedline.errors import ConfigError
 from feedline.plan.order import AUGMENT, uniforms
 from feedline.speech.audio.samples import Samples, to_float
+from feedline.speech.config import Gain, Noise, Speed
 from feedline.speech.stored import StoredSpeech
 from feedline.store.reader import Store
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from feedline.compiled import kernel
 from feedline.compiled.floats import store
-from feedline.config.speech import Stacking
+from feedline.speech.config import Stacking
 
 Floats = NDArray[np.float32]
 
@@ -18,7 +18,7 @@ _SLOPE = np.arange(-2, 3) / 10
 _FILTERS = np.array([np.pad([1.0], 4), np.pad(_SLOPE, 2), np.convolve(_SLOPE, _SLOPE)], np.float32)
 
 
-class Context:
+class DeltasAndStacking:
     def __init__(self, deltas: int, stack: Stacking) -> None:
         self._filters, self._stack = _FILTERS[: deltas + 1], stack
         self.widening = (deltas + 1) * stack.frames

@@ -10,11 +10,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from feedline.config.document import Document
 from feedline.config.load import validate
-from feedline.config.speech import Deltas, FeatureSettings, Stacking
 from feedline.errors import ConfigError
 from feedline.speech.audio.recording import read_recording
 from feedline.speech.audio.samples import as_frames, conform
-from feedline.speech.features.deltas import Context, normalize_each
+from feedline.speech.config import Deltas, FeatureSettings, Stacking
+from feedline.speech.features.deltas import DeltasAndStacking, normalize_each
 from feedline.speech.features.mel import MelTransform
 
 
@@ -35,7 +35,7 @@ class LogMel:
     def __init__(self, *, mean: ArrayLike | None = None, std: ArrayLike | None = None, **settings: Any) -> None:
         self._settings = validate(_AllSettings, Document("LogMel", settings))
         self._transform = MelTransform(self._settings)
-        self._context = Context(self._settings.deltas, self._settings.stack)
+        self._context = DeltasAndStacking(self._settings.deltas, self._settings.stack)
         self._statistics: dict[str, NDArray[np.float32]] = {}
         if mean is not None or std is not None:
             self._statistics = {"mean": np.asarray(mean, np.float32), "std": np.asarray(std, np.float32)}

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.compiled import kernel
-from feedline.config.speech import FeatureSettings, KaldiSettings
+from feedline.speech.config import FeatureSettings, KaldiSettings
 
 Floats = NDArray[np.float32]
 

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from feedline.compiled import kernel
 from feedline.compiled.lanes import LANES, at_least, log, row, set_row, spread, transpose_square, zeros
 from feedline.compiled.memory import address_of, copy_bytes
-from feedline.config.speech import FeatureSettings
 from feedline.errors import ConfigError
+from feedline.speech.config import FeatureSettings
 from feedline.speech.features import kaldi
 from feedline.speech.features.fft import Fourier, power_spectra
 

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable
 
-from feedline.config.speech import TextSettings
+from feedline.speech.config import TextSettings
 
 _TAG = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|\{[^{}]*\}|\([^()]*\)")
 _APOSTROPHE_IN_A_WORD = re.compile(r"(?<=\w)['\u2019](?=\w)")

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from feedline.config.document import Document
 from feedline.config.load import validate
-from feedline.config.speech import TextSettings
 from feedline.errors import ConfigError
+from feedline.speech.config import TextSettings
 from feedline.speech.text.normalization import normalized
 from feedline.speech.text.tokenizers import LongestMatch, SentencePieces
 

@@ -30,7 +30,7 @@ def discover(source: SourceSettings, files: list[Path], found: Discovery) -> Non
         for row in table.rows if table else ():
             try:
                 if row.surplus or not {"path", "sentence"} <= row.cells.keys():
-                    raise BadFile(path, f"line {row.line} lacks its path or sentence, or has a cell too many; mend it")
+                    raise BadFile(path, f"line {row.line} lacks its path or sentence, or has a cell too many; fix it")
                 clip = locate(path, row.line, row.cells["path"], ["clips"])
                 add_utterance(found, clip.stem, clip, row.cells["sentence"], row.cells.get("client_id"), split)
             except BadFile as error:

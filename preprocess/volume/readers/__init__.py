@@ -44,7 +44,7 @@ def read_scan(image: Image) -> Scan:
         raise BadFile(image.path, f"is damaged or cut short ({cause}); replace it") from None
     axes = scan.affine[:3, :3]
     if not np.isfinite(scan.affine).all() or abs(np.linalg.det(axes)) <= 1e-6 * np.linalg.norm(axes, axis=0).prod():
-        raise BadFile(image.path, "has no usable geometry: its axes are zero, parallel or not finite; mend its header")
+        raise BadFile(image.path, "has no usable geometry: its axes are zero, parallel or not finite; fix its header")
     return scan
 
 

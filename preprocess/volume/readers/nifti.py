@@ -29,7 +29,7 @@ def data_files(path: Path) -> list[Path]:
 
 
 def read(path: Path) -> Scan:
-    # nibabel logs each header field that it mends, without naming the file.
+    # nibabel logs each header field that it fixes, without naming the file.
     logger = logging.getLogger("nibabel.global")
     was_disabled, logger.disabled = logger.disabled, True
     try:

@@ -78,7 +78,7 @@ def test_a_tab_in_a_common_voice_sentence_is_rejected_though_the_last_column_is_
     rows.append("someone\tunvalidated.flac\tcut\tshort\t2\t")
     table.write_text("\n".join([header, *(row + ending for row in rows)]))
     assert contents(build(tmp_path / "in", tmp_path / "out", 0, **LENIENT)) == expected(truth)
-    assert re.fullmatch(rf"line {len(rows) + 1} .* a cell too many; mend it", reasons(tmp_path / "out"))
+    assert re.fullmatch(rf"line {len(rows) + 1} .* a cell too many; fix it", reasons(tmp_path / "out"))
 
 
 def test_manifests_that_lhotse_writes_give_what_lhotse_loads(tmp_path):

@@ -6,7 +6,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from feedline.config.values import Count, LocalPath, OneOrMore, Positive, Probability, Section, Share, Switch, setting
+from feedline.config.values import (
+    Count,
+    LocalPath,
+    OneOrMore,
+    Positive,
+    Probability,
+    Proportion,
+    Section,
+    Switch,
+    setting,
+)
 
 _KALDI_MIN_HZ = 20
 
@@ -177,7 +187,7 @@ class SpecAugment(Section):
     frequency_width: Count = setting(27, "The most mels in each.")
     time_masks: Annotated[Count, Field(le=1000)] = setting(2, "How many spans.")
     time_width: Count = setting(100, "The most frames in each.")
-    time_share: Share = setting(0.2, "The most of an example that one span covers.")
+    time_share: Proportion = setting(0.2, "The most of an example that one span covers.")
 
 
 class Speed(Section):

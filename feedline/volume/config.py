@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from feedline.config.values import PerAxis, Positive, Probability, Section, Share, Switch, setting
+from feedline.config.values import PerAxis, Positive, Probability, Proportion, Section, Switch, setting
 
 Axis = Annotated[int, Field(ge=0, le=2)]
 Extent = Annotated[Positive, Field(le=4096)]
@@ -82,7 +82,7 @@ class PatchSettings(Section):
     sampling: Literal["random", "grid"] = setting("random", "Splits other than train always use the grid.")
     foreground: Probability = setting(0, "The share of random patches that is centred on the foreground.")
     per_volume: Annotated[Positive, Field(le=1_000_000)] = setting(1, "Random patches of each volume in an epoch.")
-    overlap: Annotated[Share, Field(le=0.9)] = setting(0, "The least that neighbours in a grid share.")
+    overlap: Annotated[Proportion, Field(le=0.9)] = setting(0, "The least that neighbours in a grid share.")
 
     @model_validator(mode="after")
     def _check_sampling(self) -> Self:
@@ -112,7 +112,7 @@ class Affine(Section):
     degrees: Annotated[tuple[Amount, Amount, Amount], PerAxis] = setting(
         (15, 15, 15), "The limit of rotation: one number, or one for each axis."
     )
-    scale: Annotated[Share, Field(le=0.9)] = setting(0.1, "The limit of the change in size.")
+    scale: Annotated[Proportion, Field(le=0.9)] = setting(0.1, "The limit of the change in size.")
     translate_mm: Annotated[tuple[Amount, Amount, Amount], PerAxis] = setting(
         (0, 0, 0), "The limit of movement: one number, or one for each axis."
     )
@@ -120,7 +120,7 @@ class Affine(Section):
 
 
 class IntensityScale(Section):
-    by: Share = setting(0.1, "The limit of the change.")
+    by: Proportion = setting(0.1, "The limit of the change.")
     probability: Probability = setting(1, "That a patch gets it.")
 
 
