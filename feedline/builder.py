@@ -69,7 +69,8 @@ class DatasetBuilder:
 
     def pipeline(self, split: str = TRAIN, *, rank: int | None = None, world_size: int | None = None) -> Pipeline:
         """The batches of one split. `rank` and `world_size` default to the launcher's, else to 0 and 1."""
-        store, settings = self._store(), self._config.pipeline
+        store = self._store()
+        settings = self._config.pipeline
         feed = open_feed(store, self._config, split, resolve_rank(rank, world_size))
         stream = EpochStream(feed, self._depths(only_copies=feed.only_copies), split, resumable=split == TRAIN)
         identity = {"dataset": store.manifest.fingerprint, "split": split, **feed.plan.identity()}
@@ -81,7 +82,8 @@ class DatasetBuilder:
         """Agents that seek a landmark in the volumes of one split, as the config's `environment` describes."""
         from feedline.agent.environment import LandmarkEnvironment
 
-        settings, seed = self._config.environment, self._config.pipeline.seed
+        settings = self._config.environment
+        seed = self._config.pipeline.seed
         return LandmarkEnvironment(self._volumes(), settings, split, seed, resolve_rank(rank, world_size))
 
     def replay(self, *, rank: int | None = None, world_size: int | None = None) -> "Replay":

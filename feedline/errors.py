@@ -51,9 +51,11 @@ class BadFile(DataError):
 
 def warn(message: str) -> None:
     """Issue a FeedlineWarning that points at the user's line, however deep in feedline it arose."""
-    frame, level = sys._getframe(), 1
+    frame = sys._getframe()
+    level = 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("feedline."):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     warnings.warn(message, FeedlineWarning, stacklevel=level)
 
 

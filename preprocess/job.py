@@ -59,10 +59,14 @@ class Job:
                 f"there is no source to build {config.dataset} from. "
                 "Add `preprocess: {source: {path: FOLDER}}` to the config, or pass --source."
             )
-        self._config, self._settings = config, config.preprocess
-        self._workers, self._refit, self._prune = workers, refit, prune
+        self._config = config
+        self._settings = config.preprocess
+        self._workers = workers
+        self._refit = refit
+        self._prune = prune
         self._run_tasks = run_on_ray if executor == "ray" else run_tasks
-        self._clock, self._started = StageClock(), time.monotonic()
+        self._clock = StageClock()
+        self._started = time.monotonic()
         self._use(Output(config.dataset, config.storage))
 
     def run(self, *, only_publish: bool = False) -> Summary:
@@ -109,7 +113,9 @@ class Job:
 
     def _plan(self, gathered: Gathered | None) -> _Plan:
         gathered = gathered or self._gatherer.gather(self._clock.enter)
-        preprocessor, settings, published = gathered.preprocessor, self._settings, self._published()
+        preprocessor = gathered.preprocessor
+        settings = self._settings
+        published = self._published()
         rules = recorded_settings(settings, preprocessor.kind)["splits"]
         earlier_cuts = published.split_cuts if published and published.settings.get("splits") == rules else {}
         sources, cuts = self._split(preprocessor, gathered.found.sources, earlier_cuts)
@@ -125,7 +131,8 @@ class Job:
         return _Plan(gathered, published, cuts, inventory.published + inventory.unpublished, work, tasks)
 
     def _convert(self, plan: _Plan, parts: int | None = None) -> list[TaskResult]:
-        outcomes, tasks = [], plan.tasks
+        outcomes = []
+        tasks = plan.tasks
         with (
             show_progress(sum(len(task.units) for task in tasks), sum(task.size for task in tasks)) as advance,
             contextlib.closing(self._run_tasks(plan.work, tasks, self._workers, self._clock, advance)) as results,
@@ -141,7 +148,9 @@ class Job:
         return [Rejection(*map(self._gatherer.as_given, entry)) for entry in rejected]
 
     def _publish(self, plan: _Plan, outcomes: list[TaskResult]) -> Summary:
-        (preprocessor, found, source_digest), published, output = plan.gathered, plan.published, self._output
+        (preprocessor, found, source_digest) = plan.gathered
+        published = plan.published
+        output = self._output
         names = [name for done in outcomes for name in done.shards]
         if len(made := load_receipts(output, names)) < len(names):
             raise SetupError(
@@ -169,7 +178,8 @@ class Job:
         self._clock.enter(None)
         if self._prune:
             output.prune(manifest)
-        seconds, superseded = time.monotonic() - self._started, sum(output.superseded(manifest).values())
+        seconds = time.monotonic() - self._started
+        superseded = sum(output.superseded(manifest).values())
         changes = changed_settings(published, self._settings) if published else []
         return Summary(
             output.folder, manifest, rejected, converted, seconds, dict(self._clock.seconds), superseded, changes
@@ -195,7 +205,8 @@ class Job:
         if not accepted:
             causes = [*(f"{note}: {count:,}" for note, count in notes.items()), *[listing] * bool(rejected)]
             raise DataError("\n".join(["no example could be used, so nothing was published.", *causes]))
-        share, limit = len(rejected) / (accepted + len(rejected)), self._settings.max_rejected
+        share = len(rejected) / (accepted + len(rejected))
+        limit = self._settings.max_rejected
         if share > limit:
             raise DataError(
                 f"{share:.1%} of the examples were rejected, more than `max_rejected` ({limit * 100:g}%), so the "

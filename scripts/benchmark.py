@@ -51,7 +51,8 @@ def main(arguments: argparse.Namespace, folder: Path) -> None:
 
 
 def parse() -> argparse.Namespace:
-    parser, known = argparse.ArgumentParser(description=__doc__), [*COMPARISONS, *FACTS]
+    parser = argparse.ArgumentParser(description=__doc__)
+    known = [*COMPARISONS, *FACTS]
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(known)} (default: all)")
     add_corpus_options(parser)
     parser.add_argument("--volumes", type=int, default=40, help="to cut patches and frames from (default: 40)")

@@ -17,7 +17,8 @@ from benchmark_turns import add_turn_options, batches_per_second, endless, show,
 import feedline
 
 _MODULES = {"torch": "torch", "jax": "jax", "tf": "tensorflow", "dali": "nvidia.dali"}
-_VOLUMES, _ROWS = 8, 16
+_VOLUMES = 8
+_ROWS = 16
 
 
 def installed(backend: str) -> bool:

@@ -52,7 +52,8 @@ def first_batch(arguments: argparse.Namespace, folder: Path) -> None:
     for name, more in (("shuffled", {}), ("shuffle_window: 16", {"shuffle_window": 16})):
         runs = []
         for _ in range(1 + arguments.rounds):  # The first may compile.
-            started, config = time.perf_counter(), json.dumps({"dataset": str(huge), "pipeline": _BATCH | more})
+            started = time.perf_counter()
+            config = json.dumps({"dataset": str(huge), "pipeline": _BATCH | more})
             with subprocess.Popen(
                 [sys.executable, "-c", _FIRST_BATCH, config], stdout=subprocess.PIPE, text=True
             ) as child:
@@ -61,7 +62,8 @@ def first_batch(arguments: argparse.Namespace, folder: Path) -> None:
                 runs.append((time.perf_counter() - started, child.stdout.read()))
         memory = (f"{max(megabytes(status, field) for _, status in runs[1:]):.0f}" for field in ("VmHWM", "RssAnon"))
         rows.append((name, f"{statistics.median(seconds for seconds, _ in runs[1:]):.2f}", *memory))
-    shards, index = len(list(huge.glob("*.arrow"))), byte_size((huge / "index.feather").stat().st_size)
+    shards = len(list(huge.glob("*.arrow")))
+    index = byte_size((huge / "index.feather").stat().st_size)
     print(f"{len(feedline.Dataset.open(huge)):,} examples in {shards:,} shards, index {index}")
     print(table(("first batch", "seconds", "peak MB, with mapped pages", "own MB afterwards"), rows))
 
@@ -83,7 +85,8 @@ def cold(arguments: argparse.Namespace, folder: Path) -> None:
     small = small_dataset(arguments, folder, 4.3)
     copies = max(round(arguments.gigabytes * 1e9 / sum(path.stat().st_size for path in small.glob("*.arrow"))), 1)
     shards = sorted(replicate(small, folder / "large", copies, link=False).glob("*.arrow"))
-    builder, buffer = feedline.DatasetBuilder({"dataset": folder / "large", "pipeline": _BATCH}), bytearray(8 << 20)
+    builder = feedline.DatasetBuilder({"dataset": folder / "large", "pipeline": _BATCH})
+    buffer = bytearray(8 << 20)
 
     def sequential() -> None:
         for path in shards:
@@ -127,11 +130,13 @@ def long_run(arguments: argparse.Namespace, folder: Path) -> None:
         feedline.DatasetBuilder(config).pipeline().record(folder / "run", name=f"p{number}")
         for number, config in enumerate(configs)
     ]
-    started, rows = time.monotonic(), list[tuple[str, ...]]()
+    started = time.monotonic()
+    rows = list[tuple[str, ...]]()
     for step, _ in enumerate(zip(*map(endless, pipelines), strict=True)):
         time.sleep(0.05)
         if (minutes := (time.monotonic() - started) / 60) >= arguments.minutes * (len(rows) + 1) / 10:
-            own, files = megabytes(Path("/proc/self/status").read_text(), "RssAnon"), len(os.listdir("/proc/self/fd"))
+            own = megabytes(Path("/proc/self/status").read_text(), "RssAnon")
+            files = len(os.listdir("/proc/self/fd"))
             rows.append((f"{minutes:.1f}", f"{step:,}", f"{step // len(pipelines[0]):,}", f"{own:.1f}", str(files)))
             if len(rows) == 10:
                 break

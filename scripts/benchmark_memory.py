@@ -31,7 +31,8 @@ def unmapped_bytes(process: psutil.Process) -> int:
 
 def measure(*arguments: object) -> tuple[int, float]:
     """Peak bytes, sampled every 10 ms, and seconds."""
-    started, peak = time.perf_counter(), 0
+    started = time.perf_counter()
+    peak = 0
     with subprocess.Popen([*_FEEDLINE, *map(str, arguments)], stdout=subprocess.DEVNULL) as child:
         process = psutil.Process(child.pid)
         while child.poll() is None:

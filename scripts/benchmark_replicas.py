@@ -16,7 +16,8 @@ from feedline.store.index import read_table, write_table
 def replicate(dataset: Path, out: Path, copies: int, *, link: bool = True) -> Path:
     """Every copy has index rows and shard names of its own. With `link`, the shards are hard links."""
     manifest = json.loads((dataset / "manifest.json").read_text())
-    table, shards = read_table(dataset / manifest["index"]["name"]), manifest["shards"]
+    table = read_table(dataset / manifest["index"]["name"])
+    shards = manifest["shards"]
     out.mkdir()
     manifest["shards"] = [
         shard | {"name": f"{copy}-{shard['name']}", "sidecars": []} for copy in range(copies) for shard in shards

@@ -27,7 +27,8 @@ def endless(epoch: Iterable[Any]) -> Iterator[Any]:
 def batches_per_second(side: Iterator[Any], seconds: float) -> float:
     for _ in range(_DRAINED):
         next(side)
-    started, count = time.perf_counter(), 0
+    started = time.perf_counter()
+    count = 0
     while count < _DRAINED or time.perf_counter() - started < seconds:
         next(side)
         count += 1

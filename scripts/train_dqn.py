@@ -34,7 +34,8 @@ def episode_starts(builder: feedline.DatasetBuilder, split: str, count: int) -> 
 
 def guessing_errors(builder: feedline.DatasetBuilder, split: str, episodes: int) -> NDArray[np.float64]:
     """Of always answering with the landmark's mean place in the field during training, in the same episodes."""
-    train, held_out = episode_starts(builder, "train", _EPISODES_FOR_THE_MEAN), episode_starts(builder, split, episodes)
+    train = episode_starts(builder, "train", _EPISODES_FOR_THE_MEAN)
+    held_out = episode_starts(builder, split, episodes)
     misses = (train["target"] + train["shift"]).mean(axis=0) - held_out["shift"] - held_out["target"]
     dataset = feedline.Dataset.open(builder.config["dataset"])
     to_mm = {row: dataset[row]["affine"][:3, :3] for row in set(held_out["index"])}
@@ -46,7 +47,8 @@ def train(builder: feedline.DatasetBuilder, replay: feedline.Replay, arguments: 
 
     from feedline.models import DQN, train_dqn
 
-    environment, settings = builder.environment("train", world_size=1), builder.config["dqn"]
+    environment = builder.environment("train", world_size=1)
+    settings = builder.config["dqn"]
     keras.utils.set_random_seed(arguments.seed)
     model = DQN(builder.config)
     schedule = keras.optimizers.schedules.CosineDecay(settings["learning_rate"], settings["updates"], alpha=0.05)

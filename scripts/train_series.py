@@ -31,7 +31,8 @@ def known_targets(scaler: Scaler) -> list[int] | None:
 def build_model(window: dict[str, Any], scaler: Scaler, units: int) -> Any:
     import keras
 
-    inputs, known = keras.Input((window["length"], len(scaler.inputs))), known_targets(scaler)
+    inputs = keras.Input((window["length"], len(scaler.inputs)))
+    known = known_targets(scaler)
     last = inputs[:, -1:]
     # Levels drift over the years, so where it can, the model sees and predicts changes from the last row.
     state = keras.layers.LSTM(units)(inputs - last if known else inputs)
@@ -61,7 +62,8 @@ def main(arguments: argparse.Namespace) -> None:
     window = builder.config["pipeline"]["window"]
     if not window or not window["horizon"]:
         raise feedline.ConfigError(f"{arguments.config}: add `window: {{length: 96, horizon: 24}}` to `pipeline`")
-    dataset, scaler = builder.prepare(), builder.scaler()
+    dataset = builder.prepare()
+    scaler = builder.scaler()
     if arguments.out:
         make_folder(arguments.out)
 

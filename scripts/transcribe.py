@@ -15,7 +15,8 @@ def main(folder: Path, files: list[Path]) -> None:
         if not (folder / name).is_file():
             raise feedline.ConfigError(f"{folder} has no {name}; give the --out folder of scripts/train_speech.py")
     frontend = json.loads((folder / "frontend.json").read_text())
-    log_mel, vocabulary = LogMel(**frontend["features"]), Vocabulary(**frontend["vocabulary"])
+    log_mel = LogMel(**frontend["features"])
+    vocabulary = Vocabulary(**frontend["vocabulary"])
 
     from feedline.models import greedy_decode  # First, since it registers the model's class.
 

@@ -42,7 +42,8 @@ def keys_of(section: type[Section], parents: tuple[str, ...] = (), preset: Any =
 
 def _parts(annotation: Any) -> Iterator[Any]:
     """The plain types and choices inside unions and lists."""
-    origin, arguments = get_origin(annotation), get_args(annotation)
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
     if origin in (None, Literal):
         yield annotation
     else:
@@ -52,7 +53,9 @@ def _parts(annotation: Any) -> Iterator[Any]:
 
 def written_default(key: Key) -> str:
     """As a config would have it, in backticks, or else in words."""
-    extras, marks, value = key.field.json_schema_extra, key.field.metadata, key.default
+    extras = key.field.json_schema_extra
+    marks = key.field.metadata
+    value = key.default
     if isinstance(extras, dict):
         return str(extras[UNSET])
     if value is PydanticUndefined:

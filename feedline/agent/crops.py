@@ -24,8 +24,11 @@ _LONGEST_AXIS = 28_000
 
 class Cropper:
     def __init__(self, volumes: StoredVolumes, settings: EnvironmentSettings) -> None:
-        self._volumes, self._size, self._channel = volumes, settings.crop, settings.channel
-        folder, shapes = volumes.store.folder, volumes.shapes
+        self._volumes = volumes
+        self._size = settings.crop
+        self._channel = settings.channel
+        folder = volumes.store.folder
+        shapes = volumes.shapes
         if volumes.dtype != np.uint8:
             raise ConfigError(
                 f"{folder} stores {volumes.dtype}, and an agent's frames are uint8. "
@@ -44,7 +47,8 @@ class Cropper:
         return ArraySpec((rows, frames, *self._size), np.dtype(np.uint8))
 
     def cut(self, views: Views, out: Frames) -> Frames:
-        store, flat = self._volumes.store, np.ascontiguousarray(views).reshape(-1, 5)
+        store = self._volumes.store
+        flat = np.ascontiguousarray(views).reshape(-1, 5)
         store.check_read(_cut(store.files, self._volumes.images, flat, self._channel, out.reshape(-1, *self._size)))
         return out
 
@@ -54,10 +58,13 @@ def _cut(files: ShardFiles, stored: StoredArray, views: Views, channel: int, out
     _, width, height, depth = out.shape
     voxels = width * height * depth
     # A frame is put together in the cache and then streamed out. It has room to slide either way, and to overshoot.
-    scratch, at = np.empty(3 * voxels + 2 * PICKED, np.uint8), voxels
-    leases, failed = no_leases(files), ALL_READ
+    scratch = np.empty(3 * voxels + 2 * PICKED, np.uint8)
+    at = voxels
+    leases = no_leases(files)
+    failed = ALL_READ
     for slot in range(len(views)):
-        row, stride = views[slot, 0], views[slot, 4]
+        row = views[slot, 0]
+        stride = views[slot, 4]
         shape = stored.shapes[max(row, 0)]
         xs = _inside(views[slot, 1], stride, width, shape[0])
         ys = _inside(views[slot, 2], stride, height, shape[1])
@@ -66,10 +73,8 @@ def _cut(files: ShardFiles, stored: StoredArray, views: Views, channel: int, out
         if inside < voxels:
             scratch[at : at + voxels].fill(0)
         if inside:
-            x_range, y_range = (
-                (xs[0], xs[0] + (xs[2] - 1) * stride + 1, stride),
-                (ys[0], ys[0] + (ys[2] - 1) * stride + 1),
-            )
+            x_range = (xs[0], xs[0] + (xs[2] - 1) * stride + 1, stride)
+            y_range = (ys[0], ys[0] + (ys[2] - 1) * stride + 1)
             box = open_box(files, leases, stored, row, x_range, y_range, scratch)
             if len(box.values) == 0:
                 failed = stored.places.shard[row]
@@ -100,18 +105,22 @@ def _move(views: Views, slot: int) -> tuple[int, int]:
         if gap and move:
             return -1, 0
         if gap:
-            axis, move = each, gap
+            axis = each
+            move = gap
     return axis, move
 
 
 @kernel(inner=True)
 def _renew_face(box: Box, first: int, size: tuple[int, int, int], axis: int, move: int, frame: Frames) -> None:
     """A moved frame is the last one's bytes from another start, but for the face that it has moved into."""
-    face, (width, height, depth) = (size[axis] - move, size[axis]) if move >= 0 else (0, -move), size
-    xs, ys = face if axis == 0 else (0, width), face if axis == 1 else (0, height)
+    face = (size[axis] - move, size[axis]) if move >= 0 else (0, -move)
+    (width, height, depth) = size
+    xs = face if axis == 0 else (0, width)
+    ys = face if axis == 1 else (0, height)
     values = box.values
     for x in range(xs[0], xs[1]):
-        source, target = first + x * box.x_stride, x * height * depth
+        source = first + x * box.x_stride
+        target = x * height * depth
         if axis == 2:
             for z in range(face[0], face[1]):
                 for y in range(height):
@@ -135,8 +144,11 @@ def _inside(centre: int, stride: int, size: int, length: int) -> tuple[int, int,
 def _gather(
     box: Box, first: int, stride: int, counts: tuple[int, int, int], target: Frames, plane: int, depth: int
 ) -> None:
-    values, step, count = box.values, stride * box.channels, counts[2]
-    x_step, y_step = box.x_stride * stride, box.y_stride * stride
+    values = box.values
+    step = stride * box.channels
+    count = counts[2]
+    x_step = box.x_stride * stride
+    y_step = box.y_stride * stride
     read_by_shuffles = -(-count // PICKED) * PICKED * step
     for x in range(counts[0]):
         start = first + x * x_step
@@ -166,4 +178,5 @@ def _pick_rows(rows: tuple[int, int, int, int, int, int, int], step: int) -> Non
             pick_bytes(target + z, source + z * step, step)
         prefetch_line(source + ahead + count * step)
         pick_bytes(target + count, address_of(_ZEROS), 1)  # Wipes the overshoot.
-        target, source = target + target_step, source + source_step
+        target = target + target_step
+        source = source + source_step

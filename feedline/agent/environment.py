@@ -35,8 +35,12 @@ class LandmarkEnvironment(VectorEnv[Frames, Any, Any]):
     def __init__(
         self, volumes: StoredVolumes, settings: EnvironmentSettings, split: str, seed: int, rank: Rank
     ) -> None:
-        self._volumes, self._settings, self._seed, self._rank = volumes, settings, seed, rank
-        self._episodes, self._cropper = Episodes(volumes, settings, split), Cropper(volumes, settings)
+        self._volumes = volumes
+        self._settings = settings
+        self._seed = seed
+        self._rank = rank
+        self._episodes = Episodes(volumes, settings, split)
+        self._cropper = Cropper(volumes, settings)
         self.num_envs = agents = settings.agents
         self.num_volumes = len(self._episodes.rows)
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_modes": []}
@@ -69,8 +73,11 @@ class LandmarkEnvironment(VectorEnv[Frames, Any, Any]):
     def step(self, actions: ArrayLike) -> tuple[Frames, NDArray[np.float32], Mask, Mask, Info]:
         chosen = self._checked(actions)
         record = np.zeros(self.num_envs, TRANSITION)
-        record["row"], record["age"], record["action"] = self._setting.rows, np.minimum(self._age, 255), chosen
-        record["position"], record["stride"] = self._position, self._strides[self._scale]
+        record["row"] = self._setting.rows
+        record["age"] = np.minimum(self._age, 255)
+        record["action"] = chosen
+        record["position"] = self._position
+        record["stride"] = self._strides[self._scale]
 
         before = self._distances()
         stuck = self._move(chosen)
@@ -79,8 +86,11 @@ class LandmarkEnvironment(VectorEnv[Frames, Any, Any]):
         terminated = stuck | (self._episodes.training & (after <= self._settings.tolerance_mm))
         truncated = ~terminated & (self._age >= self._settings.max_steps)
         ended = terminated | truncated
-        record["next_position"], record["next_stride"] = self._position, self._strides[self._scale]
-        record["reward"], record["terminated"], record["ended"] = rewards, terminated, ended
+        record["next_position"] = self._position
+        record["next_stride"] = self._strides[self._scale]
+        record["reward"] = rewards
+        record["terminated"] = terminated
+        record["ended"] = ended
 
         ending: Info = {}
         if ended.any():
@@ -126,7 +136,8 @@ class LandmarkEnvironment(VectorEnv[Frames, Any, Any]):
         self._position[allowed] = moved[allowed]
         self._age += 1
 
-        self._visited[:, :-1], self._visited[:, -1] = self._visited[:, 1:], self._position
+        self._visited[:, :-1] = self._visited[:, 1:]
+        self._visited[:, -1] = self._position
         visits = (self._visited == self._position[:, None]).all(axis=2).sum(axis=1)
         oscillating = visits >= self._settings.oscillation.visits
         stuck: Mask = oscillating & (self._scale == len(self._strides) - 1)

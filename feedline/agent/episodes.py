@@ -25,8 +25,10 @@ class Setting(NamedTuple):
 
 class Episodes:
     def __init__(self, volumes: StoredVolumes, settings: EnvironmentSettings, split: str) -> None:
-        self._volumes, self._settings = volumes, settings
-        self.rows, self.training = volumes.store.rows_of(split), split == TRAIN
+        self._volumes = volumes
+        self._settings = settings
+        self.rows = volumes.store.rows_of(split)
+        self.training = split == TRAIN
         counts = volumes.landmark_counts[self.rows]
         if settings.landmark >= counts.min():
             raise ConfigError(
@@ -36,7 +38,8 @@ class Episodes:
             )
 
     def setting(self, numbers: Rows, seed: int) -> Setting:
-        settings, count = self._settings, len(self.rows)
+        settings = self._settings
+        count = len(self.rows)
         rounds, members = np.divmod(numbers, count)
         if self.training:  # Each volume once a round.
             keys = (np.uint64(epoch_key(seed, turn, EPISODE_ORDER)) for turn in rounds.tolist())

@@ -19,7 +19,9 @@ _LEAST_PRIORITY = 1e-6
 
 class Memory:
     def __init__(self, settings: ReplaySettings, environment: EnvironmentSettings, seed: int, rank: Rank) -> None:
-        self.settings, self._seed, self._rank = settings, seed, rank
+        self.settings = settings
+        self._seed = seed
+        self._rank = rank
         self.ring = Ring(settings.capacity, environment.agents, environment.history, settings.n_step)
         self.tree = SumTree(self.ring.capacity) if settings.prioritized else None
         self.top_weight = 1.0
@@ -49,9 +51,11 @@ class Memory:
 
     def draw(self, update: int) -> Batch:
         """A batch with `views` in the place of its frames."""
-        ready, real = self.ring.ready, len(self._places)
+        ready = self.ring.ready
+        real = len(self._places)
         shares = uniforms((self._seed, 0, REPLAY, update), self._places, 1)[:, 0]
-        numbers, weights = ready.start + (shares * len(ready)).astype(np.int64), np.ones(real)
+        numbers = ready.start + (shares * len(ready)).astype(np.int64)
+        weights = np.ones(real)
         if self.tree and self.settings.prioritized:
             slots = self.tree.find((np.arange(real) + shares) / real)
             numbers = ready.start + (slots - ready.start) % self.ring.capacity

@@ -40,7 +40,8 @@ def _set(nodes: Weights, leaves: Slots, weights: Weights) -> None:
 def _find(nodes: Weights, shares: Weights) -> Slots:
     leaves = np.empty(len(shares), np.int64)
     for number, share in enumerate(shares):
-        node, remaining = 1, share * nodes[1]
+        node = 1
+        remaining = share * nodes[1]
         while 2 * node < len(nodes):
             node *= 2
             # Rounding must not lead into an empty branch.

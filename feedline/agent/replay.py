@@ -29,7 +29,9 @@ class Replay(BatchSource):
     _stream: ReplayStream
 
     def __init__(self, volumes: StoredVolumes, config: Config, rank: Rank, depths: Depths) -> None:
-        settings, environment, seed = config.replay, config.environment, config.pipeline.seed
+        settings = config.replay
+        environment = config.environment
+        seed = config.pipeline.seed
         self._memory = Memory(settings, environment, seed, rank)
         cropper = Cropper(volumes, environment)
         super().__init__(ReplayStream(self._memory, cropper, depths, rank), config.pipeline)
@@ -68,7 +70,8 @@ class Replay(BatchSource):
 
     def add(self, info: Mapping[str, Any], *, reward: ArrayLike | None = None) -> None:
         """Store a step, given the `info` that the environment's `step` returned. `reward` replaces its rewards."""
-        step, agents = info.get("transition") if isinstance(info, Mapping) else None, self._memory.ring.agents
+        step = info.get("transition") if isinstance(info, Mapping) else None
+        agents = self._memory.ring.agents
         if not isinstance(step, np.ndarray) or step.dtype != TRANSITION or step.shape != (agents,):
             raise ConfigError(f"replay.add takes the info from step() of this config's environment, of {agents} agents")
         if reward is not None:

@@ -39,7 +39,9 @@ class Ring:
     """
 
     def __init__(self, capacity: int, agents: int, history: int, n_step: int) -> None:
-        self.agents, self._history, self._n_step = agents, history, n_step
+        self.agents = agents
+        self._history = history
+        self._n_step = n_step
         self._kept_steps = -(-capacity // agents)
         self.capacity = self._kept_steps * agents
         self.frames = history + (1 if n_step == 1 else history)
@@ -70,7 +72,8 @@ class Ring:
         ahead = self._at(steps[:, None] + np.arange(self._n_step), agents)
         within = np.cumsum(ahead["ended"], axis=1) - ahead["ended"] == 0
         taken = within.sum(axis=1)
-        first, last = ahead[:, 0], ahead[np.arange(len(numbers)), taken - 1]
+        first = ahead[:, 0]
+        last = ahead[np.arange(len(numbers)), taken - 1]
 
         frames = [self._views(steps, agents, self._history)]
         if self._n_step > 1:
@@ -93,5 +96,6 @@ class Ring:
         records = self._at(steps[:, None] - back, agents)
         views = np.empty((len(steps), count, 5), np.int64)
         views[..., 0] = np.where(back <= records["age"][:, -1:], records["row"], -1)
-        views[..., 1:4], views[..., 4] = records["position"], np.maximum(records["stride"], 1)
+        views[..., 1:4] = records["position"]
+        views[..., 4] = np.maximum(records["stride"], 1)
         return views

@@ -18,7 +18,8 @@ REPLAY_VERSION = 1
 
 def save_replay(stream: ReplayStream, identity: dict[str, Any], sampling: dict[str, Any], path: Path) -> None:
     """`identity` must be equal for the transitions to be loaded, and `sampling` for the batches drawn ahead."""
-    memory, drawn = stream.memory, stream.drawn
+    memory = stream.memory
+    drawn = stream.drawn
     header = {
         "format_version": REPLAY_VERSION,
         "identity": identity,
@@ -57,7 +58,9 @@ def load_replay(stream: ReplayStream, identity: dict[str, Any], sampling: dict[s
             arrays["transitions"].astype(memory.ring.records.dtype, casting="no").reshape(memory.ring.records.shape)
         )
         nodes = arrays["sum_tree"].reshape(memory.tree.nodes.shape) if memory.tree else None
-        steps, updates, top_weight = int(header["steps"]), int(header["updates"]), float(header["top_weight"])
+        steps = int(header["steps"])
+        updates = int(header["updates"])
+        top_weight = float(header["top_weight"])
         same_sampling = header["sampling"] == sampling
     except OSError as error:
         raise ConfigError(f"{path} cannot be read ({error.strerror}). Give a file that replay.save() wrote.") from None
@@ -66,7 +69,9 @@ def load_replay(stream: ReplayStream, identity: dict[str, Any], sampling: dict[s
     except (ValueError, KeyError, TypeError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error):
         raise DataError(f"{path} is damaged, or is not a saved replay. Give a file that replay.save() wrote.") from None
 
-    memory.ring.records, memory.ring.steps, memory.top_weight = records, steps, top_weight
+    memory.ring.records = records
+    memory.ring.steps = steps
+    memory.top_weight = top_weight
     if memory.tree and nodes is not None:
         memory.tree.nodes = nodes
     columns = {key.removeprefix("drawn_"): values for key, values in arrays.items() if key.startswith("drawn_")}

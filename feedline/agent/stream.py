@@ -21,7 +21,8 @@ from feedline.runtime.stream import Stream
 class ReplayStream(Stream):
     def __init__(self, memory: Memory, cropper: Cropper, depths: Depths, rank: Rank) -> None:
         # As far ahead without a device queue as with one, so that every backend gets the same batches.
-        self.memory, self._ahead = memory, depths.host + depths.device
+        self.memory = memory
+        self._ahead = depths.host + depths.device
         self.lock = threading.RLock()
         """tf.data takes batches on a thread of its own."""
         self.updates = 0
@@ -66,7 +67,8 @@ class ReplayStream(Stream):
                 self._drawn[self._ticket + ahead] = self.memory.draw(self.updates + ahead)
             batch = self._take(self._ticket, carrier, hidden)
             del self._drawn[self._ticket]
-            self._ticket, self.updates = self._ticket + 1, self.updates + 1
+            self._ticket = self._ticket + 1
+            self.updates = self.updates + 1
             return batch
 
     def loop(self, carrier: Carrier | None = None) -> Iterator[Tensors]:

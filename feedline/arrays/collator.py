@@ -21,7 +21,8 @@ class ArraysFeed(HostFeed):
 
     def __init__(self, store: Store, settings: PipelineSettings, split: str, rank: Rank) -> None:
         settings.refuse_other_kinds("arrays", store.folder)
-        self.store, rows = store, store.rows_of(split)
+        self.store = store
+        rows = store.rows_of(split)
         self._places = {name: store.index.places(name) for name in store.manifest.arrays}
         shapes = {name: shapes_of(store, name) for name in self._places}
         for name, each in shapes.items():

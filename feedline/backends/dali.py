@@ -28,7 +28,9 @@ class DaliCarrier(Carrier):
     def __init__(self, name: Any, to: str | None, most_rows: int) -> None:
         device = devices.parse_device("auto" if name is None else name)
         self._gpu = devices.choose_gpu(device, 0 if device.kind == "cpu" else devices.cuda_gpus(), "DALI", "")
-        self._to, self._convert, self._most_rows = to, _converter(to), most_rows
+        self._to = to
+        self._convert = _converter(to)
+        self._most_rows = most_rows
         self.destination = ("dali", self._gpu, to)
         self._pipeline: Any = None
         self._outputs: list[str] = []
@@ -64,7 +66,8 @@ class DaliCarrier(Carrier):
                 )
             pipeline.set_outputs(*nodes.values())
         pipeline.build()
-        self._pipeline, self._outputs = pipeline, list(nodes)
+        self._pipeline = pipeline
+        self._outputs = list(nodes)
 
 
 class _Ops:

@@ -29,7 +29,9 @@ def jax_carrier(name: Any, rank: Rank) -> Carrier:
 
 class _JaxCarrier(Carrier):
     def __init__(self, place: Any) -> None:
-        self._place, self.destination, self._compute = place, ("jax", place), None
+        self._place = place
+        self.destination = ("jax", place)
+        self._compute = None
         first = next(iter(place.device_set)) if isinstance(place, Sharding) else place
         self.work = devices.work_for(accelerator=first.platform != "cpu")
 
@@ -55,7 +57,8 @@ class _ShardingCarrier(_JaxCarrier):
         self._rows = NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec[:1]))
         self._whole = NamedSharding(sharding.mesh, PartitionSpec())
         probe = (len(sharding.device_set),)
-        here, everywhere = self._rows.addressable_devices_indices_map(probe), self._rows.devices_indices_map(probe)
+        here = self._rows.addressable_devices_indices_map(probe)
+        everywhere = self._rows.devices_indices_map(probe)
         self._parts, all_parts = (len({index[0].start for index in each.values()}) for each in (here, everywhere))
         if not sharding.is_fully_addressable and self._parts * rank.world_size != all_parts:
             raise ConfigError(
@@ -86,7 +89,8 @@ def _filled_up(batch: Batch, parts: int) -> Batch:
         return batch
     picks = np.minimum(np.arange(rows + -rows % parts), rows - 1)
     batch = {key: array[picks] if array.ndim else array for key, array in batch.items()}
-    batch["weight"][rows:], batch["index"][rows:] = 0, -1
+    batch["weight"][rows:] = 0
+    batch["index"][rows:] = -1
     return batch
 
 

@@ -20,7 +20,9 @@ class KerasBatches(data_adapter.DataAdapter):  # type: ignore[misc]
     batch_size = has_partial_batch = partial_batch_size = None
 
     def __init__(self, stream: Stream, layout: Layout, backend: str | None, device: Any) -> None:
-        self._stream, self._layout, self._device = stream, layout, device
+        self._stream = stream
+        self._layout = layout
+        self._device = device
         own = next((name for name in MODULES if MODULES[name] == keras.backend.backend()), keras.backend.backend())
         self._backend = backend or (own if own in MODULES else "numpy")
         if self._backend not in (own, "dali", "numpy"):

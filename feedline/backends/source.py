@@ -18,7 +18,8 @@ class DeviceBatches:
     """Loops as its pipeline or replay does, and moves the same position."""
 
     def __init__(self, stream: Stream, carrier: Carrier) -> None:
-        self._stream, self._carrier = stream, carrier
+        self._stream = stream
+        self._carrier = carrier
         stream.lane(carrier)
 
     def __len__(self) -> int:
@@ -32,7 +33,8 @@ class BatchSource:
     """Each `device` defaults to `pipeline.device`. It is `gpu`, `gpu:1`, `cpu`, `auto`, or the framework's own kind."""
 
     def __init__(self, stream: Stream, settings: PipelineSettings) -> None:
-        self._stream, self._settings = stream, settings
+        self._stream = stream
+        self._settings = settings
 
     def as_tf(
         self, device: Any = None, *, x: Selection | None = None, y: Selection | None = None, in_graph: bool = False

@@ -21,7 +21,8 @@ def torch_carrier(name: Any) -> Carrier:
 
 class _TorchCarrier(Carrier):
     def __init__(self, device: Any) -> None:
-        self._device, self.destination = device, ("torch", device)
+        self._device = device
+        self.destination = ("torch", device)
         self.work = devices.work_for(accelerator=device.type != "cpu")
 
     def carry(self, batch: Batch, finish: Finish | None) -> Tensors:

@@ -33,7 +33,9 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             )
         if every is not None and (not isinstance(every, int) or every < 1):
             raise ConfigError(f"Checkpoint: every is {every!r}; give a number of steps, or leave it out")
-        self._folder, self._pipeline, self._every = Path(folder).expanduser(), pipeline, every
+        self._folder = Path(folder).expanduser()
+        self._pipeline = pipeline
+        self._every = every
         self._stream = pipeline._stream
         self._step = self._saved_step = self._epoch = self._first_batch = 0
 
@@ -56,7 +58,8 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         self._first_batch = batch
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        counted, reached = self._step + batch - self._first_batch + 1, self._stream.reached
+        counted = self._step + batch - self._first_batch + 1
+        reached = self._stream.reached
         # With steps_per_execution, Keras counts a whole group even where the epoch ended within it.
         self._step = min(counted, reached) if reached > self._step else counted
         if self._every and self._step - self._saved_step >= self._every and self._step % len(self._pipeline):
@@ -74,7 +77,8 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         self._saved_step = self._step
         if self._stream.rank.number:
             return
-        model, name = self.model, f"step-{self._step}.weights.h5"
+        model = self.model
+        name = f"step-{self._step}.weights.h5"
         record = {
             "format_version": _FORMAT_VERSION,
             "epoch": next_epoch,
@@ -95,7 +99,8 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
                     older.unlink()
 
     def _restore(self, path: Path) -> None:
-        record, model = _read_record(path), self.model
+        record = _read_record(path)
+        model = self.model
         try:
             self._pipeline.load_state_dict(record["pipeline"])
         except ConfigError as error:

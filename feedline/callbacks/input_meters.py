@@ -17,7 +17,8 @@ class InputMeters(keras.callbacks.Callback):  # type: ignore[misc]
         super().__init__()
         if not callable(getattr(source, "stats", None)):
             raise ConfigError("InputMeters takes the pipeline itself, a replay, or what feedline.watch returned")
-        self._source, self._at_start = source, source.stats()
+        self._source = source
+        self._at_start = source.stats()
         self._latest: dict[str, float] = {}
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:

@@ -40,7 +40,8 @@ def bench(
     from feedline.builder import DatasetBuilder
     from feedline.cli.bench_trials import run_trial, suggest
 
-    config, given = target if names_config(target) else {"dataset": target}, overrides or []
+    config = target if names_config(target) else {"dataset": target}
+    given = overrides or []
     builder = DatasetBuilder(config, overrides=given)
     builder.prepare()
     name = str(backend or builder.config["pipeline"]["backend"] or "numpy")

@@ -32,7 +32,9 @@ def run_trial(pipeline: Pipeline, backend: str, step_ms: float, seconds: float) 
     with pipeline:
         batches = _endless(pipeline if backend == "numpy" else getattr(pipeline, f"as_{backend}")())
         next(batches)  # Start-up is not part of the rate.
-        steps, size, weights = 0, 0, []
+        steps = 0
+        size = 0
+        weights = []
         started = time.perf_counter()
         while steps < STEPS_BEFORE_VERDICT or time.perf_counter() - started < seconds:
             if step_ms:
@@ -52,7 +54,8 @@ def suggest(current: Trial, step_ms: float, run: Callable[[int, int], Trial]) ->
     """The leanest trial that feeds the step, or else the quickest. Stage times only say what is worth trying."""
     stages = current.stats.to_dict()["stages"]
     work_ms = sum(stage["ms_per_batch"] for name, stage in stages.items() if name != TRANSFER_STAGE)
-    needed, cores = math.ceil(_HEADROOM * work_ms / step_ms), loky.cpu_count()
+    needed = math.ceil(_HEADROOM * work_ms / step_ms)
+    cores = loky.cpu_count()
     # Beyond the cores, threads help only while they wait for a disk.
     lean = max(min(needed, _MOST_THREADS, 4 * cores if current.stats.slow_stage == "read" else cores), 1)
     if current.feeds:

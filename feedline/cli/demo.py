@@ -108,7 +108,8 @@ def _train_speech(config: Path, heading: Callable[[str], None]) -> None:
     from feedline.models import SpeechRNN, score
 
     builder = DatasetBuilder(config)
-    dataset, vocabulary = builder.prepare(), builder.vocabulary()
+    dataset = builder.prepare()
+    vocabulary = builder.vocabulary()
     keras.utils.set_random_seed(0)
     model = SpeechRNN(len(vocabulary), units=48, depth=1, stride=builder.config["pipeline"]["ctc_stride"])
     model.compile(keras.optimizers.Adam(0.01, global_clipnorm=5))

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 _RATE = 16000
 _WORDS = ("FEED", "LINE", "FILE", "IDLE", "NEED", "FIND", "DONE", "NODE", "LOAD", "DEAL")
 _LETTERS = sorted(set("".join(_WORDS)))
-_SPEAKERS, _UTTERANCES = 10, 40
+_SPEAKERS = 10
+_UTTERANCES = 40
 
 
 def write_corpus(root: Path) -> None:
@@ -17,9 +18,11 @@ def write_corpus(root: Path) -> None:
     for speaker in range(1, _SPEAKERS + 1):
         chapter = root / str(speaker) / "1"
         chapter.mkdir(parents=True)
-        pitch, lines = random.uniform(0.97, 1.03), []
+        pitch = random.uniform(0.97, 1.03)
+        lines = []
         for number in range(_UTTERANCES):
-            name, text = f"{speaker}-1-{number:04}", " ".join(random.choice(_WORDS, random.integers(1, 4)))
+            name = f"{speaker}-1-{number:04}"
+            text = " ".join(random.choice(_WORDS, random.integers(1, 4)))
             sound = np.concatenate([_hum(letter, pitch, random) for letter in text])
             soundfile.write(chapter / f"{name}.flac", sound + random.normal(0, 0.003, len(sound)), _RATE)
             lines.append(f"{name} {text}\n")

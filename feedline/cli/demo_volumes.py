@@ -5,12 +5,15 @@ from pathlib import Path
 import nibabel
 import numpy as np
 
-_SHAPE, _SPACING, _COUNT = (28, 28, 20), (1.0, 1.0, 1.5), 20
+_SHAPE = (28, 28, 20)
+_SPACING = (1.0, 1.0, 1.5)
+_COUNT = 20
 
 
 def write_scans(root: Path) -> None:
     root.mkdir(parents=True)
-    random, size = np.random.default_rng(0), np.array(_SHAPE)
+    random = np.random.default_rng(0)
+    size = np.array(_SHAPE)
     voxels = np.moveaxis(np.indices(_SHAPE), 0, -1)
     for number in range(_COUNT):
         spot = random.uniform(0.25, 0.75, 3) * size

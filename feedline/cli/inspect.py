@@ -28,7 +28,8 @@ def inspect(
 
     config = config_of(target, overrides)
     store = open_store(config)
-    manifest, kind = store.manifest, kind_of(store)
+    manifest = store.manifest
+    kind = kind_of(store)
     facts: dict[str, Any] = {
         "dataset": str(store.folder),
         "kind": manifest.kind,

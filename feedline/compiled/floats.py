@@ -38,7 +38,8 @@ def _narrow_instruction(typing_context: Any, value: Any) -> Any:
 @kernel()
 def widen_in_software(bits: int) -> np.float32:
     """For finite values, which is all that shards hold."""
-    exponent, fraction = (bits >> 10) & 31, bits & 1023
+    exponent = (bits >> 10) & 31
+    fraction = bits & 1023
     size = math.ldexp(1024.0 + fraction, exponent - 25) if exponent else math.ldexp(1.0 * fraction, -24)
     return np.float32(-size if bits & 0x8000 else size)
 

@@ -15,9 +15,12 @@ from numba.extending import intrinsic, models, overload, register_model
 from feedline.compiled import kernel
 from feedline.compiled.floats import HALVES_IN_HARDWARE
 
-LANES, LANE_BYTES = 8, 32
-_FLOATS, _INTEGERS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
-_ROOT_HALF_BITS, _FRACTION_BITS = int(np.float32(0.5**0.5).view(np.int32)), 23
+LANES = 8
+LANE_BYTES = 32
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_INTEGERS = ir.VectorType(ir.IntType(32), LANES)
+_ROOT_HALF_BITS = int(np.float32(0.5**0.5).view(np.int32))
+_FRACTION_BITS = 23
 
 
 class Lanes(Protocol):

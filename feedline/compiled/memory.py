@@ -15,7 +15,8 @@ from feedline.compiled import kernel
 LINE = 64
 # Bytes that one call of `pick_bytes` writes.
 PICKED = 16
-_BYTE, _INT32 = ir.IntType(8), ir.IntType(32)
+_BYTE = ir.IntType(8)
+_INT32 = ir.IntType(32)
 
 
 def _pointer_instruction(typing_context: Any, address: Any) -> Any:
@@ -54,7 +55,9 @@ def _prefetch_instruction(typing_context: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         shape = ir.FunctionType(ir.VoidType(), [_BYTE.as_pointer(), _INT32, _INT32, _INT32])
         function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
-        for_reading, keep_near, is_data = _INT32(0), _INT32(3), _INT32(1)
+        for_reading = _INT32(0)
+        keep_near = _INT32(3)
+        is_data = _INT32(1)
         builder.call(function, [builder.inttoptr(arguments[0], _BYTE.as_pointer()), for_reading, keep_near, is_data])
 
     return types.none(types.int64), generate
@@ -107,7 +110,8 @@ def stream_copy(source: NDArray[Any], target: NDArray[Any]) -> None:
 
 @kernel(inner=True)
 def stream_unfenced(source: NDArray[Any], target: NDArray[Any]) -> None:
-    start, origin = address_of(target), address_of(source)
+    start = address_of(target)
+    origin = address_of(source)
     head = min(-start % LINE, target.nbytes)
     half = (target.nbytes - head) // (2 * LINE) * LINE
     copy_bytes(start, origin, head)

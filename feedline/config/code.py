@@ -26,12 +26,16 @@ _IMPORT_PATH = re.compile(r"(?P<home>.+\.py|\w+(\.\w+)*)[:.](?P<name>\w+(\.\w+)*
 
 class UserCode:
     def __init__(self, given: Any) -> None:
-        self._given, self._home, self._folder = given, "", Path()
+        self._given = given
+        self._home = ""
+        self._folder = Path()
         if isinstance(given, str):
             match = _IMPORT_PATH.fullmatch(given.strip())
             if not match or match["name"] == "py":
                 raise ValueError("write `module:function`, or `folder/file.py:function`")
-            self._given, self._home, self._folder = match["name"], match["home"].replace("\\", "/"), folder_of(given)
+            self._given = match["name"]
+            self._home = match["home"].replace("\\", "/")
+            self._folder = folder_of(given)
 
     @property
     def name(self) -> str:

@@ -172,14 +172,16 @@ class _Reader:
         if node.tag.endswith(":null"):
             return None
         scalar = Scalar(node.value)
-        scalar.folder, scalar.quoted = self.folder, bool(getattr(node, "style", None))
+        scalar.folder = self.folder
+        scalar.quoted = bool(getattr(node, "style", None))
         return scalar
 
     def _mapping(self, node: yaml.MappingNode, keys: KeyPath, depth: int) -> dict[str, Any]:
         inherited: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for key_node, value_node in node.value:
-            place, key = self._place(key_node), key_node.value
+            place = self._place(key_node)
+            key = key_node.value
             if not isinstance(key, str):
                 raise ConfigError(f"{place}: a key must be plain text; put quotes around a value that holds braces")
             if key_node.tag.endswith(":merge"):

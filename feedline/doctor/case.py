@@ -21,11 +21,14 @@ SHAPES_SEEN = 64
 
 # For steps of up to a second. Slower ones get so many steps' time.
 _ALLOWED_SECONDS = 48.0
-_MOST_KEPT, _MOST_KEPT_ELEMENTS = 12, 100_000_000
+_MOST_KEPT = 12
+_MOST_KEPT_ELEMENTS = 100_000_000
 # A generator may be short, and what its input alone takes is lost to the rest.
 _FROM_A_GENERATOR = 12
 _FEWEST_FED = 6
-_TURNS, _TURN_SECONDS, _LONGEST_TURNS = 3, 0.8, 9.0
+_TURNS = 3
+_TURN_SECONDS = 0.8
+_LONGEST_TURNS = 9.0
 
 
 @dataclass
@@ -65,7 +68,8 @@ class Case:
 
     def time_input(self) -> None:
         before = {stream: stream.meters.read() for stream in live_streams}
-        stopwatch, one_shot = Stopwatch(_TURN_SECONDS, 24, 6), self.subject.loader == loaders.ONE_SHOT
+        stopwatch = Stopwatch(_TURN_SECONDS, 24, 6)
+        one_shot = self.subject.loader == loaders.ONE_SHOT
         first_pass = True
         while self._one_pass(stopwatch, first_pass, one_shot) and not (stopwatch.done or one_shot):
             if self.subject.no_input:
@@ -76,11 +80,9 @@ class Case:
         self.input = None if self.subject.no_input else stopwatch.read()
         for stream, earlier in before.items():
             if (stats := stream.meters.read().since(earlier)).steps:
-                self.pipeline, self.planned_padding, self.planned_shapes = (
-                    stats,
-                    stream.origin.padding,
-                    len(stream.specs),
-                )
+                self.pipeline = stats
+                self.planned_padding = stream.origin.padding
+                self.planned_shapes = len(stream.specs)
         by_size = sorted(self.kept, key=size_of)
         # Of two shapes, the second is usually only the short last batch.
         varied = len(set(map(shapes_of, self.kept))) > 2
@@ -98,7 +100,9 @@ class Case:
 
     def time_together(self) -> None:
         """The machine's speed drifts, so where the input may matter, the two loops take turns."""
-        fed, cached, started = [], [self.step], time.monotonic()
+        fed = []
+        cached = [self.step]
+        started = time.monotonic()
         for _ in range(_TURNS if self.input else 0):
             self.subject.run_fed(stopwatch := Stopwatch(_TURN_SECONDS, 24, min(max(9 * self.step.seconds, 3), 9)))
             timing = stopwatch.read()
@@ -110,7 +114,8 @@ class Case:
             cached.append(self.time_cached())
             if time.monotonic() - started > _LONGEST_TURNS:
                 break
-        self.step, self.together = pooled(cached), pooled(fed) if fed else None
+        self.step = pooled(cached)
+        self.together = pooled(fed) if fed else None
 
     def _one_pass(self, stopwatch: Stopwatch, first_pass: bool, one_shot: bool) -> bool:
         stopwatch.begin_pass()

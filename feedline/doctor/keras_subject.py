@@ -31,10 +31,13 @@ class LayerCall(NamedTuple):
 class KerasSubject(Subject):
     def __init__(self, model: Any, x: Any, *, training: bool, **options: Any) -> None:
         """`options` are those of `fit` that describe the data."""
-        self.model, self.training, self.x = model, training, x
+        self.model = model
+        self.training = training
+        self.x = x
         self.loader = loaders.ARRAYS if isinstance(x, list) and arrays(x) else loaders.kind_of(x)
         if self.loader in (loaders.ONE_SHOT, loaders.OTHER):
-            self.loader, x = loaders.ONE_SHOT, (_as_tuple(batch) for batch in x)
+            self.loader = loaders.ONE_SHOT
+            x = (_as_tuple(batch) for batch in x)
         with warnings.catch_warnings(action="ignore"):
             self._adapter = data_adapters.get_data_adapter(x, **options)
         if self.loader == loaders.ARRAYS and self._adapter.num_batches < _FEWEST_BATCHES:
@@ -152,7 +155,9 @@ class _Ticker(keras.callbacks.CallbackList):  # type: ignore[misc]
 
     def __init__(self, model: Any, stopwatch: Stopwatch, *, one_pass: bool) -> None:
         super().__init__()
-        self._subject, self._stopwatch, self._one_pass = model, stopwatch, one_pass
+        self._subject = model
+        self._stopwatch = stopwatch
+        self._one_pass = one_pass
         self._stepped = self.finished = False
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:

@@ -24,14 +24,16 @@ class Probe(NamedTuple):
 def machine_limits(*, large: bool) -> tuple[float, float]:
     """Floating-point operations and bytes a second."""
     width = 4096 if large else 768
-    matrix, vector = ops.ones((width, width)), ops.ones((8 * width * width,))
+    matrix = ops.ones((width, width))
+    vector = ops.ones((8 * width * width,))
     rate = 2 * width**3 / seconds_of(lambda: ops.matmul(matrix, matrix)[0, 0])
     return rate, 4 * 8 * width**2 / seconds_of(lambda: ops.sum(vector))
 
 
 def cost_of(layer: Any, shape: tuple[int, ...]) -> tuple[float, float]:
     """The operations and the bytes of one pass."""
-    output, weights = layer.compute_output_shape(shape), math.prod(layer.kernel.shape)
+    output = layer.compute_output_shape(shape)
+    weights = math.prod(layer.kernel.shape)
     sliding = shape if "Transpose" in type(layer).__name__ else output
     channels = sliding[1 if getattr(layer, "data_format", None) == "channels_first" else -1]
     return 2 * weights * math.prod(sliding) / channels, 4 * (math.prod(shape) + math.prod(output) + weights)
@@ -90,7 +92,8 @@ def _jax_passes(layer: Any, of_input: bool, jit: bool) -> Passes:
     def loss(weights: Any, inputs: Any) -> Any:
         return (layer.stateless_call(weights, fixed, inputs)[0] ** 2).sum()
 
-    forward, both = jax.jit(loss), jax.jit(jax.grad(loss, (0, 1) if of_input else 0))
+    forward = jax.jit(loss)
+    both = jax.jit(jax.grad(loss, (0, 1) if of_input else 0))
     return lambda inputs: forward(weights, inputs), lambda inputs: both(weights, inputs)
 
 

@@ -7,8 +7,13 @@ from typing import Any
 from feedline.doctor.tensors import is_array, leaves, map_arrays
 from feedline.errors import ConfigError
 
-ARRAYS, ONE_SHOT, OTHER = "arrays", "generator", "iterable"
-TF_DATA, DATA_LOADER, PY_DATASET, ADAPTER = "tf.data", "DataLoader", "PyDataset", "DataAdapter"
+ARRAYS = "arrays"
+ONE_SHOT = "generator"
+OTHER = "iterable"
+TF_DATA = "tf.data"
+DATA_LOADER = "DataLoader"
+PY_DATASET = "PyDataset"
+ADAPTER = "DataAdapter"
 
 _BY_CLASS_NAME = {
     "DatasetV2": TF_DATA,
@@ -46,7 +51,8 @@ class Borrowed(Iterator[Any]):
     """Someone's iterator. A framework's thread may go on reading from it, but not after `give_back`."""
 
     def __init__(self, items: Iterator[Any]) -> None:
-        self._items, self._lock = items, threading.Lock()
+        self._items = items
+        self._lock = threading.Lock()
 
     def __next__(self) -> Any:
         with self._lock:

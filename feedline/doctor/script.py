@@ -25,8 +25,11 @@ class ScriptRun:
     """The process ends inside the script's call, so that no `finally` or exit hook of the script saves a checkpoint."""
 
     def __init__(self, script: Path, show: Callable[[Diagnosis], None], *, fit_only: bool) -> None:
-        self._script, self._show, self._fit_only = script, show, fit_only
-        self._examining, self._stdout = False, -1
+        self._script = script
+        self._show = show
+        self._fit_only = fit_only
+        self._examining = False
+        self._stdout = -1
 
     def run(self, arguments: Sequence[str]) -> NoReturn:
         if not self._script.is_file():
@@ -97,7 +100,8 @@ class ScriptRun:
         options = {key: call[key] for key in _DATA_OPTIONS if key in call}
         if name == "train_on_batch":
             batch = tuple(part for part in (call["x"], call["y"], call["sample_weight"]) if part is not None)
-            call, options = {"x": iter([batch])}, {}
+            call = {"x": iter([batch])}
+            options = {}
         with borrowed(call["x"]) as data:
             subject = KerasSubject(model, data, training=name != "predict", **options)
             if name == "train_on_batch":

@@ -33,7 +33,8 @@ def randomness_kept() -> Iterator[None]:
 @contextlib.contextmanager
 def state_kept() -> Iterator[None]:
     """Keeps weights, optimisers, metrics and the global random states."""
-    find, known = _finder(), set[int]()
+    find = _finder()
+    known = set[int]()
     keras = sys.modules.get("keras")
     layers = find(keras.Layer) if keras else []
     unbuilt = [layer for layer in layers if "_trainable_variables" in vars(layer) and not layer.weights]
@@ -95,7 +96,8 @@ def _keep_tensorflow(find: Finder, known: set[int]) -> Iterator[Undo]:
 def _keep_torch(find: Finder, known: set[int]) -> Iterator[Undo]:
     if not (torch := sys.modules.get("torch")):
         return
-    modules, optimizers = find(torch.nn.Module), find(torch.optim.Optimizer)
+    modules = find(torch.nn.Module)
+    optimizers = find(torch.optim.Optimizer)
     tensors = [
         *find(torch.nn.Parameter),
         *(buffer for module in modules for buffer in vars(module).get("_buffers", {}).values()),

@@ -34,8 +34,11 @@ class Subject(ABC):
 
 class FunctionSubject(Subject):
     def __init__(self, step: Callable[..., Any], data: Any, batch_size: int) -> None:
-        self._data, self._batch_size, self.loader = data, batch_size, loaders.kind_of(data)
-        self._step, self._takes_parts = step, _required_arguments(step) > 1
+        self._data = data
+        self._batch_size = batch_size
+        self.loader = loaders.kind_of(data)
+        self._step = step
+        self._takes_parts = _required_arguments(step) > 1
 
     def batches(self) -> Generator[Any, None, None]:
         yield from loaders.in_batches(self._data, self._batch_size) if self.loader == loaders.ARRAYS else self._data

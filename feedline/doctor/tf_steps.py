@@ -21,7 +21,8 @@ def traced(subject: "KerasSubject") -> Any:
 
 
 def build(subject: "KerasSubject", batch: Any) -> None:
-    model, strategy = subject.model, subject.model.distribute_strategy
+    model = subject.model
+    strategy = subject.model.distribute_strategy
     # A model with a step of its own may have no `call`, and one that runs eagerly may not be traceable.
     try:
         with strategy.scope():

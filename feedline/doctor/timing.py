@@ -25,9 +25,14 @@ class Stopwatch:
     """Wants `seconds` and `least` steps, and settles for fewer steps after `longest` seconds."""
 
     def __init__(self, seconds: float, least: int, longest: float, most: int = 3000) -> None:
-        self._seconds, self._least, self._longest, self.most = seconds, least, longest, most
+        self._seconds = seconds
+        self._least = least
+        self._longest = longest
+        self.most = most
         self._intervals: list[tuple[float, bool]] = []
-        self._last, self._elapsed, self._opens_pass = time.perf_counter(), 0.0, True
+        self._last = time.perf_counter()
+        self._elapsed = 0.0
+        self._opens_pass = True
         self._pending: Callable[[], Any] = lambda: None
 
     @property
@@ -46,7 +51,8 @@ class Stopwatch:
         now = time.perf_counter()
         self._elapsed += now - self._last if self._intervals else 0  # The first step may compile.
         self._intervals.append(((now - self._last) / steps, self._opens_pass))
-        self._last, self._opens_pass = now, False
+        self._last = now
+        self._opens_pass = False
 
     def read(self, *, steady: bool = False) -> Timing | None:
         """Of the later steps, when queues have settled. The start of a pass counts only if there is nothing else.

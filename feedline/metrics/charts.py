@@ -4,7 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from html import escape
 
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 760, 190, 48, 20, 10, 26
+_WIDTH = 760
+_HEIGHT = 190
+_LEFT = 48
+_RIGHT = 20
+_TOP = 10
+_BOTTOM = 26
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#888888", "#a05fd0")
 
 

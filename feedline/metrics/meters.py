@@ -18,7 +18,8 @@ class StageTimer:
     """Where one producing thread spends its time. Only that thread calls `enter` and `finish`."""
 
     def __init__(self, clock: Clock, meters: "Meters") -> None:
-        self._clock, self._meters = clock, meters
+        self._clock = clock
+        self._meters = meters
         self._seconds: dict[str, float] = {}
         self._current: tuple[str | None, float] = (None, 0.0)
         self.batches = 0
@@ -58,7 +59,8 @@ class _Level:
 
     def set(self, value: int, now: float) -> None:
         self._seconds[self._value] += now - self._since
-        self._value, self._since = value, now
+        self._value = value
+        self._since = now
 
     def read(self, now: float) -> list[float]:
         self.set(self._value, now)
@@ -86,7 +88,9 @@ class Meters:
 
     def after_fork(self) -> None:
         """The lock and the timers belonged to threads that the child does not have."""
-        self._lock, self._timers, self.trace = threading.RLock(), [], None
+        self._lock = threading.RLock()
+        self._timers = []
+        self.trace = None
 
     def stage_timer(self) -> StageTimer:
         self._timers.append(timer := StageTimer(self._clock, self))
@@ -104,7 +108,8 @@ class Meters:
             for name in capacities.keys() - self._queues.keys():
                 self._queues[name] = _Level(capacities[name])
                 self._queues[name].restart(self._now())
-            self._queues, self._hidden = {name: self._queues[name] for name in capacities}, hidden
+            self._queues = {name: self._queues[name] for name in capacities}
+            self._hidden = hidden
 
     def set_depth(self, queue: str, depth: int) -> None:
         with self._lock:
@@ -126,7 +131,8 @@ class Meters:
             return
         with self._lock:
             now = self._now()
-            self._origin, self._paused = self._clock() - now, None
+            self._origin = self._clock() - now
+            self._paused = None
             if not self._steps:
                 self._restart(now)
 

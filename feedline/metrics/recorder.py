@@ -22,7 +22,9 @@ RUN_VERSION = 1
 LONGEST_WAITS = 5
 
 # Intervals grow with the run, so that a short one has enough points and a long one a small file.
-_SHORTEST_INTERVAL, _LONGEST_INTERVAL, _INTERVAL_SHARE = 0.1, 10.0, 0.01
+_SHORTEST_INTERVAL = 0.1
+_LONGEST_INTERVAL = 10.0
+_INTERVAL_SHARE = 0.01
 _TRACE_EVERY = 300.0
 _EXAMPLES_NAMED = 8
 
@@ -48,16 +50,21 @@ class Recorder:
             raise ConfigError(f"record: the name {name!r} becomes a file's; use letters, digits, _, . and -")
         if meters.trace:
             raise ConfigError("record: this is being recorded already; call it once")
-        self._meters, self._origin, self._folder = meters, origin, Path(folder).expanduser().absolute()
+        self._meters = meters
+        self._origin = origin
+        self._folder = Path(folder).expanduser().absolute()
         self._name = (name or origin.name) + (f"-rank{origin.rank.number}" if origin.rank.world_size > 1 else "")
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             self._end_last_line(self._folder / f"{self._name}.jsonl")
         except OSError as error:
             raise SetupError(f"cannot record to {self._folder}: {error.strerror}. Give another folder.") from None
-        self._previous, self._longest, self._warned = meters.read(), [0.0] * LONGEST_WAITS, False
+        self._previous = meters.read()
+        self._longest = [0.0] * LONGEST_WAITS
+        self._warned = False
         self._trace = meters.trace = Trace()
-        self._stopping, self._process = threading.Event(), os.getpid()
+        self._stopping = threading.Event()
+        self._process = os.getpid()
         self._thread = threading.Thread(target=self._run, name="feedline-record", daemon=True)
         self._thread.start()
         _recording.add(self)
@@ -90,7 +97,8 @@ class Recorder:
         latest = total.since(self._previous)
         if not total.steps or not latest.seconds:
             return
-        gpus, longest = read_gpus(), self._trace.take_longest_wait()
+        gpus = read_gpus()
+        longest = self._trace.take_longest_wait()
         facts = latest.to_dict()
         line: dict[str, Any] = {
             "format_version": RUN_VERSION,

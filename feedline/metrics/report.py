@@ -58,7 +58,8 @@ def report_page(title: str, recordings: Sequence[Recording]) -> str:
 
 
 def _section(recording: Recording, *, alone: bool) -> str:
-    total, intervals = recording.total, recording.intervals
+    total = recording.total
+    intervals = recording.intervals
     ends = list(itertools.accumulate(interval.stats.seconds for interval in intervals))
     parts = [f"<h2>{_text(recording.name)}</h2>", "" if alone else f"<p>{_prose(total.headline)}</p>"]
     if recording.unreadable_lines:

@@ -70,13 +70,16 @@ class Recording:
         busy = {number: share * line.seconds for number, share in gpus if share is not None}
         self._append(Interval(stats, line.longest_wait.seconds, busy))
         while len(self.intervals) > _MOST_POINTS:
-            finer, self.intervals, self._least_seconds = self.intervals, [], 2 * self.total.seconds / _MOST_POINTS
+            finer = self.intervals
+            self.intervals = []
+            self._least_seconds = 2 * self.total.seconds / _MOST_POINTS
             for interval in finer:
                 self._append(interval)
         if line.longest_wait.seconds:
             waits = sorted([*self.longest_waits, line.longest_wait], key=lambda wait: -wait.seconds)
             self.longest_waits = waits[:LONGEST_WAITS]
-        self.padding, self.ended = line.padding, line.time
+        self.padding = line.padding
+        self.ended = line.time
 
     def _append(self, interval: Interval) -> None:
         # An interval without a step has no wait per step, so it joins the next.

@@ -5,8 +5,11 @@ from typing import Any, NamedTuple
 
 from feedline.utils.formatting import counted, duration, table
 
-HOST_QUEUE, DEVICE_QUEUE, TRANSFER_STAGE = "host", "device", "transfer"
-CACHE_QUEUE, FETCH_STAGE = "cache", "fetch"
+HOST_QUEUE = "host"
+DEVICE_QUEUE = "device"
+TRANSFER_STAGE = "transfer"
+CACHE_QUEUE = "cache"
+FETCH_STAGE = "fetch"
 LOADER_STAGE = "loader"
 USER_STAGE = "user:"
 """Begins the name of a stage that runs the user's own code."""
@@ -67,7 +70,8 @@ class Stats:
         """Some stage is always the slowest; it is named only when the consumer waits for it."""
         if self.verdict != "input-bound":
             return None
-        host, device = self.queues.get(HOST_QUEUE), self.queues.get(DEVICE_QUEUE)
+        host = self.queues.get(HOST_QUEUE)
+        device = self.queues.get(DEVICE_QUEUE)
         # Times cannot decide this, since the transfer has one thread and the other stages have several.
         if device and host and not device.estimate and host.empty_fraction < device.empty_fraction / 2:
             return TRANSFER_STAGE
@@ -91,7 +95,8 @@ class Stats:
         return other._combined(self, 1)
 
     def _combined(self, other: "Stats", sign: int) -> "Stats":
-        seconds, nothing = max(self.seconds + sign * other.seconds, 0.0), StageStats(0.0, 0)
+        seconds = max(self.seconds + sign * other.seconds, 0.0)
+        nothing = StageStats(0.0, 0)
 
         def mean(own: float, others: float, top: float) -> float:
             return (
@@ -109,7 +114,8 @@ class Stats:
             )
         stages = {}
         for name in other.stages | self.stages:
-            mine, theirs = self.stages.get(name, nothing), other.stages.get(name, nothing)
+            mine = self.stages.get(name, nothing)
+            theirs = other.stages.get(name, nothing)
             stages[name] = StageStats(
                 max(mine.seconds + sign * theirs.seconds, 0.0), mine.batches + sign * theirs.batches
             )

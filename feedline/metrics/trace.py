@@ -31,7 +31,8 @@ class Trace:
     def requested(self, now: float) -> None:
         if self._delivered_at is not None:
             self._events.append(("step", "consumer", self._delivered_at, now - self._delivered_at))
-        self._delivered_at, self._waited = None, 0.0
+        self._delivered_at = None
+        self._waited = 0.0
 
     def waiting(self, waiting: bool, now: float) -> None:
         if waiting:
@@ -47,7 +48,8 @@ class Trace:
 
     def take_longest_wait(self) -> Wait:
         """Since the last call."""
-        longest, self._longest = self._longest, Wait(0.0, 0)
+        longest = self._longest
+        self._longest = Wait(0.0, 0)
         return longest
 
     def pieces(self, process: str) -> Iterator[str]:

@@ -28,8 +28,12 @@ def train_dqn(
     model: DQN, environment: "LandmarkEnvironment", replay: "Replay", *, report_every: int = 500, seed: int = 0
 ) -> Iterator[Progress]:
     """Act epsilon-greedily and learn until the model has had `dqn.updates` updates. Loop over it to make it run."""
-    settings, random, batches = model.settings, np.random.default_rng(seed), replay.as_keras()
-    updates, losses, distances = int(ops.convert_to_numpy(model.updates)), [], []
+    settings = model.settings
+    random = np.random.default_rng(seed)
+    batches = replay.as_keras()
+    updates = int(ops.convert_to_numpy(model.updates))
+    losses = []
+    distances = []
     observations, _ = environment.reset(seed=seed + updates if updates else None)
     while updates < settings.updates:
         explored = min(updates / max(settings.exploration * settings.updates, 1), 1)
@@ -51,7 +55,8 @@ def train_dqn(
             if updates % report_every == 0 or updates == settings.updates:
                 final_mm = float(np.median(distances)) if distances else np.nan
                 yield Progress(updates, epsilon, float(np.mean(losses)), len(distances), final_mm)
-                losses, distances = [], []
+                losses = []
+                distances = []
             if updates == settings.updates:
                 break
 

@@ -44,7 +44,8 @@ def error_rates(references: Sequence[str], hypotheses: Sequence[str]) -> ErrorRa
 
 def score(model: Any, batches: Iterable[Batch], dataset: Dataset, vocabulary: Vocabulary) -> ErrorRates:
     """Transcribe one loop of a pipeline and compare with the dataset's normalised text, unknown characters included."""
-    references, hypotheses = [], []
+    references = []
+    hypotheses = []
     for batch in batches:
         output = model.predict_on_batch({key: batch[key] for key in ("features", "feature_lengths")})
         for row, text in zip(

@@ -36,8 +36,13 @@ class SpeechRNN(keras.Model):  # type: ignore[misc]
             raise ConfigError(f"SpeechRNN: cell is {cell!r}; use one of: {', '.join(_CELLS)}")
         if min(vocabulary_size, units, depth, stride) < 1 or not 0 <= dropout < 1:
             raise ConfigError("SpeechRNN: sizes and stride must be at least 1, and dropout from 0 to below 1")
-        self.vocabulary_size, self.cell, self.units, self.depth = vocabulary_size, cell, units, depth
-        self.bidirectional, self.stride, self.dropout = bidirectional, stride, dropout
+        self.vocabulary_size = vocabulary_size
+        self.cell = cell
+        self.units = units
+        self.depth = depth
+        self.bidirectional = bidirectional
+        self.stride = stride
+        self.dropout = dropout
 
         def recurrent(count: int) -> list[Any]:
             # Any other activation, recurrent dropout or unrolling would rule out cuDNN.
@@ -78,7 +83,8 @@ class SpeechRNN(keras.Model):  # type: ignore[misc]
         self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None, training: bool = True
     ) -> Any:
         """CTC loss over true lengths, summed over this rank's real rows and divided by the global batch's."""
-        tokens, token_lengths = x["tokens"], x["token_lengths"]
+        tokens = x["tokens"]
+        token_lengths = x["token_lengths"]
         within = ops.expand_dims(ops.arange(ops.shape(tokens)[1]), 0) < ops.expand_dims(token_lengths, 1)
         repeats = ops.sum(ops.cast(ops.logical_and(tokens[:, 1:] == tokens[:, :-1], within[:, 1:]), "int32"), axis=1)
         # Evaluation splits are not filtered, and a row that CTC cannot align has no finite loss.
@@ -96,7 +102,8 @@ class SpeechRNN(keras.Model):  # type: ignore[misc]
 
 def _mirrored_positions(lengths: Any, width: Any) -> Any:
     """Flat positions in [rows * width] that reverse each row within its length and leave its padding in place."""
-    positions, lengths = ops.expand_dims(ops.arange(width), 0), ops.expand_dims(lengths, 1)
+    positions = ops.expand_dims(ops.arange(width), 0)
+    lengths = ops.expand_dims(lengths, 1)
     row_starts = ops.expand_dims(ops.arange(ops.shape(lengths)[0]), 1) * width
     return row_starts + ops.where(positions < lengths, lengths - 1 - positions, positions)
 

@@ -43,14 +43,16 @@ def best_edges(lengths: NDArray[np.int64], buckets: int, limit: BatchLimit) -> N
     cost = np.where(count > 0, rows * steps * candidates[None, :], _IMPOSSIBLE)
 
     least = cost[0]
-    totals, firsts = [least[-1]], [np.zeros(len(candidates), np.int64)]
+    totals = [least[-1]]
+    firsts = [np.zeros(len(candidates), np.int64)]
     for _ in range(min(buckets, len(candidates)) - 1):
         options = least[:-1, None] + cost[1:]
         least = np.minimum(options.min(axis=0), _IMPOSSIBLE)
         totals.append(least[-1])
         firsts.append(options.argmin(axis=0) + 1)
 
-    edges, last = [], len(candidates) - 1
+    edges = []
+    last = len(candidates) - 1
     for first in reversed(firsts[: int(np.argmin(totals)) + 1]):
         edges.append(candidates[last])
         last = first[last] - 1

@@ -69,7 +69,8 @@ class GroupOrder:
         """For each bucket: its members, their groups, and its global rows. `datasets` has each group's own."""
         counts = np.stack([np.bincount(own, minlength=len(datasets)) for own in groups])
         self._groups = np.flatnonzero(counts.any(axis=0))
-        counts, self._datasets = counts[:, self._groups], datasets[self._groups]
+        counts = counts[:, self._groups]
+        self._datasets = datasets[self._groups]
         quotas = counts if weights is None else _quotas(counts, self._datasets, weights)
         self.cells = [
             Cells(own[np.argsort(its, kind="stable")], np.cumsum(count) - count, count.copy(), quota.copy())
@@ -78,7 +79,8 @@ class GroupOrder:
         self.served = np.bincount(self._datasets, quotas.sum(axis=0)).astype(np.int64)
         """Examples of each dataset in an epoch."""
         self.totals: list[int] = quotas.sum(axis=1).tolist()
-        self._window, self._seed = min(window or len(self._groups), len(self._groups)), seed
+        self._window = min(window or len(self._groups), len(self._groups))
+        self._seed = seed
         self._batch_rows = list(batch_rows)
         arrange = functools.partial(_arrange, self.cells, self._batch_rows, self._datasets, self._window, seed)
         self._epoch = functools.lru_cache(maxsize=3)(arrange)
@@ -150,7 +152,8 @@ def _taken(quota: int, place: int, stage: int, shape: tuple[int, int], key: np.u
 
 @kernel(release_gil=True)
 def _reach(quotas: Numbers, row: Numbers, window: int, key: tuple[int, int, int]) -> Numbers:
-    shape, rounding = (window, len(row)), mix(epoch_key(key[0], key[1], GROUP_ORDER), key[2] + 1)
+    shape = (window, len(row))
+    rounding = mix(epoch_key(key[0], key[1], GROUP_ORDER), key[2] + 1)
     reached = np.zeros(len(row) - window + 2, np.int64)
     for stage in range(len(reached) - 1):
         reached[stage + 1] = reached[stage]
@@ -172,11 +175,11 @@ def _deal(
     rows: int,
     key: tuple[int, int, int],
 ) -> Numbers:
-    (seed, epoch, bucket), shape, stage = key, (window, len(row)), 0
-    rounding, stage_key = (
-        mix(epoch_key(seed, epoch, GROUP_ORDER), bucket + 1),
-        mix(epoch_key(seed, epoch, STAGE_ORDER), bucket),
-    )
+    (seed, epoch, bucket) = key
+    shape = (window, len(row))
+    stage = 0
+    rounding = mix(epoch_key(seed, epoch, GROUP_ORDER), bucket + 1)
+    stage_key = mix(epoch_key(seed, epoch, STAGE_ORDER), bucket)
     dealt = np.full(rows, -1, np.int64)
     for slot, position in enumerate(range(positions[0], positions[1], positions[2])):
         while reached[stage + 1] <= position:

@@ -55,7 +55,8 @@ def permuted(position: int, count: int, key: np.uint64) -> int:
     while 1 << (2 * half) < count:
         half += 1
     while True:
-        left, right = position >> half, position & ((1 << half) - 1)
+        left = position >> half
+        right = position & ((1 << half) - 1)
         for turn in range(_ROUNDS):
             left, right = right, left ^ below(mix(mix(key, turn), right), 1 << half)
         position = (left << half) | right

@@ -62,8 +62,12 @@ class Plan:
         basis: Mapping[str, Any] | None = None,
     ) -> None:
         """`rows` are the rows to serve, ascending, and `lengths` theirs. `basis` is the settings behind them."""
-        self.order, self.rank, self.limit, self._basis = order, rank, limit, basis or {}
-        self.examples, self._most_buckets = len(rows), buckets
+        self.order = order
+        self.rank = rank
+        self.limit = limit
+        self._basis = basis or {}
+        self.examples = len(rows)
+        self._most_buckets = buckets
         self._real_cells: list[int] = []
         edges = best_edges(lengths, buckets, limit)
         _check_world_size(limit, int(edges[-1]), rank.world_size)
@@ -103,7 +107,8 @@ class Plan:
         basis: Mapping[str, Any],
     ) -> None:
         """Order by the group of each bucket's members, as `GroupOrder` does. The shapes of batches stay."""
-        members, sizes = [bucket.members for bucket in self.buckets], [bucket.global_rows for bucket in self.buckets]
+        members = [bucket.members for bucket in self.buckets]
+        sizes = [bucket.global_rows for bucket in self.buckets]
         self.groups = order = GroupOrder(members, groups, sizes, datasets, weights, window, self.order.seed)
         shares = [total / len(own) for total, own in zip(order.totals, members, strict=True)]
         self._real_cells = [round(cells * share) for cells, share in zip(self._real_cells, shares, strict=True)]
@@ -111,8 +116,11 @@ class Plan:
             replace(bucket, members=cells.members, steps=-(-total // bucket.global_rows))
             for bucket, cells, total in zip(self.buckets, order.cells, order.totals, strict=True)
         ]
-        self.steps, self.examples = sum(bucket.steps for bucket in self.buckets), sum(order.totals)
-        self.window, self._mixed, self._basis = window, weights is not None, {**self._basis, **basis}
+        self.steps = sum(bucket.steps for bucket in self.buckets)
+        self.examples = sum(order.totals)
+        self.window = window
+        self._mixed = weights is not None
+        self._basis = {**self._basis, **basis}
 
     def steps_in_order(self, bucket: int) -> NDArray[np.int64]:
         """The step of each of a bucket's members, when nothing is shuffled."""

@@ -36,7 +36,9 @@ class EpochStream(Stream):
     def __init__(self, feed: Feed, depths: Depths, split: str, *, resumable: bool) -> None:
         origin = Origin(split, feed.plan.rank, feed.describe()["padding"], functools.partial(_examples_at, feed))
         super().__init__(_with_common(feed.specs, feed.plan), depths, origin)
-        self._feed, self.steps, self.resumable = feed, feed.plan.steps, resumable
+        self._feed = feed
+        self.steps = feed.plan.steps
+        self.resumable = resumable
         self.read_ahead = False
         """A backend has taken batches that `position` does not count."""
         self._ahead: Ahead = ReadAhead(feed)
@@ -47,7 +49,8 @@ class EpochStream(Stream):
         self.lane(None)
 
     def supply(self, work: Work) -> Supply:
-        feed, plan = self._feed, self._feed.plan
+        feed = self._feed
+        plan = self._feed.plan
         deferred = feed.defer(work) if work else None
         specs, assemble, finish = deferred or (feed.specs, feed.assemble, None)
         make = functools.partial(_make_batch, feed, self._ahead, assemble)
@@ -61,7 +64,8 @@ class EpochStream(Stream):
                 return
             while (step := self.position) // self.steps == steps.start // self.steps:
                 batch = self._take(step, carrier)
-                self.position, self.read_ahead = step + 1, False
+                self.position = step + 1
+                self.read_ahead = False
                 yield batch
         finally:
             self.meters.pause()
@@ -106,7 +110,8 @@ def _with_common(specs: list[dict[str, ArraySpec]], plan: Plan) -> list[dict[str
 
 
 def _examples_at(feed: Feed, step: int) -> list[dict[str, str]]:
-    index, rows = feed.store.index, feed.rows_in(feed.plan.draw(step)).tolist()
+    index = feed.store.index
+    rows = feed.rows_in(feed.plan.draw(step)).tolist()
     return [{key: index.value(key, row) for key in ("id", "text") if key in index} for row in rows if row >= 0]
 
 

@@ -27,12 +27,18 @@ class FetchAhead:
 
     def __init__(self, feed: Feed, meters: Meters, in_flight: int, *, repeats: bool) -> None:
         """`in_flight` is how many steps are made at once. Only a split that `repeats` is fetched past its end."""
-        self._store, self._meters, self._in_flight, self._steps = feed.store, meters, in_flight, feed.plan.steps
-        self._lifetimes, self._epochs = functools.lru_cache(3)(shard_lifetimes(feed)), 2 if repeats else 1
+        self._store = feed.store
+        self._meters = meters
+        self._in_flight = in_flight
+        self._steps = feed.plan.steps
+        self._lifetimes = functools.lru_cache(3)(shard_lifetimes(feed))
+        self._epochs = 2 if repeats else 1
         self._sizes = feed.store.files.sizes * feed.store.is_remote
-        self._rows_in, self._stopped = feed.rows_in, False
+        self._rows_in = feed.rows_in
+        self._stopped = False
         self._reset()
-        needed, limit = most_bytes_at_once(self._lifetimes(0), self._sizes), feed.store.cache.limit
+        needed = most_bytes_at_once(self._lifetimes(0), self._sizes)
+        limit = feed.store.cache.limit
         if needed > limit:
             advice = "Raise it" + (", or set a `pipeline.shuffle_window` that fits" if feed.plan.order.shuffle else "")
             warn(
@@ -41,7 +47,9 @@ class FetchAhead:
             )
 
     def _reset(self) -> None:
-        self._changed, self._process, self._started = threading.Condition(), os.getpid(), False
+        self._changed = threading.Condition()
+        self._process = os.getpid()
+        self._started = False
         self._valid = range(0)
         """The steps for which the lists below hold."""
         self._live: list[int] = []
@@ -87,7 +95,8 @@ class FetchAhead:
         shards, first, stop = map(np.concatenate, zip(*parts, strict=True))
         needed = (stop > oldest) & (self._sizes[shards] > 0)
         live = needed & (first <= step)
-        self._live, self._next = shards[live].tolist(), shards[needed & ~live][:SHARDS_AHEAD].tolist()
+        self._live = shards[live].tolist()
+        self._next = shards[needed & ~live][:SHARDS_AHEAD].tolist()
         changes = [*(stop[live] + self._in_flight), *first[needed & ~live][:1], (step // self._steps + 1) * self._steps]
         self._valid = range(oldest, int(min(changes)))
 

@@ -32,7 +32,8 @@ class Supply(NamedTuple):
 
 class Lane:
     def __init__(self, supply: Supply, carrier: Carrier | None, depths: Depths, meters: Meters) -> None:
-        self._carrier, specs = carrier, supply.specs
+        self._carrier = carrier
+        specs = supply.specs
         self.capacities = {HOST_QUEUE: depths.host} | ({DEVICE_QUEUE: depths.device} if carrier else {})
         sizes = (max(math.prod(each[key].shape) * each[key].dtype.itemsize for each in specs) for key in specs[0])
         most_free = sum(self.capacities.values()) + _BUFFERS_IN_USE

@@ -36,15 +36,20 @@ class Prefetcher:
         last: bool,
     ) -> None:
         """Only the `last` queue counts steps and waiting, since another queue takes from the others."""
-        self._name, self._last = name, last
-        self._make, self._capacity, self._thread_count, self._meters = make, capacity, threads, meters
+        self._name = name
+        self._last = last
+        self._make = make
+        self._capacity = capacity
+        self._thread_count = threads
+        self._meters = meters
         self._stopped = False
         self._reset()
         _running.add(self)
 
     def _reset(self) -> None:
         lock = threading.RLock()  # The garbage collector may call `stop` on a thread that holds it.
-        self._batch_ready, self._room = threading.Condition(lock), threading.Condition(lock)
+        self._batch_ready = threading.Condition(lock)
+        self._room = threading.Condition(lock)
         self._one_consumer = threading.Lock()
         self._threads: list[threading.Thread] = []
         self._ready: dict[int, Tensors | BaseException] = {}
@@ -147,7 +152,8 @@ class Prefetcher:
                 self._room.wait()
             if self._stopped:
                 return None
-            step, self._unclaimed = self._unclaimed, self._unclaimed + 1
+            step = self._unclaimed
+            self._unclaimed = self._unclaimed + 1
             self._claims[step] = owner
             return step
 

@@ -46,7 +46,8 @@ def _launched() -> Rank | None:
 
 
 def _from_frameworks() -> tuple[int, int] | None:
-    jax, torch = sys.modules.get("jax"), sys.modules.get("torch.distributed")
+    jax = sys.modules.get("jax")
+    torch = sys.modules.get("torch.distributed")
     if jax and jax.distributed.is_initialized():
         return jax.process_index(), jax.process_count()
     if torch and torch.is_available() and torch.is_initialized():
@@ -69,7 +70,8 @@ def _from_tf_config() -> tuple[int, int] | None:
     """The chief and then the workers, as TensorFlow numbers its input pipelines."""
     try:
         config = json.loads(os.environ.get("TF_CONFIG", "").strip() or "{}")
-        cluster, task = config.get("cluster"), config.get("task")
+        cluster = config.get("cluster")
+        task = config.get("task")
         if not cluster or not task:
             return None
         chiefs = len(cluster.get("chief", ()))

@@ -15,7 +15,8 @@ _QUIET_STEPS = 32
 
 class ReadAhead:
     def __init__(self, feed: Feed) -> None:
-        self._feed, self._lock = feed, threading.Lock()
+        self._feed = feed
+        self._lock = threading.Lock()
         self._until = self._next = self._steps_ahead = 0
 
     def make(self, step: int, draw: Draw, assemble: Assemble, allocate: Allocate, enter: EnterStage) -> Batch:

@@ -18,10 +18,13 @@ Numbers = NDArray[np.int64]
 
 
 def group_by_storage(feed: Feed, config: Config, split: str) -> None:
-    weights, window, store = list(config.weights().values()), config.pipeline.shuffle_window, feed.store
+    weights = list(config.weights().values())
+    window = config.pipeline.shuffle_window
+    store = feed.store
     if split != TRAIN or (len(weights) == 1 and not window):
         return
-    shards, datasets = _shards_of_members(feed), store.dataset_of_shard
+    shards = _shards_of_members(feed)
+    datasets = store.dataset_of_shard
     served = {number for own in shards for number in np.flatnonzero(np.bincount(datasets[own])).tolist()}
     if idle := [folder for number, folder in enumerate(store.folders) if number not in served]:
         raise ConfigError(f"`pipeline.mix`: {idle[0]} has no example to train on. Remove it, or check its splits.")
@@ -42,10 +45,12 @@ def shard_lifetimes(feed: Feed) -> Callable[[int], Lifetimes]:
     if plan.groups and plan.window:
         return plan.groups.lifetimes
     shards = _shards_of_members(feed)
-    first, stop = np.full(len(feed.store.manifest.shards), plan.steps), np.zeros(len(feed.store.manifest.shards), int)
+    first = np.full(len(feed.store.manifest.shards), plan.steps)
+    stop = np.zeros(len(feed.store.manifest.shards), int)
     for number, own in enumerate(shards):
         if plan.order.shuffle or plan.order.shortest_first:
-            first[own], stop[own] = 0, plan.steps
+            first[own] = 0
+            stop[own] = plan.steps
         else:
             steps = plan.steps_in_order(number)
             np.minimum.at(first, own, steps)

@@ -27,7 +27,10 @@ class Stream(ABC):
     """The step that the next loop of a resumable stream starts at."""
 
     def __init__(self, specs: list[dict[str, ArraySpec]], depths: Depths, origin: Origin) -> None:
-        self.specs, self.depths, self.origin, self.rank = specs, depths, origin, origin.rank
+        self.specs = specs
+        self.depths = depths
+        self.origin = origin
+        self.rank = origin.rank
         self.failure: Exception | None = None
         """The last error that a backend could only pass on as text."""
         self.reached = 0
@@ -92,7 +95,8 @@ class Stream(ABC):
     def _take(self, step: int, carrier: Carrier | None, hidden: bool = False) -> Tensors:
         lane = self.lane(carrier)
         if (lane, hidden) != self._current:
-            previous, self._current = self._current[0], (lane, hidden)
+            previous = self._current[0]
+            self._current = (lane, hidden)
             if previous and previous is not lane:
                 previous.rest()
             self.meters.set_queues(

@@ -33,8 +33,13 @@ class _Transformed(HostFeed):
     not_in_graph = "`pipeline.transforms`"
 
     def __init__(self, inner: Feed, function: Function, number: int, training: bool) -> None:
-        self._inner, self._function, self._number, self._training = inner, function, number, training
-        self.store, self.plan, self.padded = inner.store, inner.plan, dict(inner.padded)
+        self._inner = inner
+        self._function = function
+        self._number = number
+        self._training = training
+        self.store = inner.store
+        self.plan = inner.plan
+        self.padded = dict(inner.padded)
         self.specs = self._try()
 
     @abstractmethod
@@ -54,7 +59,8 @@ class _Transformed(HostFeed):
 
     def _trial(self, bucket: int, most_rows: int) -> tuple[Draw, Batch]:
         """A batch of the bucket's first members."""
-        members, rows = self.plan.buckets[bucket].members, np.full(self.plan.buckets[bucket].rows, -1)
+        members = self.plan.buckets[bucket].members
+        rows = np.full(self.plan.buckets[bucket].rows, -1)
         count = min(len(members), len(rows), most_rows)
         rows[:count] = members[:count]
         draw = Draw(0, bucket, rows, count)
@@ -134,7 +140,8 @@ class _PerExample(_Transformed):
     def assemble(self, draw: Draw, allocate: Allocate, enter: EnterStage) -> Batch:
         batch = self._inner.assemble(draw, allocate, enter)
         enter(self._function.stage)
-        rows, out = self.rows_in(draw), {key: np.zeros(*spec) for key, spec in self.specs[draw.bucket].items()}
+        rows = self.rows_in(draw)
+        out = {key: np.zeros(*spec) for key, spec in self.specs[draw.bucket].items()}
         for lengths in self.padded.values():
             out[lengths][:] = batch.get(lengths, 1)  # It stands for filler rows.
         for slot, row in enumerate(rows[rows >= 0].tolist()):
@@ -146,7 +153,8 @@ class _PerExample(_Transformed):
             for key, array in result.items():
                 target = out[key][slot, ...]
                 if key in self.padded and array.ndim:
-                    target, out[self.padded[key]][slot] = target[: len(array)], len(array)
+                    target = target[: len(array)]
+                    out[self.padded[key]][slot] = len(array)
                 if array.shape != target.shape or not np.can_cast(array.dtype, target.dtype, "same_kind"):
                     raise self._error(
                         f"gave {subject} a {key!r} of {array.dtype} {list(array.shape)}, and its batch has room for "
@@ -156,7 +164,8 @@ class _PerExample(_Transformed):
         return out | {"index": rows}
 
     def _run(self, draw: Draw, batch: Batch, slot: int, row: int) -> tuple[str, Batch]:
-        padded, example_id = self._inner.padded, self._id_of(row)
+        padded = self._inner.padded
+        example_id = self._id_of(row)
         example: Values = {
             key: batch[key][slot, : batch[padded[key]][slot]] if key in padded else batch[key][slot, ...]
             for key in self._inner.specs[0]
@@ -177,7 +186,8 @@ class _PerBatch(_Transformed):
         return [{key: ArraySpec(result[key].shape, dtype) for key, dtype in dtypes.items()} for result in results]
 
     def assemble(self, draw: Draw, allocate: Allocate, enter: EnterStage) -> Batch:
-        batch, specs = self._inner.assemble(draw, allocate, enter), self.specs[draw.bucket]
+        batch = self._inner.assemble(draw, allocate, enter)
+        specs = self.specs[draw.bucket]
         enter(self._function.stage)
         if draw.rows[0] < 0:
             blank = {key: np.zeros(*spec) for key, spec in specs.items()}

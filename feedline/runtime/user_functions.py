@@ -24,7 +24,9 @@ class Dropped(Exception):
 
 class Function:
     def __init__(self, transform: Transform, stage: str) -> None:
-        self._transform, self.stage, self.name = transform, stage, transform.function.name
+        self._transform = transform
+        self.stage = stage
+        self.name = transform.function.name
 
     def __reduce__(self) -> tuple[Any, tuple[Transform, str]]:
         # A worker follows an import path by itself.

@@ -29,7 +29,8 @@ class Watched(Generic[Item]):
             raise ConfigError(f"watch takes something to loop over, not {type(loader).__name__}; call it if need be")
         if not isinstance(prefetch, int) or not 0 <= prefetch <= 1024:
             raise ConfigError(f"watch: prefetch is {prefetch!r}; give a number of batches up to 1024, or 0")
-        self._loader, self._prefetch = loader, prefetch
+        self._loader = loader
+        self._prefetch = prefetch
         self._meters = Meters({HOST_QUEUE: prefetch or 1})
         self._recorder: Recorder | None = None
         if not prefetch:
@@ -71,7 +72,8 @@ class Watched(Generic[Item]):
         self.close()
 
     def _in_step(self) -> Iterator[Item]:
-        meters, items = self._meters, _lazily(self._loader)
+        meters = self._meters
+        items = _lazily(self._loader)
         while True:
             meters.requested()
             meters.set_waiting(True)

@@ -30,7 +30,10 @@ class SeriesFeed(HostFeed):
         settings.refuse_other_kinds("series", store.folder)
         if not (window := settings.window):
             raise ConfigError(f"{store.folder} holds series. Add `window: {{length: 96, horizon: 24}}` to `pipeline`.")
-        self.store, self.padded, self._stride, scaler = store, {}, window.stride, scaler_for(store, settings)
+        self.store = store
+        self.padded = {}
+        self._stride = window.stride
+        scaler = scaler_for(store, settings)
         self._runs, count, self._left_out = _runs_of(store, split, window)
         order = Order(settings.seed, settings.shuffle) if split == TRAIN else Order()
         basis = {"window": window.model_dump(exclude={"inputs", "targets"}, exclude_defaults=True)}
@@ -39,7 +42,8 @@ class SeriesFeed(HostFeed):
         )
 
         rows = self.plan.buckets[0].rows
-        self._places, self._shape = store.index.places("values"), (window.span, len(scaler.columns))
+        self._places = store.index.places("values")
+        self._shape = (window.span, len(scaler.columns))
         self._picks = (
             _pick(scaler, scaler.inputs, np.arange(window.length) * window.every),
             _pick(scaler, scaler.targets, window.first_target + np.arange(window.horizon) * window.every),
@@ -75,7 +79,8 @@ class SeriesFeed(HostFeed):
 
     def spans(self, draw: Draw) -> ByteRanges:
         rows, starts, _ = kernels.locate(self._runs, self._stride, draw.rows[draw.rows >= 0])
-        row_bytes, (shard, offset, _) = 8 * self._shape[1], self.store.index.spans(["values"], rows)
+        row_bytes = 8 * self._shape[1]
+        (shard, offset, _) = self.store.index.spans(["values"], rows)
         return ByteRanges(
             shard,
             offset + row_bytes * np.maximum(starts, 0, dtype=np.int64),
@@ -85,11 +90,13 @@ class SeriesFeed(HostFeed):
 
 def _runs_of(store: Store, split: str, window: WindowSettings) -> tuple[kernels.Rows, int, dict[str, int]]:
     """The unbroken runs that hold a window, as the kernels take them; the number of windows; and what gives none."""
-    index, examples = store.index, store.rows_of(split)
+    index = store.index
+    examples = store.rows_of(split)
     ragged = index.ragged("runs_values")
     rows = np.repeat(np.arange(len(index)), np.diff(ragged.bounds) // 2)
     inside = np.isin(rows, examples)
-    rows, (starts, stops) = rows[inside], ragged.values.reshape(-1, 2)[inside].astype(np.int64).T
+    rows = rows[inside]
+    (starts, stops) = ragged.values.reshape(-1, 2)[inside].astype(np.int64).T
     before = np.full(len(rows), -1)
     if window.lead_in:
         # Targets always stay inside their split.
@@ -112,7 +119,8 @@ def _runs_of(store: Store, split: str, window: WindowSettings) -> tuple[kernels.
 
 
 def _pick(scaler: Scaler, names: list[str], rows: kernels.Rows) -> kernels.Pick:
-    columns, numbers = [scaler.columns.index(name) for name in names], scaler.to_dict()
+    columns = [scaler.columns.index(name) for name in names]
+    numbers = scaler.to_dict()
     places = (rows[:, None] * len(scaler.columns) + columns).astype(np.uint32).ravel()
     center, spread = (np.tile(np.take(numbers[key], columns), len(rows)) for key in ("center", "spread"))
     return kernels.Pick(places, center, 1 / spread, bool(len(places) and (np.diff(places) == 1).all()))

@@ -32,16 +32,19 @@ class Pick(NamedTuple):
 @kernel()
 def locate(runs: Rows, stride: int, numbers: Rows) -> tuple[Rows, NDArray[np.int32], Rows]:
     """Each window's example, its start there, and the example that it leads in from. -1 stands for none."""
-    rows, before = np.full(len(numbers), -1), np.full(len(numbers), -1)
+    rows = np.full(len(numbers), -1)
+    before = np.full(len(numbers), -1)
     starts = np.zeros(len(numbers), np.int32)
     for slot, number in enumerate(numbers):
         if number >= 0:
-            run, last = 0, runs.shape[1] - 1
+            run = 0
+            last = runs.shape[1] - 1
             while run < last:
                 middle = (run + last + 1) // 2
                 run, last = (middle, last) if runs[FIRST, middle] <= number else (run, middle - 1)
             starts[slot] = runs[START, run] + (number - runs[FIRST, run]) * stride
-            rows[slot], before[slot] = runs[EXAMPLE, run], runs[BEFORE, run] if starts[slot] < 0 else -1
+            rows[slot] = runs[EXAMPLE, run]
+            before[slot] = runs[BEFORE, run] if starts[slot] < 0 else -1
     return rows, starts, before
 
 
@@ -55,13 +58,19 @@ def cut_windows(
     outs: tuple[Floats, Floats],
 ) -> int:
     """`shape` is a window's rows and columns. Returns ALL_READ, or a shard that failed."""
-    (rows, starts, before), (span, width) = located, shape
-    scratch, leases, failed = np.empty(span * width), no_leases(files), ALL_READ
+    (rows, starts, before) = located
+    (span, width) = shape
+    scratch = np.empty(span * width)
+    leases = no_leases(files)
+    failed = ALL_READ
     for slot, row in enumerate(rows):
         if row < 0:
-            outs[0][slot], outs[1][slot] = 0, 0
+            outs[0][slot] = 0
+            outs[1][slot] = 0
             continue
-        shard, start, window = places.shard[row], int(starts[slot]) * width, scratch
+        shard = places.shard[row]
+        start = int(starts[slot]) * width
+        window = scratch
         offset = places.offset[row] + 8 * max(start, 0)
         if start < 0:  # It leads in from the end of the split before.
             other = before[slot]
@@ -81,7 +90,9 @@ def cut_windows(
 
 @kernel(inner=True)
 def _scale(window: Doubles, pick: Pick, target: Floats) -> None:
-    places, center, scale = pick.places, pick.center, pick.scale
+    places = pick.places
+    center = pick.center
+    scale = pick.scale
     if pick.whole:
         values = window[places[0] :]
         for position in range(len(target)):

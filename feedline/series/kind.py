@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 
 def read_example(store: Store, row: int) -> dict[str, Any]:
-    fitted, times = store.manifest.fitted, store.read("times", row)
+    fitted = store.manifest.fitted
+    times = store.read("times", row)
     return {
         "series": store.index.value("series", row),
         "columns": list(fitted["columns"]),
@@ -24,7 +25,8 @@ def read_example(store: Store, row: int) -> dict[str, Any]:
 
 
 def describe(store: Store) -> dict[str, Any]:
-    rows, fitted = store.index.numbers("rows"), store.manifest.fitted
+    rows = store.index.numbers("rows")
+    fitted = store.manifest.fitted
     by_split = {split: int(rows[store.rows_of(split)].sum()) for split in store.manifest.splits}
     return {"columns": fitted["columns"], "ordered_by": fitted["clock"], "rows": by_split}
 

@@ -12,8 +12,10 @@ _MOST_COLUMNS = 12
 
 def draw_window(store: Store, batch: Batch, slot: int) -> Strip:
     parts = {key: batch[key][slot, :, :_MOST_COLUMNS] for key in ("inputs", "targets") if key in batch}
-    low, high = min(part.min() for part in parts.values()), max(part.max() for part in parts.values())
-    step, left = (WIDTH - 1) / max(sum(map(len, parts.values())) - 1, 1), 0
+    low = min(part.min() for part in parts.values())
+    high = max(part.max() for part in parts.values())
+    step = (WIDTH - 1) / max(sum(map(len, parts.values())) - 1, 1)
+    left = 0
     picture = Image.new("RGB", (WIDTH, PANEL_HEIGHT), "whitesmoke")
     pen = ImageDraw.Draw(picture)
     for part, colour in zip(parts.values(), ("dimgray", "red"), strict=False):

@@ -26,7 +26,8 @@ class Scaler:
         targets: Sequence[str] | None = None,
     ) -> None:
         self.columns = list(columns)
-        self._center, self._spread = np.asarray(center, np.float64), np.asarray(spread, np.float64)
+        self._center = np.asarray(center, np.float64)
+        self._spread = np.asarray(spread, np.float64)
         if {self._center.shape, self._spread.shape} != {(len(columns),)} or not (self._spread > 0).all():
             raise ConfigError(f"Scaler: give a center and a positive spread for each of the {len(columns)} columns")
         self.inputs, self.targets = (
@@ -56,7 +57,8 @@ class Scaler:
         return [known[column_name(name)] for name in names]
 
     def _aligned(self, values: ArrayLike, names: Sequence[str]) -> tuple[NDArray[np.float64], Any, Any]:
-        places, numbers = self._places(names), np.asarray(values, np.float64)
+        places = self._places(names)
+        numbers = np.asarray(values, np.float64)
         if len(places) > 1 and numbers.shape[-1:] != (len(places),):
             raise ConfigError(
                 f"values have the shape {numbers.shape}, not {len(places)} columns; name theirs in `columns`"

@@ -10,8 +10,10 @@ from feedline.store.reader import Store
 
 def scaler_for(store: Store, settings: PipelineSettings) -> Scaler:
     store.require_kind("series")
-    fitted, window = store.manifest.fitted, settings.window
-    center, spread = np.zeros(len(fitted["columns"])), np.ones(len(fitted["columns"]))
+    fitted = store.manifest.fitted
+    window = settings.window
+    center = np.zeros(len(fitted["columns"]))
+    spread = np.ones(len(fitted["columns"]))
     if settings.normalize != "none":
         span = np.subtract(fitted["max"], fitted["min"])
         center, spread = (fitted["min"], span) if settings.normalize == "minmax" else (fitted["mean"], fitted["std"])

@@ -28,7 +28,8 @@ _NOTHING = np.empty(0, np.float32)
 
 class SpeechFeed(HostFeed):
     def __init__(self, speech: StoredSpeech, settings: PipelineSettings, split: str, rank: Rank) -> None:
-        self.speech, self.store = speech, speech.store
+        self.speech = speech
+        self.store = speech.store
         settings.refuse_other_kinds("speech", self.store.folder)
         self.waveform = settings.output == "audio"
         if self.waveform and speech.stored_as == "logmel":
@@ -36,7 +37,8 @@ class SpeechFeed(HostFeed):
                 f"{self.store.folder} stores log-mels, so `pipeline.output: audio` has no waveform to give. "
                 "Preprocess with `store: pcm` or `store: flac`."
             )
-        features, index = speech.feature_settings, self.store.index
+        features = speech.feature_settings
+        index = self.store.index
         augment = settings.augment if split == TRAIN else []
         self._sound_steps = WaveformSteps(speech, augment, settings.seed)
         self._context = DeltasAndStacking(settings.deltas, settings.stack)
@@ -102,7 +104,8 @@ class SpeechFeed(HostFeed):
         enter("read")
         sound = allocate(self.specs[draw.bucket][self.key])
         batch = {self.key: sound, **self.small_arrays(draw)}
-        lengths, raw = batch[self.length_key], self._scratch_for(draw) if self._scratch else for_kernel(sound)
+        lengths = batch[self.length_key]
+        raw = self._scratch_for(draw) if self._scratch else for_kernel(sound)
         gathered = self.speech.stored_as == ("pcm" if self.waveform else "logmel") and not self._sound_steps
         # Masks go in with the gather, unless a later step would change what they hold.
         masks_last = bool(self.augments) and (self._per_utterance or not gathered)
@@ -125,7 +128,8 @@ class SpeechFeed(HostFeed):
 
     def _scratch_for(self, draw: Draw) -> NDArray[np.float32]:
         """The features as they are before deltas and stacking, in a buffer that this thread keeps."""
-        bucket, width = self.plan.buckets[draw.bucket], len(self.mask_fill)
+        bucket = self.plan.buckets[draw.bucket]
+        width = len(self.mask_fill)
         kept = vars(self._scratch)
         if len(kept.get("buffer", ())) < bucket.rows * bucket.edge:
             kept["buffer"] = np.empty((bucket.rows * bucket.edge, width), np.float32)

@@ -28,7 +28,9 @@ def defer_speech(feed: "SpeechFeed", work: Work) -> Deferred | None:
 
 class _CompactSpeech:
     def __init__(self, feed: "SpeechFeed", needs_spectra: bool) -> None:
-        self._feed, self._needs_spectra, self._store = feed, needs_spectra, feed.speech.store
+        self._feed = feed
+        self._needs_spectra = needs_spectra
+        self._store = feed.speech.store
         self._is_pcm = feed.speech.stored_as != "logmel"
         sounds = [spec[feed.key] for spec in feed.specs]
         if self._is_pcm:
@@ -42,7 +44,8 @@ class _CompactSpeech:
             self.inputs += ("real_frames", "kept_frames", "kept_bands") if feed.augments else ("real_frames",)
 
     def assemble(self, draw: Draw, allocate: Allocate, enter: EnterStage) -> Batch:
-        feed, store = self._feed, self._store
+        feed = self._feed
+        store = self._store
         enter("read")
         sound = allocate(self.specs[draw.bucket][feed.key])
         batch = {feed.key: sound, **feed.small_arrays(draw)}
@@ -54,7 +57,8 @@ class _CompactSpeech:
         if "real_frames" not in self.inputs:
             return batch
 
-        (rows, frames, mels), lengths = feed.specs[draw.bucket][feed.key].shape, batch[feed.length_key]
+        (rows, frames, mels) = feed.specs[draw.bucket][feed.key].shape
+        lengths = batch[feed.length_key]
         real = (np.arange(frames) < (lengths * (draw.rows >= 0))[:, None]).astype(_FLOAT32).reshape(rows, frames, 1)
         batch["real_frames"] = real
         if feed.augments:

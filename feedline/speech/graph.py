@@ -17,7 +17,9 @@ class SpeechGraph:
     """A `feedline.batch.GraphSource` whose items are whole records."""
 
     def __init__(self, feed: SpeechFeed) -> None:
-        self._feed, self.store, self.plan = feed, feed.speech.store, feed.plan
+        self._feed = feed
+        self.store = feed.speech.store
+        self.plan = feed.plan
         if self.plan.order.shortest_first:
             raise ConfigError(
                 "in_graph=True reads shards from start to end, so it cannot do `shortest_first`. Remove it."
@@ -32,13 +34,15 @@ class SpeechGraph:
         self.filler = {feed.length_key: 1}
         if feed.tokens:
             # Shards hold only text, so the tokens travel inside the graph.
-            self._tokens, self._bounds = tf.constant(feed.tokens.values), tf.constant(feed.tokens.bounds)
+            self._tokens = tf.constant(feed.tokens.values)
+            self._bounds = tf.constant(feed.tokens.bounds)
 
     def items(self, record: Any, row: Any) -> Any:
         return tf.data.Dataset.from_tensors(record)
 
     def decode(self, item: Any, row: Any) -> dict[str, Any]:
-        feed, array = self._feed, self._feed.speech.array
+        feed = self._feed
+        array = self._feed.speech.array
         values = self._values(tf.io.parse_single_example(item, {array: tf.io.FixedLenFeature([], tf.string)})[array])
         if len(feed.mean):
             values = (values - feed.mean) * feed.scale

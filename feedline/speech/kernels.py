@@ -19,7 +19,8 @@ Rows = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
 # A tile is converted in the nearest cache and streamed out. It has whole frames, and fills whole cache lines.
-_TILE_VALUES, _TILE_FRAMES = 1280, 16
+_TILE_VALUES = 1280
+_TILE_FRAMES = 16
 # For an unmapped shard: so many are read at once, and still stay in the cache.
 _TILES_A_READ = 24
 _BYTES_AHEAD = 2048
@@ -39,16 +40,19 @@ def gather_converted(
     """Like `gather_as_stored`, for values with the dtype of `like`, which it converts, normalises and masks."""
     width = len(masks.fill)
     size = width * _TILE_FRAMES * max(_TILE_VALUES // (width * _TILE_FRAMES), 1)
-    scratch, tile = np.empty(size * _TILES_A_READ, like.dtype), np.empty(size, out.dtype)
+    scratch = np.empty(size * _TILES_A_READ, like.dtype)
+    tile = np.empty(size, out.dtype)
     terms = zeros(3, size)
-    leases, failed = no_leases(files), ALL_READ
+    leases = no_leases(files)
+    failed = ALL_READ
     for slot, row in enumerate(rows):
         count = min(places.size[row] // like.itemsize, out.shape[1]) if row >= 0 else 0
         if slot == 0 or masks.bands.shape[1]:
             _set_terms(mean, scale, masks, slot, terms)
         for first in range(0, count, len(scratch)):
             values = scratch[: count - first]
-            shard, offset = places.shard[row], places.offset[row] + first * like.itemsize
+            shard = places.shard[row]
+            offset = places.offset[row] + first * like.itemsize
             address = mapped_address(files, leases, shard, offset, values.nbytes)
             if address:
                 values = array_at(address, len(values), values)
@@ -95,7 +99,8 @@ def _set_terms(mean: Floats, scale: Floats, masks: Masks, slot: int, terms: Floa
         terms[2, mel] = 0
     for mask in range(masks.bands.shape[1]):
         for mel in range(masks.bands[slot, mask, 0], masks.bands[slot, mask, 1]):
-            terms[1, mel], terms[2, mel] = 0, masks.fill[mel]
+            terms[1, mel] = 0
+            terms[2, mel] = masks.fill[mel]
     for term in range(3):
         for start in range(width, terms.shape[1], width):
             copy_bytes(address_of(terms[term, start:]), address_of(terms[term]), masks.fill.nbytes)
@@ -108,7 +113,8 @@ def _stream_widened(source: int, terms: Floats, count: int, target: int) -> None
     for number in range(count // LANES):
         halves = source + number * (LANE_BYTES // 2)
         prefetch_line(halves + _BYTES_AHEAD)
-        mean, scale = lanes.row(terms, number), lanes.row(terms, rows + number)
+        mean = lanes.row(terms, number)
+        scale = lanes.row(terms, rows + number)
         stream_to(
             target + number * LANE_BYTES, (halves_at(halves) - mean) * scale + lanes.row(terms, 2 * rows + number)
         )
@@ -116,7 +122,8 @@ def _stream_widened(source: int, terms: Floats, count: int, target: int) -> None
 
 @kernel(inner=True, counts_references=False)
 def _is_spanned(masks: Masks, slot: int, first_frame: int, stop_frame: int) -> bool:
-    spans, spanned = masks.spans, False
+    spans = masks.spans
+    spanned = False
     for mask in range(spans.shape[1]):
         spanned |= max(spans[slot, mask, 0], first_frame) < min(spans[slot, mask, 1], stop_frame)
     return spanned
@@ -124,16 +131,20 @@ def _is_spanned(masks: Masks, slot: int, first_frame: int, stop_frame: int) -> b
 
 @kernel(inner=True, counts_references=False)
 def _convert_tile(values: NDArray[Any], terms: Floats, tile: NDArray[Any]) -> None:
-    mean, scale, fill = terms[0], terms[1], terms[2]
+    mean = terms[0]
+    scale = terms[1]
+    fill = terms[2]
     for position in range(len(values)):
         store(tile, position, (load(values, position) - mean[position]) * scale[position] + fill[position])
 
 
 @kernel(inner=True, counts_references=False)
 def _mask_spans(masks: Masks, slot: int, first_frame: int, tile: NDArray[Any]) -> None:
-    fill, spans = masks.fill, masks.spans
+    fill = masks.fill
+    spans = masks.spans
     for mask in range(spans.shape[1]):
-        start, stop = spans[slot, mask, 0] - first_frame, spans[slot, mask, 1] - first_frame
+        start = spans[slot, mask, 0] - first_frame
+        stop = spans[slot, mask, 1] - first_frame
         for frame in range(max(start, 0), min(stop, len(tile) // len(fill))):
             target = tile[frame * len(fill) :]
             for mel in range(len(fill)):
@@ -155,17 +166,20 @@ def _convert(values: NDArray[Any], mean: Floats, scale: Floats, target: NDArray[
             store(target, position, load(values, position))
         return
     for start in range(0, len(values), len(mean)):
-        source, part = values[start : start + len(mean)], target[start:]
+        source = values[start : start + len(mean)]
+        part = target[start:]
         for position in range(len(source)):
             store(part, position, (load(source, position) - mean[position]) * scale[position])
 
 
 @kernel()
 def gather_tokens(tokens: Ragged, rows: Rows, width: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-    out, lengths = np.zeros((len(rows), width), np.int32), np.zeros(len(rows), np.int32)
+    out = np.zeros((len(rows), width), np.int32)
+    lengths = np.zeros(len(rows), np.int32)
     for slot, row in enumerate(rows):
         if row >= 0:
-            source, target = tokens.values[tokens.bounds[row] : tokens.bounds[row + 1]], out[slot]
+            source = tokens.values[tokens.bounds[row] : tokens.bounds[row + 1]]
+            target = out[slot]
             lengths[slot] = len(source)
             for position in range(len(source)):
                 target[position] = source[position]

@@ -31,9 +31,13 @@ def plan_speech(
     context: DeltasAndStacking,
 ) -> tuple[Plan, dict[str, int]]:
     """The plan, and how many examples it leaves out for each cause."""
-    store, features = speech.store, speech.feature_settings
-    samples, rows = store.index.numbers("samples"), store.rows_of(split)
-    order, left_out, basis = Order(), dict[str, int](), dict[str, Any]()
+    store = speech.store
+    features = speech.feature_settings
+    samples = store.index.numbers("samples")
+    rows = store.rows_of(split)
+    order = Order()
+    left_out = dict[str, int]()
+    basis = dict[str, Any]()
     if split == TRAIN:
         order = Order(settings.seed, settings.shuffle, settings.shortest_first)
         basis = {key: getattr(settings, key) for key in settings.changed(*_FILTERS)}
@@ -44,7 +48,8 @@ def plan_speech(
             rows = _alignable(speech, rows, fewest, settings.ctc_stride, left_out)
 
     frames = np.maximum(frame_count(steps.longest(samples[rows]), features), 1)
-    seconds, frames_per_second = settings.batch.seconds, features.sample_rate / features.hop
+    seconds = settings.batch.seconds
+    frames_per_second = features.sample_rate / features.hop
     if seconds and (oversized := int((frames > round(seconds * frames_per_second)).sum())):
         warn(
             f"{store.folder}: {counted(oversized, 'example')} of {split} exceed `pipeline.batch.seconds` "

@@ -13,7 +13,8 @@ def draw_spectrogram(speech: StoredSpeech, batch: Batch, slot: int) -> Strip:
     features = (
         batch["features"][slot] if "features" in batch else MelTransform(speech.feature_settings)(batch["audio"][slot])
     )
-    index, row = speech.store.index, int(batch["index"][slot])
+    index = speech.store.index
+    row = int(batch["index"][slot])
     caption = f"{index.value('id', row)} ({index.value('samples', row) / speech.feature_settings.sample_rate:.1f} s)"
     if "tokens" in batch:
         caption += f": {speech.vocabulary().decode(batch['tokens'][slot])}"

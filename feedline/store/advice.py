@@ -20,7 +20,8 @@ _PIECE = 512 << 10
 @kernel(release_gil=True)
 def will_need(files: ShardFiles, spans: ByteRanges) -> None:
     for number, shard in enumerate(spans.shard):
-        descriptor, start = descriptor_of(files, shard), spans.offset[number]
+        descriptor = descriptor_of(files, shard)
+        start = spans.offset[number]
         stop = start + spans.size[number] if descriptor >= 0 else start
         for offset in range(start, stop, _PIECE):
             _fadvise(descriptor, offset, min(_PIECE, stop - offset), _WILL_NEED)

@@ -31,7 +31,9 @@ _PAUSES_AFTER_A_BAD_COPY = (0.2, 1.0, 3.0)
 
 class Cache:
     def __init__(self, settings: StorageSettings) -> None:
-        self.folder, self.limit, self._patience = settings.cache / "files", settings.cache_size, settings.retry_seconds
+        self.folder = settings.cache / "files"
+        self.limit = settings.cache_size
+        self._patience = settings.retry_seconds
 
     def path_of(self, file: StoredFile) -> Path:
         return self.folder / file.sha256
@@ -120,7 +122,8 @@ class Cache:
 
     def _download(self, url: Url, file: StoredFile, descriptor: int) -> None:
         for pause in (*_PAUSES_AFTER_A_BAD_COPY, None):
-            running, fault = hashlib.sha256(), "is damaged: its checksum does not match"
+            running = hashlib.sha256()
+            fault = "is damaged: its checksum does not match"
             try:
                 with open(descriptor, "r+b", closefd=False) as target:
                     target.seek(0)

@@ -17,12 +17,14 @@ Rows = NDArray[np.int64]
 @kernel(release_gil=True)
 def gather_as_stored(files: ShardFiles, places: ByteRanges, rows: Rows, out: NDArray[Any]) -> int:
     """Copy each row into `out`, and zero the rest. Returns ALL_READ, or a shard that failed."""
-    leases, failed = no_leases(files), ALL_READ
+    leases = no_leases(files)
+    failed = ALL_READ
     for slot, row in enumerate(rows):
         count = places.size[row] // out.itemsize if row >= 0 else 0
         target = out[slot, :count]
         if len(target):
-            shard, offset = places.shard[row], places.offset[row]
+            shard = places.shard[row]
+            offset = places.offset[row]
             address = mapped_address(files, leases, shard, offset, target.nbytes)
             if address:
                 stream_copy(array_at(address, len(target), target), target)

@@ -29,10 +29,12 @@ _pread = types.ExternalFunction("pread", types.intp(types.int32, types.uintp, ty
 
 _READ_FLAGS = os.O_RDONLY | os.O_CLOEXEC
 # Other systems have no leases, and nothing is mapped there.
-_SET_LEASE, _SET_SIGNAL = getattr(fcntl, "F_SETLEASE", -1), getattr(fcntl, "F_SETSIG", -1)
+_SET_LEASE = getattr(fcntl, "F_SETLEASE", -1)
+_SET_SIGNAL = getattr(fcntl, "F_SETSIG", -1)
 # A waiting writer is announced by a signal. The usual one, SIGIO, is fatal; this one is ignored by default.
 _HARMLESS_SIGNAL = int(signal.SIGURG)
-_REFUSED, _NOT_ASKED = -1, -2
+_REFUSED = -1
+_NOT_ASKED = -2
 # A signal can interrupt a read from a network mount, and errno is out of reach here.
 _ATTEMPTS = 3
 
@@ -99,7 +101,8 @@ def close_unless_kept(files: ShardFiles, shard: int, descriptor: int) -> None:
 def read_into(target: NDArray[Any], files: ShardFiles, shard: int, offset: int) -> bool:
     """Fill the contiguous array `target` from a shard. False if the shard ends early or cannot be read."""
     descriptor = descriptor_of(files, shard)
-    done, failures = 0, 0
+    done = 0
+    failures = 0
     while descriptor >= 0 and done < target.nbytes and failures < _ATTEMPTS:
         count = _pread(descriptor, target.ctypes.data + np.uintp(done), target.nbytes - done, offset + done)
         if count > 0:

@@ -30,7 +30,8 @@ class Store:
 
     def __init__(self, *folders: Location, storage: StorageSettings | None = None) -> None:
         self.folders = [each if isinstance(each, Url) else Path(os.path.abspath(each)) for each in folders]
-        self.folder, self.storage = self.folders[0], storage or StorageSettings()
+        self.folder = self.folders[0]
+        self.storage = storage or StorageSettings()
         self.cache = Cache(self.storage)
         self.manifests = list(map(read_manifest, self.folders))
         self.require_alike("kind of data", lambda manifest: manifest.kind)
@@ -115,9 +116,11 @@ class Store:
 
     def read(self, array: str, row: int, part: range | None = None) -> NDArray[Any]:
         """A fresh copy of one stored array, or of a part of its first axis. Encoded bytes come as uint8."""
-        dtype, shape = self.manifest.arrays[array], self.index.value(f"{array}_shape", row)
+        dtype = self.manifest.arrays[array]
+        shape = self.index.value(f"{array}_shape", row)
         result = np.empty(shape if part is None else [len(part), *shape[1:]], np.uint8 if dtype == BYTES else dtype)
-        shard, offset = self.index.value("shard", row), self.index.value(f"{array}_offset", row)
+        shard = self.index.value("shard", row)
+        offset = self.index.value(f"{array}_offset", row)
         offset += part.start * result.strides[0] if part else 0
         with self.holding(row):
             self._read_into(result.reshape(-1).view(np.uint8).data, shard, offset)
@@ -128,7 +131,8 @@ class Store:
         descriptor = kept if kept >= 0 else self._open(shard)
         try:
             while len(unread) and (count := os.preadv(descriptor, [unread], offset)):
-                unread, offset = unread[count:], offset + count
+                unread = unread[count:]
+                offset = offset + count
         except OSError as error:
             raise self.read_error(shard) from error
         finally:
@@ -147,7 +151,8 @@ class Store:
             raise self.read_error(outcome)
 
     def read_error(self, shard: int) -> DataError:
-        entry, home = self.manifest.shards[shard], self._homes[shard]
+        entry = self.manifest.shards[shard]
+        home = self._homes[shard]
         fault = entry.fault(home) or "could not be read in full; check its permissions and the disk"
         return DataError(f"{home / entry.name} {fault}. {RESTORE_ADVICE}")
 

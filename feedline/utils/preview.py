@@ -14,8 +14,11 @@ from feedline.utils.formatting import printable
 PANEL_HEIGHT = 240
 WIDTH = 3 * PANEL_HEIGHT + 20
 
-_GAP, _LINE_HEIGHT, _FONT_SIZE = 10, 18, 13
-_CAPTION_COLUMNS, _CAPTION_LINES = 84, 4
+_GAP = 10
+_LINE_HEIGHT = 18
+_FONT_SIZE = 13
+_CAPTION_COLUMNS = 84
+_CAPTION_LINES = 4
 
 
 class Strip(NamedTuple):
@@ -28,7 +31,8 @@ def greys(values: NDArray[Any]) -> NDArray[np.uint8]:
     values = values.astype(np.float32)
     low, high = np.percentile(values, [0.5, 99.5])
     if low == high:
-        low, high = values.min(), values.max()
+        low = values.min()
+        high = values.max()
     shades: NDArray[np.uint8] = (np.clip((values - low) / (high - low or 1), 0, 1) * 255).astype(np.uint8)
     return shades
 
@@ -39,7 +43,9 @@ def save_preview(strips: list[Strip], path: Path) -> None:
     captions = [textwrap.wrap(printable(strip.caption), _CAPTION_COLUMNS, max_lines=_CAPTION_LINES) for strip in strips]
     height = sum(len(lines) * _LINE_HEIGHT + PANEL_HEIGHT + _GAP for lines in captions)
     picture = Image.new("RGB", (WIDTH + 2 * _GAP, height + _GAP), "white")
-    pen, font, top = ImageDraw.Draw(picture), ImageFont.load_default(_FONT_SIZE), _GAP
+    pen = ImageDraw.Draw(picture)
+    font = ImageFont.load_default(_FONT_SIZE)
+    top = _GAP
     for strip, lines in zip(strips, captions, strict=True):
         for line in lines:
             pen.text((_GAP, top), line, "black", font)

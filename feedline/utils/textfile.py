@@ -59,7 +59,8 @@ def _encoding_of(data: bytes) -> str:
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return encoding
-    even, odd = data[0::2].count(0), data[1::2].count(0)
+    even = data[0::2].count(0)
+    odd = data[1::2].count(0)
     if max(even, odd) > len(data) / 4 and min(even, odd) == 0:
         return "utf-16-le" if odd else "utf-16-be"
     return "utf-8"

@@ -16,7 +16,8 @@ from feedline.errors import ConfigError, FeedlineError, SetupError
 T = TypeVar("T")
 
 _PIECE = 16 << 20
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
+_FIRST_PAUSE = 0.1
+_LONGEST_PAUSE = 10.0
 _NOT_PASSING = (
     "NoCredentialsError",
     "PartialCredentialsError",
@@ -139,7 +140,8 @@ class Url:
                 raise
 
     def _ask(self, request: Callable[[Any, str], T]) -> T:
-        deadline, pause = time.monotonic() + self.retry_seconds, _FIRST_PAUSE
+        deadline = time.monotonic() + self.retry_seconds
+        pause = _FIRST_PAUSE
         while True:
             try:
                 system, path = self._open()
@@ -152,8 +154,8 @@ class Url:
                     raise SetupError(f"{self} is refused ({error}). Check the address and the credentials.") from None
                 if time.monotonic() > deadline:
                     raise SetupError(
-                        f"{self} has not answered for {self.retry_seconds:g} s ({error!s:.200}). Check the address and the "
-                        "network. `storage.retry_seconds` sets how long training and jobs wait."
+                        f"{self} has not answered for {self.retry_seconds:g} s ({error!s:.200}). "
+                        "Check the address and the network. `storage.retry_seconds` sets how long training and jobs wait."
                     ) from None
             time.sleep(pause * _jitter.uniform(0.5, 1))  # Ranks that failed together do not come back together.
             pause = min(2 * pause, _LONGEST_PAUSE)

@@ -15,7 +15,8 @@ DRAWS = 8
 """Uniform numbers that a step gets for each patch."""
 INTENSITY_STEPS = ("intensity_scale", "intensity_shift", "gaussian_noise")
 
-_QUARTER_COSINES, _QUARTER_SINES = np.array([1.0, 0, -1, 0]), np.array([0.0, 1, 0, -1])
+_QUARTER_COSINES = np.array([1.0, 0, -1, 0])
+_QUARTER_SINES = np.array([0.0, 1, 0, -1])
 
 
 @dataclass
@@ -32,7 +33,8 @@ class Patches:
 
     def matrices(self, size: NDArray[np.int64]) -> Numbers:
         matrices = np.zeros((len(self.centres), 4, 4))
-        matrices[:, :3, :3], matrices[:, 3, 3] = self.linear, 1
+        matrices[:, :3, :3] = self.linear
+        matrices[:, 3, 3] = 1
         matrices[:, :3, 3] = self.centres - self.linear @ ((size - 1) / 2)
         return matrices
 
@@ -51,7 +53,8 @@ def _quarter_turn(patches: Patches, step: volume.QuarterTurn, draws: Numbers) ->
 def _affine(patches: Patches, step: volume.Affine, draws: Numbers) -> None:
     amounts = _either_way(draws, step.probability)
     angles = np.radians(amounts[:, :3] * step.degrees)
-    cosines, sines = np.cos(angles), np.sin(angles)
+    cosines = np.cos(angles)
+    sines = np.sin(angles)
     in_mm = np.eye(3) / (1 + amounts[:, 3, None, None] * step.scale)
     for axis, plane in enumerate(((1, 2), (2, 0), (0, 1))):
         in_mm = in_mm @ _rotations(plane, cosines[:, axis], sines[:, axis])
@@ -86,7 +89,8 @@ def _rotations(plane: tuple[int, int], cosines: Numbers, sines: Numbers) -> Numb
     matrices = np.zeros((len(cosines), 3, 3))
     matrices[:, 3 - first - second, 3 - first - second] = 1
     matrices[:, first, first] = matrices[:, second, second] = cosines
-    matrices[:, first, second], matrices[:, second, first] = -sines, sines
+    matrices[:, first, second] = -sines
+    matrices[:, second, first] = sines
     return matrices
 
 

@@ -40,7 +40,9 @@ def open_box(
     like: NDArray[Any],
 ) -> Box:
     """Makes `range(*xs)` by `range(*ys)` readable along all of z: in place if the shard is mapped, else as a copy."""
-    shard, offset, shape = stored.places.shard[row], stored.places.offset[row], stored.shapes[row]
+    shard = stored.places.shard[row]
+    offset = stored.places.offset[row]
+    shape = stored.shapes[row]
     y_stride = shape[2] * shape[3]
     plane = shape[1] * y_stride
     address = mapped_address(files, leases, shard, offset, shape[0] * plane * like.itemsize)

@@ -20,14 +20,18 @@ from feedline.volume.patches import DtypeConversion, IntensityTerms, cut_images,
 from feedline.volume.sampling import Grid, Random, Sampler
 from feedline.volume.stored import Rows, StoredVolumes
 
-_FLOAT32, _INT32 = np.dtype(np.float32), np.dtype(np.int32)
+_FLOAT32 = np.dtype(np.float32)
+_INT32 = np.dtype(np.int32)
 
 
 class VolumeFeed(HostFeed):
     def __init__(self, volumes: StoredVolumes, settings: PipelineSettings, split: str, rank: Rank) -> None:
-        self._volumes, self.store = volumes, volumes.store
+        self._volumes = volumes
+        self.store = volumes.store
         _check_settings(volumes, settings)
-        rows, training, patch = self.store.rows_of(split), split == TRAIN, settings.patch
+        rows = self.store.rows_of(split)
+        training = split == TRAIN
+        patch = settings.patch
         self._size = _patch_size(volumes, settings)
         self._sampler: Sampler
         if patch and training and patch.sampling == "random":
@@ -38,14 +42,17 @@ class VolumeFeed(HostFeed):
         numbers = np.arange(self._sampler.count)
         self.plan = Plan(numbers, np.ones_like(numbers), BatchLimit(settings.batch.size), 1, order, rank)
 
-        channels, dtype = volumes.channels(rows), np.dtype(settings.dtype)
+        channels = volumes.channels(rows)
+        dtype = np.dtype(settings.dtype)
         self._steps = [(step.name, step.settings) for step in settings.augment if training]
         normalize = settings.normalize == "corpus"
         rescaled = normalize or any(name in augment.INTENSITY_STEPS for name, _ in self._steps)
-        self._intensity, self._deviation = IntensityTerms.plain(self.plan.buckets[0].rows, channels), np.ones(channels)
+        self._intensity = IntensityTerms.plain(self.plan.buckets[0].rows, channels)
+        self._deviation = np.ones(channels)
         if normalize:
             mean, std = volumes.statistics(channels)
-            self._intensity.terms[:, 0], self._intensity.terms[:, 1] = 1 / std, -mean / std
+            self._intensity.terms[:, 0] = 1 / std
+            self._intensity.terms[:, 1] = -mean / std
         elif rescaled:
             self._deviation = volumes.statistics(channels)[1]
         halves = (volumes.dtype == np.float16, dtype == np.float16)
@@ -58,7 +65,9 @@ class VolumeFeed(HostFeed):
         self.specs = [self._make_specs(rows, split, channels, dtype)]
 
     def _make_specs(self, rows: Rows, split: str, channels: int, dtype: np.dtype[Any]) -> dict[str, ArraySpec]:
-        volumes, count, size = self._volumes, self.plan.buckets[0].rows, self._size.tolist()
+        volumes = self._volumes
+        count = self.plan.buckets[0].rows
+        size = self._size.tolist()
         specs = {
             "image": ArraySpec((count, *size, channels), dtype),
             "origin": ArraySpec((count, 3), _INT32),
@@ -99,7 +108,8 @@ class VolumeFeed(HostFeed):
         )
 
     def defer(self, work: Work) -> Deferred | None:
-        image, stored = self.specs[0]["image"], self._volumes.dtype
+        image = self.specs[0]["image"]
+        stored = self._volumes.dtype
         # Interpolation and noise make new values of each voxel, and the host has the kernels for them.
         resampled = any(name in ("affine", "gaussian_noise") for name, _ in self._steps)
         if resampled or self._conversion.as_stored or stored.itemsize > image.dtype.itemsize:
@@ -123,7 +133,8 @@ class VolumeFeed(HostFeed):
         allocate: Allocate,
         enter: EnterStage,
     ) -> Batch:
-        volumes, files = self._volumes, self.store.files
+        volumes = self._volumes
+        files = self.store.files
         rows, corners = self._sampler.locate(draw.rows, draw.epoch)
         matrices, intensity = self._augmented(draw, rows, corners)
         batch: Batch = {

@@ -32,7 +32,9 @@ class VolumeGraph:
                 f"in_graph=True cuts plain patches, and cannot do `{refused[0]}`. "
                 "Remove it from `pipeline`, or leave in_graph out."
             )
-        self.store, self.plan, self._specs = volumes.store, plan, specs
+        self.store = volumes.store
+        self.plan = plan
+        self._specs = specs
         self._dtypes = {"image": volumes.dtype} | ({"label": volumes.label_dtype} if "label" in specs else {})
         self._size = np.array(specs["image"].shape[1:4], np.int32)
         self._gain, self._bias = intensity.terms[0, :2].astype(np.float32)
@@ -51,7 +53,8 @@ class VolumeGraph:
 
     def items(self, record: Any, row: Any) -> Any:
         raw = tf.io.parse_single_example(record, dict.fromkeys(self._dtypes, tf.io.FixedLenFeature([], tf.string)))
-        shape, arrays = self._shapes[row], {}
+        shape = self._shapes[row]
+        arrays = {}
         for key, dtype in self._dtypes.items():
             channels = self._specs[key].shape[4:]
             arrays[key] = tf.reshape(tf.io.decode_raw(raw[key], dtype), [*tf.unstack(shape), *channels])
@@ -68,7 +71,8 @@ class VolumeGraph:
         return tf.data.Dataset.from_tensor_slices(corners).map(cut)
 
     def decode(self, item: Any, row: Any) -> dict[str, Any]:
-        shape, corner = self._shapes[row], item["origin"]
+        shape = self._shapes[row]
+        corner = item["origin"]
         # The batch pads it again, with zeros that have not been normalised.
         image = item["image"][: shape[0], : shape[1], : shape[2]]
         transform = tf.concat([tf.eye(4, 3), tf.cast(tf.concat([corner, [1]], 0), tf.float32)[:, None]], axis=1)

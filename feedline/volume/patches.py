@@ -59,20 +59,26 @@ def cut_images(
     """Fill `out` [rows, X, Y, Z, C]. Returns ALL_READ, or a shard that failed."""
     _, width, height, depth, channels = out.shape
     flat = (height, depth * channels)
-    copied, warped = np.empty(flat, conversion.like.dtype), np.empty(flat, np.float32)
-    noise, finished = np.zeros(height * flat[1] + 3, np.float32), np.empty(flat, out.dtype)
-    spans, terms = np.empty((height, 2), np.int64), np.empty((3, flat[1]), np.float32)
-    leases, failed = no_leases(files), ALL_READ
+    copied = np.empty(flat, conversion.like.dtype)
+    warped = np.empty(flat, np.float32)
+    noise = np.zeros(height * flat[1] + 3, np.float32)
+    finished = np.empty(flat, out.dtype)
+    spans = np.empty((height, 2), np.int64)
+    terms = np.empty((3, flat[1]), np.float32)
+    leases = no_leases(files)
+    failed = ALL_READ
     for slot, row in enumerate(rows):
         if row < 0:
             out[slot].fill(0)
             continue
-        matrix, shape = matrices[slot], stored.shapes[row]
+        matrix = matrices[slot]
+        shape = stored.shapes[row]
         box, limits, inside = _open_patch(files, leases, stored, row, matrix, (width, height, depth), conversion.like)
         if len(box.values) == 0:
             failed = stored.places.shard[row]
             break
-        whole_numbers, noisy = _is_whole(matrix), _spread(intensity.terms[slot], terms)
+        whole_numbers = _is_whole(matrix)
+        noisy = _spread(intensity.terms[slot], terms)
         if inside and whole_numbers and conversion.as_stored and planes.stream_patch(box, matrix, out[slot]):
             continue
         _span_everything(spans, depth)
@@ -99,13 +105,16 @@ def cut_images(
 def cut_labels(files: ShardFiles, stored: StoredArray, rows: Integers, matrices: Matrix, out: NDArray[Any]) -> int:
     """The same for `out` [rows, X, Y, Z] in the stored dtype, by nearest neighbour."""
     _, width, height, depth = out.shape
-    plane, spans = np.empty((height, depth), out.dtype), np.empty((height, 2), np.int64)
-    leases, failed = no_leases(files), ALL_READ
+    plane = np.empty((height, depth), out.dtype)
+    spans = np.empty((height, 2), np.int64)
+    leases = no_leases(files)
+    failed = ALL_READ
     for slot, row in enumerate(rows):
         if row < 0:
             out[slot].fill(0)
             continue
-        matrix, shape = matrices[slot], stored.shapes[row]
+        matrix = matrices[slot]
+        shape = stored.shapes[row]
         box, limits, inside = _open_patch(files, leases, stored, row, matrix, (width, height, depth), plane[0])
         if len(box.values) == 0:
             failed = stored.places.shard[row]
@@ -152,7 +161,8 @@ def _open_patch(
 ) -> tuple[Box, Integers, bool]:
     """The box that a patch needs, with what `planes.reach` says of it."""
     limits, inside = planes.reach(matrix, size, stored.shapes[row])
-    xs, ys = (limits[0, 0], limits[1, 0] + 1, 1), (limits[0, 1], limits[1, 1] + 1)
+    xs = (limits[0, 0], limits[1, 0] + 1, 1)
+    ys = (limits[0, 1], limits[1, 1] + 1)
     return open_box(files, leases, stored, row, xs, ys, like), limits, inside
 
 
@@ -167,7 +177,8 @@ def _is_whole(matrix: Matrix) -> bool:
 @kernel(inner=True)
 def _span_everything(spans: Integers, depth: int) -> None:
     for y in range(len(spans)):
-        spans[y, 0], spans[y, 1] = 0, depth
+        spans[y, 0] = 0
+        spans[y, 1] = depth
 
 
 @kernel(inner=True)
@@ -193,10 +204,15 @@ def _draw_noise(key: np.uint64, noise: Floats) -> None:
 def _finish(
     plane: NDArray[Any], terms: Floats, noise: Floats, conversion: DtypeConversion, target: NDArray[Any]
 ) -> None:
-    gain, bias, sigma = terms[0], terms[1], terms[2]
-    from_half, to_half = conversion.from_half, conversion.to_half
+    gain = terms[0]
+    bias = terms[1]
+    sigma = terms[2]
+    from_half = conversion.from_half
+    to_half = conversion.to_half
     for y in range(len(plane)):
-        source, row, row_noise = plane[y], target[y], noise[y * len(gain) :]
+        source = plane[y]
+        row = target[y]
+        row_noise = noise[y * len(gain) :]
         for position in range(len(gain)):
             value = number_in(source[position], from_half) * gain[position] + bias[position]
             put_number(row, position, value + sigma[position] * row_noise[position], to_half)

@@ -23,12 +23,16 @@ _PLANES_AHEAD = 3
 @kernel(inner=True)
 def find_spans(matrix: Matrix, x: int, depth: int, shape: Integers, spans: Integers) -> None:
     for y in range(len(spans)):
-        first, last = 0.0, float(depth)
+        first = 0.0
+        last = float(depth)
         for axis in range(3):
-            start, step = _row_start(matrix, axis, x, y), matrix[axis, 2]
+            start = _row_start(matrix, axis, x, y)
+            step = matrix[axis, 2]
             if abs(step) > 1e-9:
-                enters, leaves = (-0.5 - start) / step, (shape[axis] - 0.5 - start) / step
-                first, last = max(first, np.ceil(min(enters, leaves))), min(last, np.floor(max(enters, leaves)) + 1)
+                enters = (-0.5 - start) / step
+                leaves = (shape[axis] - 0.5 - start) / step
+                first = max(first, np.ceil(min(enters, leaves)))
+                last = min(last, np.floor(max(enters, leaves)) + 1)
             elif not -0.5 <= start < shape[axis] - 0.5:
                 last = 0.0
         spans[y, 0], spans[y, 1] = (int(first), int(last)) if first < last else (0, 0)
@@ -46,15 +50,23 @@ def zero_outside(spans: Integers, channels: int, plane: NDArray[Any]) -> None:
 @kernel(inner=True)
 def copy_plane(box: Box, matrix: Matrix, x: int, spans: Integers, plane: NDArray[Any]) -> None:
     """For a matrix of whole numbers: a shift, with any flips and quarter turns."""
-    values, channels, size = box.values, box.channels, plane.itemsize
-    x_step, y_step, z_step = _flat_step(box, matrix, 0), _flat_step(box, matrix, 1), _flat_step(box, matrix, 2)
+    values = box.values
+    channels = box.channels
+    size = plane.itemsize
+    x_step = _flat_step(box, matrix, 0)
+    y_step = _flat_step(box, matrix, 1)
+    z_step = _flat_step(box, matrix, 2)
     corner = box.start + _flat_step(box, matrix, 3) + x * x_step
-    source_address, plane_address, width = address_of(values), address_of(plane), plane.shape[1]
+    source_address = address_of(values)
+    plane_address = address_of(plane)
+    width = plane.shape[1]
     for y in range(len(spans)):
-        first, last = spans[y, 0], spans[y, 1]
+        first = spans[y, 0]
+        last = spans[y, 1]
         start = corner + y * y_step
         if z_step == channels:
-            source, count = source_address + (start + first * channels) * size, (last - first) * channels * size
+            source = source_address + (start + first * channels) * size
+            count = (last - first) * channels * size
             copy_bytes(plane_address + (y * width + first * channels) * size, source, count)
         else:
             for channel in range(channels):
@@ -65,11 +77,14 @@ def copy_plane(box: Box, matrix: Matrix, x: int, spans: Integers, plane: NDArray
 @kernel(inner=True)
 def stream_patch(box: Box, matrix: Matrix, out: NDArray[Any]) -> bool:
     """The quickest way, for a patch inside its volume. False unless its rows are runs of whole cache lines."""
-    row_bytes, size = out.strides[1], out.itemsize
+    row_bytes = out.strides[1]
+    size = out.itemsize
     if _flat_step(box, matrix, 2) != box.channels or row_bytes % LINE or address_of(out) % LINE:
         return False
-    x_step, y_step = _flat_step(box, matrix, 0) * size, _flat_step(box, matrix, 1) * size
-    corner, target = address_of(box.values) + (box.start + _flat_step(box, matrix, 3)) * size, address_of(out)
+    x_step = _flat_step(box, matrix, 0) * size
+    y_step = _flat_step(box, matrix, 1) * size
+    corner = address_of(box.values) + (box.start + _flat_step(box, matrix, 3)) * size
+    target = address_of(out)
     for x in range(out.shape[0]):
         for y in range(out.shape[1]):
             for line in range(0, row_bytes, LINE):
@@ -82,13 +97,17 @@ def stream_patch(box: Box, matrix: Matrix, out: NDArray[Any]) -> bool:
 @kernel(inner=True)
 def nearest_plane(box: Box, limits: Integers, matrix: Matrix, x: int, spans: Integers, plane: NDArray[Any]) -> None:
     """For one channel. `limits` [2, 3] holds the box's first and last voxel, which rounding must not pass."""
-    values, strides = box.values, (box.x_stride, box.y_stride, box.channels)
-    corner, ahead = _corner(box, limits), _address_ahead(box, limits, matrix)
-    offsets, shares = np.empty(plane.shape[1], np.int32), np.empty(plane.shape[1], np.float32)
+    values = box.values
+    strides = (box.x_stride, box.y_stride, box.channels)
+    corner = _corner(box, limits)
+    ahead = _address_ahead(box, limits, matrix)
+    offsets = np.empty(plane.shape[1], np.int32)
+    shares = np.empty(plane.shape[1], np.float32)
     for y in range(len(spans)):
         offsets.fill(0)
         for axis in range(3):
-            start, top = _row_start(matrix, axis, x, y) - limits[0, axis], limits[1, axis] - limits[0, axis]
+            start = _row_start(matrix, axis, x, y) - limits[0, axis]
+            top = limits[1, axis] - limits[0, axis]
             _locate(start + 0.5, matrix[axis, 2], top, strides[axis], offsets, shares)
         for z in range(np.uint64(spans[y, 0]), np.uint64(spans[y, 1])):
             prefetch_line(ahead + offsets[z] * values.itemsize)
@@ -100,19 +119,25 @@ def linear_plane(
     box: Box, limits: Integers, matrix: Matrix, x: int, spans: Integers, half: bool, plane: NDArray[np.float32]
 ) -> None:
     """Trilinear. The outer half of a border voxel has that voxel's value."""
-    values, channels, strides = box.values, box.channels, (box.x_stride, box.y_stride, box.channels)
-    corner, ahead = _corner(box, limits), _address_ahead(box, limits, matrix)
+    values = box.values
+    channels = box.channels
+    strides = (box.x_stride, box.y_stride, box.channels)
+    corner = _corner(box, limits)
+    ahead = _address_ahead(box, limits, matrix)
     # The way to the next voxel along each axis, unless the box is one voxel thick.
     to_x = box.x_stride * (limits[1, 0] > limits[0, 0])
     to_y = box.y_stride * (limits[1, 1] > limits[0, 1])
     to_z = channels * (limits[1, 2] > limits[0, 2])
     depth = plane.shape[1] // channels
-    offsets, shares = np.empty(depth, np.int32), np.empty((3, depth), np.float32)
-    corners, blended = np.empty((4, 2 * depth), values.dtype), np.empty(depth, np.float32)
+    offsets = np.empty(depth, np.int32)
+    shares = np.empty((3, depth), np.float32)
+    corners = np.empty((4, 2 * depth), values.dtype)
+    blended = np.empty(depth, np.float32)
     for y in range(len(spans)):
         offsets.fill(0)
         for axis in range(3):
-            start, top = _row_start(matrix, axis, x, y) - limits[0, axis], limits[1, axis] - limits[0, axis]
+            start = _row_start(matrix, axis, x, y) - limits[0, axis]
+            top = limits[1, axis] - limits[0, axis]
             _locate(start, matrix[axis, 2], max(top - 1, 0), strides[axis], offsets, shares[axis])
         for channel in range(channels):
             # Fetching apart from the arithmetic lets many loads wait at once, and the arithmetic be vectorised.
@@ -142,14 +167,17 @@ def _fetch_corners(
         near = start + offsets[z]
         for edge in range(4):
             first = near + (edge >> 1) * to_x + (edge & 1) * to_y
-            below, above = values[np.uint64(first)], values[np.uint64(first + to_z)]
-            out[edge, np.uint64(2 * z)], out[edge, np.uint64(2 * z + 1)] = below, above
+            below = values[np.uint64(first)]
+            above = values[np.uint64(first + to_z)]
+            out[edge, np.uint64(2 * z)] = below
+            out[edge, np.uint64(2 * z + 1)] = above
 
 
 @kernel(inner=True, counts_references=False)
 def _blend(corners: NDArray[Any], shares: NDArray[np.float32], half: bool, out: NDArray[np.float32]) -> None:
     for z in range(len(out)):
-        along_y, along_z = shares[1, z], shares[2, z]
+        along_y = shares[1, z]
+        along_z = shares[2, z]
         near = _between(_along_z(corners, 0, z, along_z, half), _along_z(corners, 1, z, along_z, half), along_y)
         far = _between(_along_z(corners, 2, z, along_z, half), _along_z(corners, 3, z, along_z, half), along_y)
         out[z] = _between(near, far, shares[0, z])
@@ -158,7 +186,8 @@ def _blend(corners: NDArray[Any], shares: NDArray[np.float32], half: bool, out: 
 @kernel(inner=True)
 def reach(matrix: Matrix, size: tuple[int, int, int], shape: Integers) -> tuple[Integers, bool]:
     """The first and last voxel [2, 3] that a patch needs, and whether all of it lies inside the volume."""
-    limits, inside = np.empty((2, 3), np.int64), True
+    limits = np.empty((2, 3), np.int64)
+    inside = True
     for axis in range(3):
         low = high = matrix[axis, 3]
         for column in range(3):
@@ -188,7 +217,8 @@ def _corner(box: Box, limits: Integers) -> int:
 @kernel(inner=True)
 def _address_ahead(box: Box, limits: Integers, matrix: Matrix) -> int:
     """Of the box's corner, moved on by a few planes of the patch. The processor cannot foresee a slanted path."""
-    voxel, strides = _corner(box, limits), (box.x_stride, box.y_stride, box.channels)
+    voxel = _corner(box, limits)
+    strides = (box.x_stride, box.y_stride, box.channels)
     for axis in range(3):
         voxel += int(np.rint(_PLANES_AHEAD * matrix[axis, 0])) * strides[axis]
     return address_of(box.values) + voxel * box.values.itemsize
@@ -202,8 +232,11 @@ def _locate(
 
     All in 32 bits and with no branch, so that the loop is vectorised.
     """
-    first, pace, last = np.float32(start), np.float32(step), np.float32(top)
-    zero, one = np.float32(0), np.float32(1)
+    first = np.float32(start)
+    pace = np.float32(step)
+    last = np.float32(top)
+    zero = np.float32(0)
+    one = np.float32(1)
     for z in range(len(offsets)):
         position = first + np.float32(np.int32(z)) * pace
         below = np.floor(position if position < last else last)
@@ -215,7 +248,8 @@ def _locate(
 
 @kernel(inner=True, counts_references=False)
 def _along_z(corners: NDArray[Any], edge: int, z: int, share: np.float32, half: bool) -> np.float32:
-    below, above = corners[edge, np.uint64(2 * z)], corners[edge, np.uint64(2 * z + 1)]
+    below = corners[edge, np.uint64(2 * z)]
+    above = corners[edge, np.uint64(2 * z + 1)]
     return _between(number_in(below, half), number_in(above, half), share)
 
 

@@ -18,14 +18,16 @@ _MARK_RADIUS = 5
 
 
 def draw_slices(volumes: StoredVolumes, batch: Batch, slot: int) -> Strip:
-    row, image = int(batch["index"][slot]), batch["image"][slot, ..., 0]
+    row = int(batch["index"][slot])
+    image = batch["image"][slot, ..., 0]
     label = batch["label"][slot] if "label" in batch else np.zeros(image.shape, np.uint8)
     points = batch["landmarks"][slot][batch["landmark_mask"][slot]] if "landmarks" in batch else np.empty((0, 3))
     through = _most_telling_voxel(label, points)
     spacing = np.linalg.norm(volumes.to_mm[row] @ batch["transform"][slot, :3, :3], axis=0)
     pixels_per_voxel = spacing * PANEL_HEIGHT / (spacing * image.shape).max()
 
-    shades, panels = greys(image), []
+    shades = greys(image)
+    panels = []
     for axis in range(3):
         others = [other for other in range(3) if other != axis]
         cut = _tinted(shades.take(through[axis], axis), label.take(through[axis], axis))

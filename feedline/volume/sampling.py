@@ -37,16 +37,21 @@ class Grid:
         return np.where(numbers >= 0, self.rows[np.searchsorted(self._bounds, numbers, side="right") - 1], -1)
 
     def locate(self, numbers: Rows, epoch: int) -> tuple[Rows, Rows]:
-        rows, numbers = self.rows_of(numbers), np.maximum(numbers, 0)
+        rows = self.rows_of(numbers)
+        numbers = np.maximum(numbers, 0)
         member = np.searchsorted(self._bounds, numbers, side="right") - 1
-        counts, within = self._counts[member], numbers - self._bounds[member]
+        counts = self._counts[member]
+        within = numbers - self._bounds[member]
         cell = np.stack([within // (counts[:, 1] * counts[:, 2]), within // counts[:, 2], within], axis=1) % counts
         return rows, cell * self._slack[member] // np.maximum(counts - 1, 1)
 
 
 class Random:
     def __init__(self, volumes: StoredVolumes, rows: Rows, settings: PatchSettings, seed: int) -> None:
-        self._volumes, self.rows, self.settings, self._seed = volumes, rows, settings, seed
+        self._volumes = volumes
+        self.rows = rows
+        self.settings = settings
+        self._seed = seed
         self._size = np.array(settings.size)
         self._foreground = volumes.store.index.places("foreground")
         self.count = len(rows) * settings.per_volume
@@ -55,7 +60,9 @@ class Random:
         return np.where(numbers >= 0, self.rows[numbers // self.settings.per_volume], -1)
 
     def locate(self, numbers: Rows, epoch: int) -> tuple[Rows, Rows]:
-        store, real, rows = self._volumes.store, numbers >= 0, self.rows_of(numbers)
+        store = self._volumes.store
+        real = numbers >= 0
+        rows = self.rows_of(numbers)
         draws = uniforms((self._seed, epoch, PATCH, 0), numbers, 5)
         slack = np.maximum(self._volumes.shapes[rows, :3] - self._size, 0)
         corners = (draws[:, :3] * (slack + 1)).astype(np.int64)

@@ -13,7 +13,8 @@ Rows = NDArray[np.int64]
 class StoredVolumes:
     def __init__(self, store: Store) -> None:
         store.require_kind("volume")
-        self.store, index = store, store.index
+        self.store = store
+        index = store.index
         self.dtype = np.dtype(store.manifest.arrays["image"])
         self.label_dtype = np.dtype(store.manifest.arrays["label"])
         self.shapes: Rows = np.array(index.ragged("image_shape").values.reshape(-1, 4))

@@ -14,7 +14,8 @@ class StageClock:
         now = time.perf_counter()
         if self._stage:
             self.seconds[self._stage] += now - self._since
-        self._stage, self._since = stage, now
+        self._stage = stage
+        self._since = now
 
     def add(self, seconds: dict[str, float]) -> None:
         for stage, more in seconds.items():

@@ -70,7 +70,9 @@ def _leased(lease: Url, holder: str, output: Output) -> Iterator[None]:
             with contextlib.suppress(FeedlineError, OSError):
                 lease.write_bytes(content())
 
-    seen, since, ended = None, 0.0, threading.Event()
+    seen = None
+    since = 0.0
+    ended = threading.Event()
     while True:
         try:
             current = lease.read_bytes()
@@ -83,7 +85,8 @@ def _leased(lease: Url, holder: str, output: Output) -> Iterator[None]:
         if current != seen:
             if seen is None:
                 _say_waiting(output)
-            seen, since = current, time.monotonic()
+            seen = current
+            since = time.monotonic()
         # This process has the holder's file lock, so a lease of the same holder was left by a job that died.
         if current.startswith(f"{holder}\n".encode()) or time.monotonic() - since > _BEATS_MISSED * _HEARTBEAT_SECONDS:
             lease.unlink()

@@ -36,9 +36,11 @@ def run_on_ray(
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     import ray
 
-    waiting, running = deque(tasks), dict[Any, Task]()
+    waiting = deque(tasks)
+    running = dict[Any, Task]()
     with _connected(ray):
-        remote, shared = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run_task), ray.put(work)
+        remote = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run_task)
+        shared = ray.put(work)
         try:
             while waiting or running:
                 # Asked each time, since nodes come and go. What waits for a core tells an autoscaler to add some.
@@ -47,7 +49,8 @@ def run_on_ray(
                     task = waiting.popleft()
                     running[remote.remote(shared, task)] = task
                 for reference in ray.wait(list(running), timeout=1)[0]:
-                    task, answer = running.pop(reference), ray.get(reference)
+                    task = running.pop(reference)
+                    answer = ray.get(reference)
                     if isinstance(answer, Exception):
                         raise answer
                     clock.add(answer[1])
@@ -90,7 +93,8 @@ def _connected(ray: Any) -> Generator[None, None, None]:
 
 def _run_task(work: TaskContext, task: Task) -> tuple[TaskResult, dict[str, float]] | Exception:
     """Our own errors are returned, since Ray would wrap them in a traceback."""
-    clock, output = StageClock(), work.output
+    clock = StageClock()
+    output = work.output
     try:
         needed = [output.scratch] if isinstance(output.folder, Path) else []
         if not work.conversion.mirror.origins and not any(

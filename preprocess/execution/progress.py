@@ -28,7 +28,8 @@ def show_progress(files: int, total_bytes: int) -> Iterator[Callable[[int, int],
         redirect_stdout=False,
     )
     task = bar.add_task("", total=total_bytes, done=0, files=files)
-    done, next_line = 0, time.monotonic() + _SECONDS_BETWEEN_LINES
+    done = 0
+    next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
 
     def advance(count: int, size: int) -> None:
         nonlocal done, next_line

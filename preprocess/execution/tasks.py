@@ -82,10 +82,8 @@ def run_tasks(
     units = [unit for task in tasks for unit in task.units]
     with contextlib.closing(convert_all(work.conversion, units, workers, clock)) as results:
         for task in tasks:
-            packer, done = (
-                ShardPacker(work.output, work.shard_format, work.shard_size, work.settings_digest),
-                TaskResult(),
-            )
+            packer = ShardPacker(work.output, work.shard_format, work.shard_size, work.settings_digest)
+            done = TaskResult()
             with contextlib.closing(packer):
                 for unit, outcomes in zip(task.units, results, strict=False):
                     clock.enter("write")

@@ -50,7 +50,8 @@ class Worker:
         self._owner = os.getpid()
 
     def convert(self, conversion: Conversion, units: list[Unit]) -> Iterator[Answer]:
-        done, suspect = 0, -1
+        done = 0
+        suspect = -1
         while done < len(units):
             self._brief(conversion)
             # Waiting for a server is not the file's fault.
@@ -135,7 +136,9 @@ class Worker:
 
     def _kill(self, after: float = 0) -> str:
         """Returns how it ended."""
-        process, self._process, self._briefed = self._process, None, None
+        process = self._process
+        self._process = None
+        self._briefed = None
         assert process
         with contextlib.suppress(subprocess.TimeoutExpired):  # One that is already ending has a cause of its own.
             process.wait(after)
@@ -147,7 +150,8 @@ class Worker:
 
 def serve(descriptor: int) -> None:
     threading.Thread(target=_exit_with, args=[os.getppid()], daemon=True).start()
-    connection, conversion = Channel(socket.socket(fileno=descriptor)), None
+    connection = Channel(socket.socket(fileno=descriptor))
+    conversion = None
     with contextlib.suppress(EOFError, ConnectionError, TimeoutError):
         while True:
             message = connection.receive(None if conversion else _SECONDS_KEPT_IDLE)

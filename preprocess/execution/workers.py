@@ -19,7 +19,8 @@ _CHUNK_BYTES = 1_000_000
 _CHUNK_UNITS = 64
 # For each worker: enough to keep it busy while a full shard is hashed and synced.
 _BYTES_AHEAD = 16_000_000
-_FEWEST_AHEAD, _MOST_AHEAD = 3, 12
+_FEWEST_AHEAD = 3
+_MOST_AHEAD = 12
 # A process takes a second or two to start, in which another converts about so much.
 _BYTES_WORTH_A_PROCESS = 25_000_000
 
@@ -50,7 +51,8 @@ def convert_all(
         finally:
             idle.put(worker)
 
-    threads, in_flight = ThreadPoolExecutor(len(workers)), deque[Future[list[Answer]]]()
+    threads = ThreadPoolExecutor(len(workers))
+    in_flight = deque[Future[list[Answer]]]()
     largest = 0
     try:
         for number, chunk in enumerate(chunks, start=1):

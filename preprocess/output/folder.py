@@ -38,7 +38,8 @@ class Output:
             is_file = not ours and folder.exists()
             names = [] if ours or is_file else [name.partition("/")[0] for name in folder.files()]
         else:
-            ours, is_file = (folder / WORK).is_dir(), folder.exists() and not folder.is_dir()
+            ours = (folder / WORK).is_dir()
+            is_file = folder.exists() and not folder.is_dir()
             names = os.listdir(folder) if folder.is_dir() else []
         if ours or (not is_file and all(name.startswith(".") or name == "lost+found" for name in names)):
             return

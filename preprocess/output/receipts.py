@@ -68,11 +68,14 @@ def take_inventory(
     current = {shard.name for shard in manifest.shards} if manifest else set()
     # Receipts first: another part may add a shard, and then its receipt, at any time.
     names = [name.removesuffix(_SUFFIX) for name in output.sizes(RECEIPTS)]
-    sizes, suspects = output.sizes(), output.sizes(DAMAGED).keys()
-    inventory, covered = Inventory([], [], []), set[str]()
+    sizes = output.sizes()
+    suspects = output.sizes(DAMAGED).keys()
+    inventory = Inventory([], [], [])
+    covered = set[str]()
     # Superseded shards may overlap the published ones, which go first.
     for receipt in load_receipts(output, sorted(names, key=lambda name: name not in current)):
-        shard, stamps = receipt.facts.shard, receipt.stamps
+        shard = receipt.facts.shard
+        stamps = receipt.stamps
         if receipt.facts.settings_digest != settings_digest or not all(
             stamp in sources and sources[stamp].split == shard.split and stamp not in covered for stamp in stamps
         ):
@@ -104,7 +107,8 @@ def load_receipts(output: Output, shard_names: list[str]) -> list[Receipt]:
 
 
 def _is_intact(output: Output, shard: Shard, sizes: Mapping[str, int], suspects: Container[str]) -> bool:
-    files, folder = (shard, *shard.sidecars), output.folder
+    files = (shard, *shard.sidecars)
+    folder = output.folder
     if any(sizes.get(file.name) != file.bytes for file in files):
         return False
     # Reading every shard again would take hours on a large corpus, so only those in doubt are checked.

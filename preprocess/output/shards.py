@@ -22,13 +22,17 @@ class ShardPacker:
     """Fills one shard for each split and cuts it at the size limit, so the same input gives the same files."""
 
     def __init__(self, output: Output, shard_format: str, shard_size: int, settings_digest: str) -> None:
-        self._output, self._format, self._limit, self._digest = output, shard_format, shard_size, settings_digest
+        self._output = output
+        self._format = shard_format
+        self._limit = shard_size
+        self._digest = settings_digest
         self._open: dict[str, _OpenShard] = {}
         self._layout: tuple[str, dict[str, str]] | None = None
         self.names: list[str] = []
 
     def add(self, source: Source, converted: Converted) -> None:
-        split, example = str(source.split), converted.example
+        split = str(source.split)
+        example = converted.example
         self._check_layout(example)
         size = example.size + _FRAMING_BYTES * len(example.arrays)
         if split in self._open and self._open[split].writer.size + size > self._limit:
@@ -68,7 +72,9 @@ class ShardPacker:
 
 class _OpenShard:
     def __init__(self, output: Output, shard_format: str, split: str) -> None:
-        self._output, self._format, self.split = output, shard_format, split
+        self._output = output
+        self._format = shard_format
+        self.split = split
         self._draft = output.draft()
         self.writer = WRITERS[shard_format](self._draft)
         self.columns: defaultdict[str, list[Any]] = defaultdict(list)

@@ -81,14 +81,16 @@ def _match_patterns(groups: Iterable[str], rules: Splits) -> dict[str, str]:
 
 def _cut(sizes: Counter[str], rules: Splits) -> Cuts:
     """Give each split the run of groups, in hash order, whose examples come nearest to its share."""
-    shares, hashes = rules.shares, sorted(sizes)
+    shares = rules.shares
+    hashes = sorted(sizes)
     if shares and len(hashes) <= len(shares):
         raise ConfigError(
             f"`preprocess.splits`: {counted(len(hashes), str(rules.by))} cannot fill train and {', '.join(shares)}. "
             "Add data, remove a split, or change `by`."
         )
     reached = [0, *accumulate(sizes[group] for group in hashes)]
-    cuts, taken = {}, 0
+    cuts = {}
+    taken = 0
     for number, (name, share) in enumerate(shares.items()):
         target = reached[taken] + share * reached[-1]
         # Leave a group for each later split, and one for train.

@@ -12,7 +12,8 @@ from feedline.store.manifest import Manifest, read_manifest
 
 def staleness(config: Config) -> str | None:
     """Why the dataset is stale, or None."""
-    manifest, settings = read_manifest(config.dataset), config.preprocess
+    manifest = read_manifest(config.dataset)
+    settings = config.preprocess
     if not settings.source:
         return None
     if changes := changed_settings(manifest, settings):

@@ -22,7 +22,8 @@ class Columns:
     """A column is given by its number."""
 
     def __init__(self, frame: Frame, settings: SeriesSettings) -> None:
-        self._frame, self._settings = frame, settings
+        self._frame = frame
+        self._settings = settings
         self._cells = [
             without_missing(each, settings.missing_values) if is_text(each) else each for each in frame.columns
         ]

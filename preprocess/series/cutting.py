@@ -23,7 +23,8 @@ def cut_by_time(pool: list[Series], rules: Splits, earlier: Cuts, max_gap: float
             raise ConfigError(f"`preprocess.splits` leaves no row for {min(empty)}. Change its share or its date.")
         return parts, {name: json.dumps(start) for name, start in starts.items()}
     # Without times, each series is cut at its own rows.
-    parts, cuts = [], Cuts()
+    parts = []
+    cuts = Cuts()
     for series in pool:
         keys = {name: f"{name}/{series.id}" for name in rules.shares}
         starts = {name: json.loads(earlier[key]) for name, key in keys.items() if key in earlier}
@@ -41,7 +42,8 @@ def _starts(pool: list[Series], rules: Splits) -> dict[str, Any]:
             )
         return {name: _micros(start) for name, start in rules.starts.items()}
     times = np.sort(np.concatenate([series.times for series in pool]))
-    starts, left = {}, 1.0
+    starts = {}
+    left = 1.0
     # From the end: test sets come last.
     for name in sorted(rules.shares, key=lambda name: (name.startswith("test"), name), reverse=True):
         left -= rules.shares[name]
@@ -58,7 +60,8 @@ def _micros(text: str) -> int:
 def _parts(series: Series, starts: dict[str, Any], max_gap: float | None) -> list[Series]:
     names = sorted(starts, key=starts.__getitem__)
     bounds = [0, *np.searchsorted(series.times, [starts[name] for name in names]).tolist(), len(series.times)]
-    runs, parts = unbroken_runs(series, max_gap), list[Series]()
+    runs = unbroken_runs(series, max_gap)
+    parts = list[Series]()
     for split, start, stop in zip([TRAIN, *names], bounds, bounds[1:], strict=False):
         if start < stop:
             crossing = runs[(runs[:, 0] < start) & (runs[:, 1] > start), 0]

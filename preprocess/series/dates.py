@@ -72,7 +72,8 @@ def parse_dates(frame: Frame, column: int, cells: Any, order: str | None) -> NDA
     """Each distinct day and time of day is parsed once."""
     parts = pc.extract_regex(cells.fill_null("?"), f"(?s){_PARTS}")
     days, clocks = (parts.field(name).dictionary_encode() for name in ("day", "clock"))
-    spellings, places = days.dictionary.to_pylist(), np.asarray(days.indices)
+    spellings = days.dictionary.to_pylist()
+    places = np.asarray(days.indices)
     readings = {
         each: [_day_number(text, each, stated=bool(order)) for text in spellings]
         for each in ([order] if order else _ORDERS)

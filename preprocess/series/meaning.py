@@ -15,7 +15,9 @@ from feedline.preprocess.series.frame import Frame
 from feedline.series.config import SeriesSettings
 from feedline.utils.formatting import column_name
 
-DATES, NUMBERS, ROWS = "dates", "numbers", "rows"
+DATES = "dates"
+NUMBERS = "numbers"
+ROWS = "rows"
 
 _ID_NAMES = ("unique_id", "item_id", "series_id", "series", "ticker", "symbol", "id")
 # Any of these may be a value like the others, so it is the time only if it never repeats.
@@ -55,7 +57,8 @@ def interpret(frame: Frame, settings: SeriesSettings, notes: Counter[str]) -> Re
         ids = table.complete(id_column, "where the series' id belongs").cast(pa.large_string())
     clock = NUMBERS if by_number else DATES if time_columns else ROWS
     if by_number and times is not None and dates.are_serial_days(frame.names[time_columns[0]], times):
-        times, clock = dates.from_serial_days(times), DATES
+        times = dates.from_serial_days(times)
+        clock = DATES
         notes["tables whose dates were read as a spreadsheet's day numbers"] += 1
     return Readings(names, np.stack([parsed[column] for column in wanted], axis=1), times, clock, ids, texts)
 

@@ -43,7 +43,8 @@ class SeriesPreprocessor(Preprocessor):
 
     def __init__(self, settings: PreprocessSettings) -> None:
         super().__init__(settings)
-        self._settings, self._alone = settings.series, len(settings.source) == 1
+        self._settings = settings.series
+        self._alone = len(settings.source) == 1
         self.shard_settings = settings.series.model_dump(include={"max_gap"}, exclude_defaults=True)
         self._layout: dict[str, Any] = {}
 
@@ -82,12 +83,14 @@ class SeriesPreprocessor(Preprocessor):
 
     def reconcile(self, found: Discovery) -> None:
         """The commonest columns win, in the order and spelling of the first table that has them."""
-        pool, found.sources = cast(list[Series], found.sources), []
+        pool = cast(list[Series], found.sources)
+        found.sources = []
         layouts = [(frozenset(map(column_name, series.names)), series.clock) for series in pool]
         if not pool:
             return
         usual = Counter(layouts).most_common(1)[0][0]
-        model, time_type = pool[layouts.index(usual)], np.result_type(*{series.times.dtype for series in pool})
+        model = pool[layouts.index(usual)]
+        time_type = np.result_type(*{series.times.dtype for series in pool})
         self._layout = {"columns": list(model.names), "clock": model.clock}
         for series, layout in zip(pool, layouts, strict=True):
             if layout != usual:

@@ -37,7 +37,8 @@ class Series(Source):
 
 def read_series(path: Path, name: str, settings: SeriesSettings, notes: Counter[str], *, alone: bool) -> list[Series]:
     """`name` is the file's. A file that is `alone` leaves it out of the ids that it has of its own."""
-    named, result = [*(settings.columns or ()), *(settings.time or ())], []
+    named = [*(settings.columns or ()), *(settings.time or ())]
+    result = []
     spellings: dict[str, str] = {}
     for key, frame in read_frames(path, named).items():
         if not len(frame.lines):
@@ -63,7 +64,8 @@ def unbroken_runs(series: Series, max_gap: float | None) -> NDArray[np.int64]:
     joined = whole[:-1] & whole[1:]
     if max_gap:
         joined &= np.diff(series.times) <= max_gap * (1e6 if series.clock == DATES else 1)
-    starts, ends = whole & ~np.append(False, joined), whole & ~np.append(joined, False)
+    starts = whole & ~np.append(False, joined)
+    ends = whole & ~np.append(joined, False)
     return np.stack([np.flatnonzero(starts), np.flatnonzero(ends) + 1], axis=1)
 
 

@@ -14,7 +14,8 @@ def moments_of(values: Numbers) -> Numbers:
     count = known.sum(axis=0)
     mean = values.sum(axis=0, where=known) / np.maximum(count, 1)
     squares = np.square(values - mean).sum(axis=0, where=known)
-    least, greatest = values.min(axis=0, where=known, initial=np.inf), values.max(axis=0, where=known, initial=-np.inf)
+    least = values.min(axis=0, where=known, initial=np.inf)
+    greatest = values.max(axis=0, where=known, initial=-np.inf)
     return np.stack([count, mean, squares, least, greatest])
 
 

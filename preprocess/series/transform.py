@@ -15,7 +15,8 @@ def transformed(series: Series, transforms: Transforms, enter: EnterStage) -> Se
     given = {"id": series.id, "values": series.values.copy(), "times": times, "columns": list(series.names)}
     result = given | taken(transforms.apply(dict(given), enter, "discover"), ("values", "times", "columns"), "values")
     try:
-        values, names = np.array(result["values"], np.float64), tuple(map(str, result["columns"]))
+        values = np.array(result["values"], np.float64)
+        names = tuple(map(str, result["columns"]))
         times = np.arange(len(values)) if series.clock == ROWS else np.asarray(result["times"], times.dtype)
         sound = values.shape == (len(times), len(set(names))) and values.size and (times[1:] > times[:-1]).all()
     except (ValueError, TypeError):

@@ -55,7 +55,8 @@ def is_inside(path: Path, folder: Path) -> bool:
 def unpack(archive: Path, folder: Path, found: Discovery) -> Path:
     """The folder to read, which is the archive's one top folder if it has no more. Members left out are rejected."""
     folder.mkdir()
-    links, modified = [], size_and_time(archive)[1]
+    links = []
+    modified = size_and_time(archive)[1]
     try:
         for member in _zip_members(archive) if archive.suffix.lower() == ".zip" else _tar_members(archive):
             name = PureWindowsPath(member.name)  # It takes either kind of slash.

@@ -34,7 +34,8 @@ def needs_scratch(config: Config) -> bool:
 
 class Gatherer:
     def __init__(self, config: Config, scratch: Path) -> None:
-        self._config, self._scratch = config, scratch
+        self._config = config
+        self._scratch = scratch
         self.mirror = Mirror(scratch / "remote")
 
     def as_given(self, text: str) -> str:
@@ -52,11 +53,13 @@ class Gatherer:
             raise (DataError if isinstance(error, DataError) else type(error))(message) from None
 
     def _gather(self, enter: EnterStage) -> Gathered:
-        given, found = self._config.preprocess.source, Discovery()
+        given = self._config.preprocess.source
+        found = Discovery()
         opened = [self._open(number, source, found, enter) for number, source in enumerate(given)]
         enter("discover")
         listings = list(map(Listing, opened))
-        preprocessor, digests = preprocessor_for(self._config, opened, listings), []
+        preprocessor = preprocessor_for(self._config, opened, listings)
+        digests = []
         for number, (source, readable) in enumerate(zip(given, opened, strict=True)):
             if source.examples:
                 part = preprocessor.adopt(
@@ -117,7 +120,8 @@ def _quick_digest(preprocessor: Preprocessor, source: SourceSettings) -> str | N
 
 
 def _keep_inside(part: Discovery, folder: Path) -> None:
-    sources, part.sources = part.sources, []
+    sources = part.sources
+    part.sources = []
     for source in sources:
         if all(archive.is_inside(path, folder) for path in source.files()):
             part.sources.append(source)

@@ -23,7 +23,8 @@ def compile_id_pattern(pattern: str, known: tuple[str, ...]) -> re.Pattern[str]:
 
 
 def label_from_ids(found: Discovery, pattern: re.Pattern[str]) -> None:
-    sources, found.sources = found.sources, []
+    sources = found.sources
+    found.sources = []
     for source in sources:
         match = pattern.fullmatch(source.id)
         labels = {name: " ".join(value.split()) for name, value in match.groupdict().items()} if match else {}

@@ -14,7 +14,8 @@ from feedline.preprocess.sources.archive import fence_around, is_inside
 def locate(listing: Path, line: int, text: str, subfolders: Sequence[str] = ()) -> Path:
     """A relative path is tried against the listing's folder, its parents, and the working directory."""
     spellings = [os.path.expanduser(spelling) for spelling in dict.fromkeys((text, text.replace("\\", "/")))]
-    fence, (home, *above) = fence_around(listing), listing.parents
+    fence = fence_around(listing)
+    (home, *above) = listing.parents
     if fence and "://" in text:
         spellings = [str(fence / url_as_path(text))]
     for folder in (home, *(home / name for name in subfolders), *above, Path.cwd()):

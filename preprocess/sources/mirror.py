@@ -79,7 +79,8 @@ class Mirror:
         url: Url, files: dict[str, Entry], folder: Path, skipped: tuple[str, ...] = (*_BULK, *_NEVER_READ)
     ) -> None:
         def copy(name: str) -> None:
-            path, entry = folder / name, files[name]
+            path = folder / name
+            entry = files[name]
             if any(part.startswith(".") or not part for part in name.split("/")) or path.exists():
                 return
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -91,7 +92,8 @@ class Mirror:
             moment = int(digest(entry.version), 16) % 10**9  # Examples are judged by size and time.
             os.utime(path, (moment, moment))
 
-        names, pool = list(files), ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
+        names = list(files)
+        pool = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
         try:
             for start in range(0, len(names), 4096):
                 list(pool.map(copy, names[start : start + 4096]))

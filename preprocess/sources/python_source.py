@@ -42,7 +42,8 @@ class SpooledSource(Source):
 
 
 def spool_examples(source: SourceSettings, path: Path, enter: EnterStage) -> Discovery:
-    found, code = Discovery(), cast(UserCode, source.examples)
+    found = Discovery()
+    code = cast(UserCode, source.examples)
     with path.open("wb") as file:
         for number, example in enumerate(_examples(code, source.args, enter)):
             try:
@@ -58,7 +59,8 @@ def spool_examples(source: SourceSettings, path: Path, enter: EnterStage) -> Dis
 
 def texts_and_arrays(example: Mapping[str, Any], name: str) -> tuple[dict[str, str], Arrays]:
     """Raises BadFile for a value that is neither."""
-    texts, arrays = {}, {}
+    texts = {}
+    arrays = {}
     for key, value in example.items():
         if not isinstance(key, str) or not key.isidentifier():
             raise BadFile(name, f"has the key {key!r:.60}; name it with letters, digits and _")
@@ -79,7 +81,9 @@ def texts_and_arrays(example: Mapping[str, Any], name: str) -> tuple[dict[str, s
 
 
 def _examples(code: UserCode, args: dict[str, Any], enter: EnterStage) -> Iterator[Any]:
-    given, iterator, last = code.resolve(), None, None
+    given = code.resolve()
+    iterator = None
+    last = None
     if not any(hasattr(given, method) for method in ("__call__", "__iter__", "__getitem__")):
         raise ConfigError(f"`preprocess.source` is a {type(given).__name__}; give a path, an iterable or a function")
     for number in itertools.count():
@@ -105,7 +109,8 @@ def _examples(code: UserCode, args: dict[str, Any], enter: EnterStage) -> Iterat
 def _spool(example: Any, number: int, name: str, file: BinaryIO) -> SpooledSource:
     if not isinstance(example, Mapping):
         raise BadFile(name, f"is a {type(example).__name__}; yield a dict, such as {{'x': x, 'y': y}}")
-    given_id, split = example.get("id"), example.get("split")
+    given_id = example.get("id")
+    split = example.get("split")
     example_id = f"{number:09}" if given_id is None else str(given_id)
     check_encodable(name, example_id)
     name += "" if given_id is None else f" ({example_id!r})"
@@ -114,7 +119,8 @@ def _spool(example: Any, number: int, name: str, file: BinaryIO) -> SpooledSourc
     except ValueError as error:
         raise BadFile(name, str(error)) from None
     texts, arrays = texts_and_arrays({key: example[key] for key in example if key not in ("id", "split")}, name)
-    offset, content = file.tell(), hashlib.sha256()
+    offset = file.tell()
+    content = hashlib.sha256()
     for key, array in arrays.items():
         np.save(file, array)
         content.update(f"{key}{array.dtype}{array.shape}".encode())

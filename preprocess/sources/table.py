@@ -86,9 +86,12 @@ def _quoted_cells(text: str, delimiter: str) -> list[str] | None:
 
 
 def _records(path: Path, lines: list[str], header: Header, quoting: bool) -> Iterator[tuple[int, list[str]]]:
-    delimiter, width, number = header.delimiter, len(header.columns), header.number + 1
+    delimiter = header.delimiter
+    width = len(header.columns)
+    number = header.number + 1
     while number < len(lines):
-        line, taken = lines[number], 1
+        line = lines[number]
+        taken = 1
         cells = _quoted_cells(line, delimiter) if quoting else line.split(delimiter)
         # A quoted cell may run over several lines, but never swallows one that could be a row.
         while cells is None and taken < _MOST_LINES_A_CELL and number + taken < len(lines):
@@ -100,7 +103,8 @@ def _records(path: Path, lines: list[str], header: Header, quoting: bool) -> Ite
             taken += 1
             cells = _quoted_cells("\n".join(lines[number : number + taken]), delimiter)
         if cells is None:
-            cells, taken = cells_of(line, delimiter), 1
+            cells = cells_of(line, delimiter)
+            taken = 1
             if delimiter != "\t" and line.count('"') % 2:
                 raise BadFile(path, f"line {number + 1} has a cell that runs over several lines; close its quotes")
         yield number + 1, cells

@@ -25,10 +25,13 @@ from feedline.store.example import Example, Payload
 
 class Converter:
     def __init__(self, settings: SpeechSettings) -> None:
-        self._settings, self._features = settings, MelTransform(settings)
+        self._settings = settings
+        self._features = MelTransform(settings)
 
     def __call__(self, source: Source, content: Any, transform: Callable[[Values], Values] | None) -> Converted:
-        settings, notes, texts = self._settings, list[str](), source.labels
+        settings = self._settings
+        notes = list[str]()
+        texts = source.labels
         recording = sound_of(source, content, notes)
         samples = self._conform(recording, source, notes)
         if transform:
@@ -94,9 +97,11 @@ def _encode_flac(pcm: NDArray[np.int16], rate: int) -> bytes:
 
 @kernel()
 def _narrow_and_sum(features: Floats, halves: NDArray[np.uint16]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    sums, squares = np.zeros(features.shape[1]), np.zeros(features.shape[1])
+    sums = np.zeros(features.shape[1])
+    squares = np.zeros(features.shape[1])
     for frame in range(len(features)):
-        values, target = features[frame], halves[frame]
+        values = features[frame]
+        target = halves[frame]
         for mel in range(len(values)):
             store(target, mel, values[mel])
             value = np.float64(values[mel])

@@ -73,7 +73,8 @@ def names_audio(source: SourceSettings, files: list[Path]) -> bool:
 
 
 def discover(source: SourceSettings, listing: Listing, *, alone: bool) -> Discovery:
-    found, root = Discovery(), source.root
+    found = Discovery()
+    root = source.root
     files = listing.files(found.reject)
     names = [source.layout.lower()] if source.layout else ["manifest"] if source.changed("columns") else _DETECTED
     layout = next((LAYOUTS[name] for name in names if LAYOUTS[name].recognises(source, files)), None)

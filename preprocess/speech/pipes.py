@@ -29,7 +29,8 @@ def _flac(arguments: list[str]) -> tuple[list[str], int | None]:
 
 
 def _sph2pipe(arguments: list[str]) -> tuple[list[str], int | None]:
-    files, channel = [], None
+    files = []
+    channel = None
     while arguments:
         word = arguments.pop(0)
         if word == "-c":
@@ -44,7 +45,9 @@ def _sph2pipe(arguments: list[str]) -> tuple[list[str], int | None]:
 def _sox(arguments: list[str]) -> tuple[list[str], int | None]:
     """Options before the file would say how to read it, and those after it only what to write."""
     output = arguments.index("-")
-    words, effects, files = arguments[:output], " ".join(arguments[output + 1 :]), list[str]()
+    words = arguments[:output]
+    effects = " ".join(arguments[output + 1 :])
+    files = list[str]()
     while words:
         word = words.pop(0)
         if word in (_SOX_OPTIONS if files else _SOX_OPTIONS[:2]):

@@ -27,7 +27,8 @@ class SpeechPreprocessor(Preprocessor):
 
     def __init__(self, settings: PreprocessSettings) -> None:
         super().__init__(settings)
-        self._settings, self._alone = settings.speech, len(settings.source) == 1
+        self._settings = settings.speech
+        self._alone = len(settings.source) == 1
         self._converter = Converter(settings.speech)
         given_vocabulary(settings.speech.vocabulary)  # A fault in it shows now, not after hours of converting.
         # Shards hold text, not tokens, so a new vocabulary redoes none of them.

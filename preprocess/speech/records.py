@@ -38,7 +38,10 @@ def _values(path: Path) -> Iterator[tuple[int, Any]]:
     if not first[1].startswith("[") and first[1] != "{":
         yield from ((number, _parse(line.removesuffix(","))) for number, line in filled)
         return
-    text, position, decoder, values = "\n".join(line for _, line in filled), 0, json.JSONDecoder(strict=False), []
+    text = "\n".join(line for _, line in filled)
+    position = 0
+    decoder = json.JSONDecoder(strict=False)
+    values = []
     try:
         while position < len(text):  # Indented records may follow one another with no array around them.
             value, position = decoder.raw_decode(text, position)

@@ -37,7 +37,8 @@ def sound_of(source: Source, content: Any, notes: list[str]) -> Recording:
 
 def from_samples(audio: Any, rate: Any, name: object) -> Recording:
     try:
-        frames, hertz = as_frames(audio), int(rate)
+        frames = as_frames(audio)
+        hertz = int(rate)
     except (ValueError, TypeError, OverflowError) as error:
         raise BadFile(name, f"needs samples in `audio` and their `sample_rate` ({error})") from None
     if hertz < LOWEST_RATE:
@@ -58,8 +59,10 @@ def _from_cell(cell: Any, path: Path, row: int) -> Recording:
 
 
 def _cut(recording: Recording, span: Span, source: Source, notes: list[str]) -> Recording:
-    frames, rate = recording.frames, recording.rate
-    seconds, start = len(frames) / rate, round(span.start * rate)
+    frames = recording.frames
+    rate = recording.rate
+    seconds = len(frames) / rate
+    start = round(span.start * rate)
     stop = len(frames) if span.end is None else round(span.end * rate)
     if span.listed_seconds is not None:
         if span.end is not None and abs(span.end - seconds) <= _OVERRUN_SECONDS:

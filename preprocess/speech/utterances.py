@@ -71,7 +71,8 @@ def add_utterance(
 
 def parse_seconds(value: object, listing: Path, line: int) -> float:
     """`62.5`, `62,5` or `0:01:02.5`."""
-    parts, seconds = re.split(":", str(value), maxsplit=2), 0.0
+    parts = re.split(":", str(value), maxsplit=2)
+    seconds = 0.0
     try:
         for part in parts:
             seconds = 60 * seconds + parse_number(part)

@@ -29,7 +29,8 @@ def read_image(source: VolumeSource) -> Scan:
 def read_label(source: VolumeSource, scan: Scan, settings: VolumeSettings) -> Voxels | None:
     if source.label is None:
         return None
-    path, label = str(source.label.path), _on_grid_of(scan, source.label, source.path)
+    path = str(source.label.path)
+    label = _on_grid_of(scan, source.label, source.path)
     if label.shape[3] > 1:
         raise BadFile(path, f"is a label map of {label.shape[3]} channels; merge them into one, with a number a class")
     # Scaling by a float32 slope leaves whole numbers a little off.
@@ -53,7 +54,9 @@ def read_points(source: VolumeSource, scan: Scan, label: Voxels | None, settings
 def _on_grid_of(scan: Scan, image: Image, owner: str) -> Voxels:
     other = read_scan(image)
     scan.notes += other.notes
-    voxels, affine, comparable = other.voxels, other.affine, scan.placed and other.placed
+    voxels = other.voxels
+    affine = other.affine
+    comparable = scan.placed and other.placed
     if comparable:  # The same grid may be stored with its axes in another order.
         voxels, affine = geometry.reorient(voxels, affine, geometry.orientation_of(scan.affine))
     if voxels.shape[:3] != scan.voxels.shape[:3]:

@@ -37,7 +37,8 @@ class _Volume:
 
     def move(self, affine: Affine, image: Voxels, move_exactly: Callable[[Voxels], Voxels]) -> None:
         self.points = moved(self.points, np.linalg.inv(affine) @ self.affine)
-        self.image, self.affine = image, affine
+        self.image = image
+        self.affine = affine
         self.label, self.missing = (None if part is None else move_exactly(part) for part in (self.label, self.missing))
 
 
@@ -49,7 +50,8 @@ def convert(
     volume = _Volume(scan.voxels, label, None, read_points(source, scan, label, settings), scan.affine)
     notes = scan.notes + _doubts(source, scan, settings)
     if volume.image.dtype.kind == "f" and not (finite := np.isfinite(volume.image)).all():
-        volume.image, volume.missing = np.where(finite, volume.image, 0), ~finite
+        volume.image = np.where(finite, volume.image, 0)
+        volume.missing = ~finite
         notes.append(f"{CHECK}volumes with NaN or infinite voxels, which were set to 0")
     if volume.image.dtype == np.float64 and (settings.spacing or settings.intensity):
         volume.image = as_stored(source.path, volume.image, np.dtype(np.float32), "scale it down")
@@ -71,7 +73,8 @@ def convert(
         resampled or settings.intensity or np.can_cast(volume.image.dtype, dtype) or np.array_equal(image, volume.image)
     ):
         notes.append(f"{LOSS if dtype.kind in 'iu' else ''}volumes with values rounded to {dtype}")
-    low, high = float(image.min()), float(image.max())
+    low = float(image.min())
+    high = float(image.max())
     if low == high:
         notes.append(f"{CHECK}volumes in which every voxel has the same value")
 
@@ -104,8 +107,10 @@ def _transform(
     copies = {key: np.array(value) for key, value in given.items() if value is not None}
     result = taken(transform({"id": source.id, **copies}), list(given), "image")
     arrays = texts_and_arrays(result, source.path)[1]
-    image, label = arrays.get("image", np.empty(0)), arrays.get("label")
-    affine, points = arrays.get("affine", volume.affine), arrays.get("landmarks", np.empty((0, 3)))
+    image = arrays.get("image", np.empty(0))
+    label = arrays.get("label")
+    affine = arrays.get("affine", volume.affine)
+    points = arrays.get("landmarks", np.empty((0, 3)))
     faults = {
         "image": image.ndim != 4 or not image.size,
         "label": label is not None and (label.shape != image.shape[:3] or label.dtype.kind == "f"),
@@ -117,7 +122,9 @@ def _transform(
             f"a transform gave {source.id!r} an unusable {wrong[0]!r} of shape {arrays[wrong[0]].shape}; return finite "
             "values: image [X, Y, Z, C], whole numbers as label [X, Y, Z], affine [4, 4] and landmarks [N, 3]"
         )
-    volume.image, volume.affine, volume.points = image, affine.astype(float), points.astype(float)
+    volume.image = image
+    volume.affine = affine.astype(float)
+    volume.points = points.astype(float)
     volume.label = None if label is None else as_stored(source.path, label, label_dtype, "choose a wider `label_dtype`")
 
 
@@ -144,7 +151,8 @@ def _crop(volume: _Volume, settings: ForegroundCrop) -> None:
     mask = np.any(bright, axis=3) if volume.label is None else np.any(bright, axis=3) | (volume.label != 0)
     margin = np.ceil(settings.margin_mm / geometry.spacing_of(volume.affine) - 1e-4).astype(np.int64)
     starts, stops = geometry.bounding_box(mask, volume.points, margin)
-    box, shift = tuple(map(slice, starts, stops)), np.eye(4)
+    box = tuple(map(slice, starts, stops))
+    shift = np.eye(4)
     shift[:3, 3] = starts
     volume.move(volume.affine @ shift, volume.image[box], lambda voxels: voxels[box])
 

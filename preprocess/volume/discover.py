@@ -43,7 +43,8 @@ def names_volumes(path: Path) -> bool:
 
 def discover(source: SourceSettings, listing: Listing) -> Discovery:
     pattern = None if source.id_pattern is None else compile_id_pattern(source.id_pattern, ("subject",))
-    found, root = Discovery(), source.root
+    found = Discovery()
+    root = source.root
     files = [header_for(root)] * _is_image(root) if root.is_file() else listing.files(found.reject)
     for key in ("labels", "landmarks"):
         if (path := getattr(source, key)) and not path.exists():
@@ -85,7 +86,8 @@ def _attach_single_files(source: SourceSettings, cases: list[Case]) -> None:
             "Give `preprocess.source.images` such a list, or name a folder of files named like the images."
         )
     for case in cases:
-        case.label, case.landmarks = image_at(labels) if labels else case.label, landmarks or case.landmarks
+        case.label = image_at(labels) if labels else case.label
+        case.landmarks = landmarks or case.landmarks
 
 
 def _check_companions(source: SourceSettings, cases: list[Case]) -> None:

@@ -73,7 +73,8 @@ class Resampling:
     """A grid of another spacing, with the same centre, that covers all of the old one."""
 
     def __init__(self, shape: tuple[int, ...], affine: Affine, spacing: tuple[float, float, float]) -> None:
-        old, factors = np.array(shape[:3]), np.array(spacing) / spacing_of(affine)
+        old = np.array(shape[:3])
+        factors = np.array(spacing) / spacing_of(affine)
         self._factors = np.where(np.abs(factors - 1) < _SAME_SPACING, 1, factors)
         self.shape: list[int] = [int(size) for size in np.ceil(old / self._factors * (1 - _SAME_SPACING))]
         self._starts = (old - 1) / 2 - (np.array(self.shape, float) - 1) / 2 * self._factors
@@ -88,7 +89,8 @@ class Resampling:
         values = in_c_order(voxels, np.dtype(np.float32))
         for axis in self.axes:
             taps, weights = _taps(self._positions(axis, values.shape[axis]), self._factors[axis], values.shape[axis])
-            before, after = values.shape[:axis], values.shape[axis + 1 :]
+            before = values.shape[:axis]
+            after = values.shape[axis + 1 :]
             out = np.empty((*before, len(taps), *after), np.float32)
             outer = int(np.prod(before))
             mix = _mix_pairs if taps.shape[1] == 2 else _mix
@@ -121,17 +123,21 @@ def _taps(positions: NDArray[np.float64], factor: float, length: int) -> tuple[I
 @kernel(release_gil=True)
 def _mix_pairs(values: Floats, taps: Integers, weights: NDArray[np.float64], out: Floats) -> None:
     """`_mix` for an axis that is not smoothed."""
-    lows, highs = taps[:, 0].astype(np.uint64), taps[:, 1].astype(np.uint64)
+    lows = taps[:, 0].astype(np.uint64)
+    highs = taps[:, 1].astype(np.uint64)
     shares = weights[:, 1].copy()
     for outer in range(len(out)):
         if out.shape[2] == 1:
-            row, target = values[outer].reshape(-1), out[outer].reshape(-1)
+            row = values[outer].reshape(-1)
+            target = out[outer].reshape(-1)
             for position in range(len(target)):
                 low = np.float64(row[lows[position]])
                 target[position] = low + (row[highs[position]] - low) * shares[position]
             continue
         for position in range(len(taps)):
-            first, second, share = values[outer, lows[position]], values[outer, highs[position]], shares[position]
+            first = values[outer, lows[position]]
+            second = values[outer, highs[position]]
+            share = shares[position]
             for inner in range(len(first)):
                 out[outer, position, inner] = first[inner] + (second[inner] - np.float64(first[inner])) * share
 
@@ -150,7 +156,8 @@ def _mix(values: Floats, taps: Integers, weights: NDArray[np.float64], out: Floa
                 continue
             sums.fill(0)
             for tap in range(taps.shape[1]):
-                source, weight = values[outer, taps[position, tap]], weights[position, tap]
+                source = values[outer, taps[position, tap]]
+                weight = weights[position, tap]
                 for inner in range(len(sums)):
                     sums[inner] += weight * source[inner]
             for inner in range(len(sums)):

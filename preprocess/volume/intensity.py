@@ -26,7 +26,8 @@ def rescaled(voxels: Voxels, missing: Mask | None, settings: Intensity, dtype: n
         counted = values.reshape(-1) if ignored is None else values[~ignored]
         scaled = np.zeros(values.shape, np.float32)
         if counted.size and settings.zscore:
-            mean, deviation = float(counted.mean(dtype=np.float64)), float(counted.std(dtype=np.float64))
+            mean = float(counted.mean(dtype=np.float64))
+            deviation = float(counted.std(dtype=np.float64))
             np.divide(values - mean, deviation or 1, out=scaled)
         elif counted.size:
             low, high = np.array(settings.window or percentiles(counted, settings.percentiles or ()), np.float32)
@@ -52,7 +53,8 @@ def as_stored(path: str, voxels: Voxels, dtype: np.dtype[Any], way_out: str) -> 
         voxels = np.rint(voxels)
     if not np.can_cast(voxels.dtype, dtype):
         limits = np.iinfo(dtype) if dtype.kind in "iu" else np.finfo(dtype)
-        low, high = float(voxels.min()), float(voxels.max())
+        low = float(voxels.min())
+        high = float(voxels.max())
         if not float(limits.min) <= low <= high <= float(limits.max):
             raise BadFile(path, f"holds values from {low:g} to {high:g}, which do not fit {dtype}; {way_out}")
     return in_c_order(voxels, dtype)

@@ -79,7 +79,9 @@ def _cells(line: str) -> list[str]:
 
 
 def _fiducials(path: Path) -> tuple[list[Point], str | None]:
-    points, space, columns = [], None, ["id", "x", "y", "z"]
+    points = []
+    space = None
+    columns = ["id", "x", "y", "z"]
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         line = line.strip()
         if line.lstrip('"').startswith("#"):
@@ -127,7 +129,8 @@ def _vtk(path: Path) -> tuple[list[Point], str | None]:
     head = re.search(rb"^\s*POINTS\s+(\d{1,9})\s+(\w+)[ \t\r]*\n?", content, re.M | re.I)
     if head is None:
         raise BadFile(path, "has no POINTS section; save the landmarks as legacy VTK polydata")
-    count, body = 3 * int(head[1]), content[head.end() :]
+    count = 3 * int(head[1])
+    body = content[head.end() :]
     try:
         if binary:
             numbers = np.frombuffer(body, _VTK_TYPES[head[2].lower()], count).tolist()

@@ -23,9 +23,11 @@ def percentiles(values: NDArray[np.float32], wanted: Sequence[float]) -> list[fl
 def _ranked(bits: NDArray[np.uint32], ranks: NDArray[np.int64]) -> NDArray[np.float32]:
     reached = np.append(0, _count_upper_halves(bits)[_ASCENDING].cumsum())
     bins = np.searchsorted(reached, ranks, side="right") - 1
-    uppers, slots = _ASCENDING[bins], np.full(_BINS, -1, np.int8)
+    uppers = _ASCENDING[bins]
+    slots = np.full(_BINS, -1, np.int8)
     slots[uppers] = np.arange(len(ranks))
-    counts, found = _count_lower_halves(bits, slots, len(ranks)), []
+    counts = _count_lower_halves(bits, slots, len(ranks))
+    found = []
     for upper, rank in zip(uppers, ranks - reached[bins], strict=True):
         lowers = np.arange(_BINS)[:: -1 if upper >= _BINS // 2 else 1]
         found.append(upper << 16 | lowers[np.searchsorted(counts[slots[upper], lowers].cumsum(), rank, side="right")])

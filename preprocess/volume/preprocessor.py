@@ -51,7 +51,8 @@ class VolumePreprocessor(Preprocessor):
         return convert(cast(VolumeSource, source), content, self._settings, transform)
 
     def fit(self, index: Any, is_train: NDArray[np.bool_], totals: Totals, earlier: dict[str, Any]) -> Fit:
-        settings_digest, statistics = digest([self.shard_settings, self.transforms.digests()]), fit_statistics(totals)
+        settings_digest = digest([self.shard_settings, self.transforms.digests()])
+        statistics = fit_statistics(totals)
         if earlier.get("settings_digest") == settings_digest:
             statistics |= earlier["statistics"]
         return Fit({}, {"settings_digest": settings_digest, "statistics": statistics}, {})

@@ -10,7 +10,8 @@ from feedline.preprocess.preprocessor import Totals
 
 def totals_of(image: NDArray[Any]) -> Totals:
     channels = image.shape[3]
-    sums, squares = np.zeros(channels), np.zeros(channels)
+    sums = np.zeros(channels)
+    squares = np.zeros(channels)
     for plane in image:  # So that the float64 copy stays in the cache.
         values = plane.reshape(-1, channels).astype(np.float64)
         sums += values.sum(axis=0)

@@ -18,7 +18,9 @@ REPLAY_CAPACITY = 1000
 
 
 def copy_speech(inputs: Inputs) -> Tunings:
-    homes, lengths, batches = inputs.homes(), inputs.lengths(), []
+    homes = inputs.homes()
+    lengths = inputs.lengths()
+    batches = []
     for number, (rows, frames) in enumerate(inputs.buckets()):
         own = lengths[homes == number]
         batches += [(rows * frames * MELS * 2, own[first : first + rows]) for first in range(0, len(own), rows)]
@@ -39,7 +41,8 @@ def decode(inputs: Inputs, library: str) -> Tunings:
     import miniaudio
     import soundfile
 
-    paths, seconds = sorted(inputs.corpus().glob("*.flac")), inputs.lengths().sum() / FRAMES_A_SECOND
+    paths = sorted(inputs.corpus().glob("*.flac"))
+    seconds = inputs.lengths().sum() / FRAMES_A_SECOND
 
     def job() -> Job:
         for path in map(os.fspath, paths):

@@ -4,8 +4,10 @@ from comparisons import outputs
 from comparisons.sides import Comparison, Side
 
 _AUDIO = "seconds of audio"
-_NUMPY, _TF = "feedline, NumPy", "feedline, as_tf"
-_TF_STEP, _TF_LOOP = f"{_TF} in a tf.function", f"{_TF} in an eager loop"
+_NUMPY = "feedline, NumPy"
+_TF = "feedline, as_tf"
+_TF_STEP = f"{_TF} in a tf.function"
+_TF_LOOP = f"{_TF} in an eager loop"
 _MASKED = {"dtype": "float32", "augment": ["spec_augment"]}
 _WARP = {"augment": [{"affine": {"degrees": 15, "scale": "10%"}}]}
 

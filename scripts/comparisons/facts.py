@@ -14,7 +14,10 @@ from comparisons.report import markdown_table
 
 _HOURS = 100
 # Of the lengths in LibriSpeech test-clean, whose long tail makes it the hardest part to bucket.
-_SHORTEST, _MEAN, _DEVIATION, _LONGEST = 1.3, 7.4, 5.2, 35
+_SHORTEST = 1.3
+_MEAN = 7.4
+_DEVIATION = 5.2
+_LONGEST = 35
 _STARTS = 9
 _FIRST_BATCH = f"""
 import os, sys, feedline
@@ -29,14 +32,17 @@ def padding(inputs: Inputs) -> str:
     from feedline.plan.buckets import BatchLimit
     from feedline.plan.plan import Order, Plan, Rank
 
-    random, own, spread = np.random.default_rng(0), inputs.lengths() / FRAMES_A_SECOND, _MEAN - _SHORTEST
+    random = np.random.default_rng(0)
+    own = inputs.lengths() / FRAMES_A_SECOND
+    spread = _MEAN - _SHORTEST
     most = _HOURS * 3600  # Of utterances, since none is shorter than a second.
     tailed = _SHORTEST + random.gamma((spread / _DEVIATION) ** 2, _DEVIATION**2 / spread, most)
     draws = {
         "the corpus's own, each stretched by up to 10%": random.choice(own, most) * random.uniform(0.9, 1.1, most),
         f"a gamma distribution of {_MEAN} ± {_DEVIATION} s, from {_SHORTEST} to {_LONGEST}": tailed[tailed < _LONGEST],
     }
-    limit, rows = BatchLimit(seconds=BATCH_SECONDS, length_per_second=FRAMES_A_SECOND), []
+    limit = BatchLimit(seconds=BATCH_SECONDS, length_per_second=FRAMES_A_SECOND)
+    rows = []
     for name, seconds in draws.items():
         lengths = (seconds[seconds.cumsum() <= _HOURS * 3600] * FRAMES_A_SECOND).astype(np.int64)
         plan = Plan(np.arange(len(lengths)), lengths, limit, BUCKETS, Order(), Rank())

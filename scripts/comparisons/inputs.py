@@ -13,15 +13,23 @@ from numpy.typing import NDArray
 
 import feedline
 
-MELS, FRAMES_A_SECOND = 80, 100
-BATCH_SECONDS, BUCKETS = 400, 16
+MELS = 80
+FRAMES_A_SECOND = 100
+BATCH_SECONDS = 400
+BUCKETS = 16
 VOLUME_SHAPE = (182, 218, 182)
-PATCH, PATCHES = 96, 4
-CROP, FRAMES, TRANSITIONS = 45, 5, 48
+PATCH = 96
+PATCHES = 4
+CROP = 45
+FRAMES = 5
+TRANSITIONS = 48
 PERCENTILES = (10, 99)
-WINDOW, HORIZON, WINDOWS = 96, 24, 128
+WINDOW = 96
+HORIZON = 24
+WINDOWS = 128
 
-_SCAN_SHAPE, _SCAN_AFFINE = (256, 256, 150), np.diag([-0.9375, -0.9375, 1.2, 1])
+_SCAN_SHAPE = (256, 256, 150)
+_SCAN_AFFINE = np.diag([-0.9375, -0.9375, 1.2, 1])
 _TABLE_SHAPE = (17_420, 7)
 
 
@@ -34,7 +42,8 @@ class Inputs:
 
     def made(self, name: str, make: Callable[[Path], object]) -> Path:
         """A file or folder, which `make` writes the first time."""
-        path, finished = self.folder / name, self.folder / f"{name}.finished"
+        path = self.folder / name
+        finished = self.folder / f"{name}.finished"
         if not finished.exists():
             shutil.rmtree(path, ignore_errors=True)
             self.folder.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,8 @@ from comparisons.inputs import FRAMES_A_SECOND, PATCH, PATCHES, PERCENTILES, Inp
 from comparisons.outputs import Job
 from comparisons.sides import Tunings
 
-_AGENTS, _STEPS = 64, 1000
+_AGENTS = 64
+_STEPS = 1000
 
 
 def speech(inputs: Inputs, through_tf: bool = False, **settings: Any) -> Tunings:

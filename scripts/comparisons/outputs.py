@@ -64,7 +64,8 @@ def check_masked_speech(inputs: Inputs, batch: Any) -> None:
 
 def check_log_mels(inputs: Inputs, job: Job) -> None:
     """Lhotse's filters are Kaldi's, so only the outline can agree."""
-    ours, theirs = next(inputs.utterances())[0].astype(float), np.asarray(job.first())
+    ours = next(inputs.utterances())[0].astype(float)
+    theirs = np.asarray(job.first())
     _require(job.stored() == len(inputs.lengths()), "too few utterances")
     _require(theirs.shape[1] == MELS and abs(len(theirs) - len(ours)) <= 1, f"features of the shape {theirs.shape}")
     loudness = [values[: len(ours) - 1].mean(axis=1) for values in (ours, theirs)]
@@ -76,7 +77,8 @@ def check_resampled(inputs: Inputs, job: Job) -> None:
     import nibabel
     from scipy import ndimage
 
-    image, theirs = nibabel.as_closest_canonical(nibabel.load(inputs.scan_files()[0])), np.asarray(job.first())
+    image = nibabel.as_closest_canonical(nibabel.load(inputs.scan_files()[0]))
+    theirs = np.asarray(job.first())
     expected = ndimage.zoom(image.get_fdata(), image.header.get_zooms(), order=1)
     _require(job.stored() == len(inputs.scan_files()), "too few volumes")
     _require(theirs.dtype == np.uint8 and np.allclose(theirs.shape, expected.shape, atol=1), "another grid or type")
@@ -98,7 +100,8 @@ def check_frames(inputs: Inputs, batch: Any) -> None:
 
 
 def check_windows(inputs: Inputs, batch: Any) -> None:
-    table, window = np.load(inputs.table()), np.concatenate([batch[0][0], batch[1][0]])
+    table = np.load(inputs.table())
+    window = np.concatenate([batch[0][0], batch[1][0]])
     scaled = (table - table.mean(axis=0)) / table.std(axis=0)
     start = np.abs(scaled - window[0]).sum(axis=1).argmin()
     _require(len(batch[0]) == WINDOWS, "another number of windows")
@@ -106,7 +109,9 @@ def check_windows(inputs: Inputs, batch: Any) -> None:
 
 
 def _check_utterances(inputs: Inputs, batch: Any, least_equal: float, most_equal: float) -> None:
-    dataset, lengths, shares = feedline.Dataset.open(inputs.speech().config["dataset"]), inputs.lengths(), []
+    dataset = feedline.Dataset.open(inputs.speech().config["dataset"])
+    lengths = inputs.lengths()
+    shares = []
     for row, length in zip(np.asarray(batch["features"]), np.asarray(batch["feature_lengths"]).ravel(), strict=True):
         if length > 1:
             candidates = (dataset[int(number)]["features"] for number in np.flatnonzero(lengths == length))

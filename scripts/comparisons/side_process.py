@@ -21,7 +21,8 @@ from comparisons.sides import Comparison, Side, Tunings
 
 # More than any side prefetches, so that a turn is not timed on what lay ready.
 _DRAINED = 12
-_FINALISTS, _FINAL_TURNS = 3, 3
+_FINALISTS = 3
+_FINAL_TURNS = 3
 
 
 class Turn(NamedTuple):
@@ -32,12 +33,14 @@ class Turn(NamedTuple):
 
 class SideProcess:
     def __init__(self, comparison: Comparison, side: Side, inputs: Inputs) -> None:
-        context, self._name = multiprocessing.get_context("spawn"), side.name
+        context = multiprocessing.get_context("spawn")
+        self._name = side.name
         self._connection, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, comparison, side, inputs))
         self._process.start()
         theirs.close()
-        self._inputs, self.peak_bytes = inputs, 0
+        self._inputs = inputs
+        self.peak_bytes = 0
 
     def call(self, method: str, *arguments: Any, watch_memory: bool = False) -> Any:
         """A method of `_Runner`. Watching memory takes time, so it is for calls that are not timed."""
@@ -68,7 +71,9 @@ class SideProcess:
 
 class _Runner:
     def __init__(self, comparison: Comparison, side: Side, inputs: Inputs) -> None:
-        self._comparison, self._side, self._inputs = comparison, side, inputs
+        self._comparison = comparison
+        self._side = side
+        self._inputs = inputs
         self._tunings: Tunings = pkgutil.resolve_name(f"comparisons.{side.function}")(inputs, **side.options)
         self._outputs: Iterator[Any] = iter(())
 
@@ -88,9 +93,13 @@ class _Runner:
         with _busy_thread() if self._side.beside_busy_thread else contextlib.nullcontext():
             for _ in range(0 if self._comparison.whole_jobs else _DRAINED):
                 next(self._outputs)
-            cpu_before, started, count, amount = _cpu_seconds(), time.perf_counter(), 0, 0.0
+            cpu_before = _cpu_seconds()
+            started = time.perf_counter()
+            count = 0
+            amount = 0.0
             while count < least or time.perf_counter() - started < seconds:
-                count, amount = count + 1, amount + self._comparison.amount(next(self._outputs))
+                count = count + 1
+                amount = amount + self._comparison.amount(next(self._outputs))
             elapsed = time.perf_counter() - started
         return Turn(amount, elapsed, _cpu_seconds() - cpu_before)
 

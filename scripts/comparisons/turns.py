@@ -35,7 +35,8 @@ class Result(NamedTuple):
 def compare(comparison: Comparison, inputs: Inputs, rounds: int, seconds: float) -> Result:
     tunings = {side.name: _best_tuning(comparison, side, inputs, seconds) for side in comparison.sides}
     with contextlib.ExitStack() as stack:
-        processes, measured = {}, {}
+        processes = {}
+        measured = {}
         for side in comparison.sides:
             process = processes[side.name] = SideProcess(comparison, side, inputs)
             stack.callback(process.close)

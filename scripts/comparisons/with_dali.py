@@ -20,7 +20,8 @@ def stored_features(inputs: Inputs) -> Tunings:
     readers = {"readers.tfrecord": _from_records, "readers.numpy": _from_arrays}
 
     def start(reader: str, threads: int) -> Iterator[Any]:
-        pipelines, steps = [], []
+        pipelines = []
+        steps = []
         for number, (rows, _) in enumerate(inputs.buckets()):
             with dali.Pipeline(rows, threads, device_id=None, exec_dynamic=False) as pipeline:
                 features, tokens = readers[reader](folder / str(number))
@@ -59,7 +60,8 @@ def _from_arrays(folder: Path) -> tuple[Any, Any]:
 def _write(inputs: Inputs, folder: Path) -> None:
     import tensorflow as tf
 
-    homes, writers = inputs.homes(), []
+    homes = inputs.homes()
+    writers = []
     for number in range(homes.max() + 1):
         (folder / str(number)).mkdir(parents=True)
         writers.append(tf.io.TFRecordWriter(str(folder / str(number) / "records")))

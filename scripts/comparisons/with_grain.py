@@ -16,10 +16,12 @@ _EPOCHS = 10**6  # Endless parts cannot be mixed.
 
 
 def stored_features(inputs: Inputs) -> Tunings:
-    folder, homes = inputs.made("grain", functools.partial(_write, inputs)), inputs.homes()
+    folder = inputs.made("grain", functools.partial(_write, inputs))
+    homes = inputs.homes()
 
     def start(threads: int, processes: int) -> Any:
-        parts, weights = [], []
+        parts = []
+        weights = []
         for number, (rows, frames) in enumerate(inputs.buckets()):
             records = grain.MapDataset.source(grain.sources.ArrayRecordDataSource(str(folder / str(number))))
             parts.append(

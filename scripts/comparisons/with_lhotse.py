@@ -51,8 +51,10 @@ def stored_features(inputs: Inputs) -> Tunings:
 def log_mels(inputs: Inputs) -> Tunings:
     """Listing the recordings is not timed, though feedline's is."""
     recordings = lhotse.RecordingSet(list(map(lhotse.Recording.from_file, sorted(inputs.corpus().glob("*.flac")))))
-    cuts, cores = lhotse.CutSet.from_manifests(recordings), len(os.sched_getaffinity(0))
-    seconds, extractor = inputs.lengths().sum() / FRAMES_A_SECOND, lhotse.Fbank(lhotse.FbankConfig(num_mel_bins=MELS))
+    cuts = lhotse.CutSet.from_manifests(recordings)
+    cores = len(os.sched_getaffinity(0))
+    seconds = inputs.lengths().sum() / FRAMES_A_SECOND
+    extractor = lhotse.Fbank(lhotse.FbankConfig(num_mel_bins=MELS))
 
     def job(batched: bool, out: Path) -> Job:
         common = {"extractor": extractor, "storage_path": out, "storage_type": lhotse.NumpyFilesWriter}
@@ -77,7 +79,8 @@ def _write(inputs: Inputs, folder: Path) -> None:
     cuts = []
     with lhotse.NumpyFilesWriter(folder) as writer:
         for row, (values, _) in enumerate(inputs.utterances()):
-            name, seconds = f"{row:07}", len(values) / FRAMES_A_SECOND
+            name = f"{row:07}"
+            seconds = len(values) / FRAMES_A_SECOND
             place = (writer.name, str(folder), writer.write(name, values))
             features = lhotse.Features(
                 "fbank", len(values), MELS, 1 / FRAMES_A_SECOND, 16000, 0, seconds, *place, name, 0

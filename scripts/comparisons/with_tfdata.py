@@ -15,7 +15,8 @@ from comparisons.sides import Tunings
 
 Step = Callable[[Any], Any]
 
-_FILES, _SHUFFLE_BUFFER = 8, 256
+_FILES = 8
+_SHUFFLE_BUFFER = 256
 _SCHEMA = {
     "features": tf.io.FixedLenFeature([], tf.string),
     "tokens": tf.io.FixedLenFeature([], tf.string),
@@ -27,7 +28,8 @@ _READERS = {"1 reader": {}, "1 reader with 1 MiB": {"buffer_size": 1 << 20}, "2 
 
 
 def stored_features(inputs: Inputs, masked: bool = False) -> Tunings:
-    paths, buckets = _records(inputs, "features"), inputs.buckets()
+    paths = _records(inputs, "features")
+    buckets = inputs.buckets()
     mean = inputs.made("mean.npy", lambda path: np.save(path, np.concatenate(_sample(inputs)).mean(0, np.float32)))
     mask = functools.partial(_masked, np.load(mean)) if masked else None
 
@@ -50,7 +52,8 @@ def flac(inputs: Inputs) -> Tunings:
     """TensorFlow has no FLAC decoder, and that of tensorflow-io is several times slower than soundfile."""
     import soundfile
 
-    paths, filters = _records(inputs, "flac"), np.load(inputs.made("filters.npy", _save_filters))
+    paths = _records(inputs, "flac")
+    filters = np.load(inputs.made("filters.npy", _save_filters))
 
     def log_mels(encoded: Any) -> Any:
         audio = tf.numpy_function(
@@ -146,7 +149,8 @@ def _batched_raw(records: Any, buckets: list[tuple[int, int]], calls: int | None
 
 def _masked(mean: Any, batch: Any) -> Any:
     """SpecAugment with feedline's defaults, for a whole batch at once. Its bands run on through the padding."""
-    features, lengths = tf.cast(batch["features"], tf.float32), tf.cast(batch["feature_lengths"], tf.float32)[:, None]
+    features = tf.cast(batch["features"], tf.float32)
+    lengths = tf.cast(batch["feature_lengths"], tf.float32)[:, None]
 
     def two_masks(size: Any, extent: Any, widest: Any) -> Any:
         draws = tf.random.uniform([2, tf.shape(lengths)[0], 2])

@@ -19,7 +19,8 @@ def to_dataset(
     stream: Stream, layout: Layout, device: Any, *, in_graph: bool = False, carrier: Carrier | None = None
 ) -> Any:
     """`device` is what `tf_devices.resolve` gave. A `carrier` must deliver NumPy arrays."""
-    specs, distributed = _tensor_specs(stream), isinstance(device, tf.distribute.Strategy)
+    specs = _tensor_specs(stream)
+    distributed = isinstance(device, tf.distribute.Strategy)
     options = tf.data.Options()
     # The plan has already split the batch among ranks.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF

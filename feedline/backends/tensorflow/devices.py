@@ -52,7 +52,8 @@ def distribute(batches: Any, finish: Callable[[Any], Any], strategy: Any, rank: 
 
 def _sliced(parts: int, batch: dict[str, Any]) -> dict[str, Any]:
     """[parts, rows / parts, ...]. Filler rows repeat the last one, which is a valid row whatever the kind of data."""
-    rows, known = tf.shape(batch["index"])[0], batch["index"].shape[0]
+    rows = tf.shape(batch["index"])[0]
+    known = batch["index"].shape[0]
     places = tf.range(rows + -rows % parts)
 
     def split(key: str, tensor: Any) -> Any:
@@ -71,7 +72,8 @@ class EagerCarrier(Carrier):
     """For a Python loop. Unlike tf.data's, its queue keeps filling between loops, which a replay needs."""
 
     def __init__(self, device: str) -> None:
-        self._device, self.destination = device, ("tf", device)
+        self._device = device
+        self.destination = ("tf", device)
         self.work = devices.work_for(accelerator="CPU" not in device)
 
     def carry(self, batch: Batch, finish: Finish | None) -> Tensors:

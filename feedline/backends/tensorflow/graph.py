@@ -35,18 +35,22 @@ def graph_batches(source: GraphSource, specs: list[dict[str, ArraySpec]], epoch:
 
 class _Reader:
     def __init__(self, source: GraphSource, seed: int) -> None:
-        self._source, self._seed, store = source, seed, source.store
+        self._source = source
+        self._seed = seed
+        store = source.store
         places = store.index.places(next(iter(store.manifest.arrays)))
         in_file_order = np.lexsort((places.offset, places.shard))
         used = np.unique(places.shard[source.buckets >= 0])
         store.keep_cached(np.flatnonzero(np.isin(store.index.numbers("shard"), used)))
         self._paths = [str(store.local_paths[shard]) for shard in used]
         self._firsts = np.searchsorted(places.shard[in_file_order], used)
-        self._rows, self.buckets = tf.constant(in_file_order), tf.constant(source.buckets)
+        self._rows = tf.constant(in_file_order)
+        self.buckets = tf.constant(source.buckets)
 
     def items(self) -> Any:
         """(item, row of the dataset)"""
-        shards, plan = tf.data.Dataset.from_tensor_slices((self._paths, self._firsts)), self._source.plan
+        shards = tf.data.Dataset.from_tensor_slices((self._paths, self._firsts))
+        plan = self._source.plan
         if not plan.order.shuffle:
             return shards.flat_map(self._read)
         shards = shards.shuffle(len(self._paths), self._seed)
@@ -64,7 +68,8 @@ class _Reader:
 
 class _Batcher:
     def __init__(self, source: GraphSource, specs: list[dict[str, ArraySpec]]) -> None:
-        self._source, self._specs = source, specs[0]
+        self._source = source
+        self._specs = specs[0]
         self._global_rows = tf.constant([bucket.global_rows for bucket in source.plan.buckets], tf.int64)
         keys = specs[0].keys() - {"global_weight"}
         self._shapes = {key: tf.constant([each[key].shape for each in specs], tf.int64) for key in sorted(keys)}

@@ -8,13 +8,15 @@ from feedline.doctor.findings import NotMade, first_line
 from feedline.utils.formatting import duration
 
 # XLA gains a little on most graphs, at the price of compiling each shape, so it has to gain a lot.
-_GAIN_OVER_EAGER, _GAIN_OVER_GRAPH = 1.5, 3.0
+_GAIN_OVER_EAGER = 1.5
+_GAIN_OVER_GRAPH = 3.0
 _SECONDS_THAT_MATTER = 0.002
 _COMPILE_SECONDS = 6
 
 
 def check(case: Case) -> Iterator[tuple[float, str, str]]:
-    subject, model = case.keras, case.keras.model
+    subject = case.keras
+    model = case.keras.model
     import keras
 
     backend = keras.backend.backend()
@@ -31,7 +33,8 @@ def check(case: Case) -> Iterator[tuple[float, str, str]]:
     if try_xla and (eager or not model.jit_compile):
         trials["with XLA"] = True
 
-    times, failure = {}, None
+    times = {}
+    failure = None
     for name, jit in trials.items():
         try:
             case.need(_COMPILE_SECONDS + 5 * case.step.seconds)
@@ -48,7 +51,8 @@ def check(case: Case) -> Iterator[tuple[float, str, str]]:
                 else NotMade(f"the step does not compile: {first_line(failure)}")
             )
         return
-    now, best = case.step.seconds, min(times, key=times.__getitem__)
+    now = case.step.seconds
+    best = min(times, key=times.__getitem__)
     if (
         now > (_GAIN_OVER_EAGER if eager else _GAIN_OVER_GRAPH) * times[best]
         and now - times[best] > _SECONDS_THAT_MATTER

@@ -22,7 +22,9 @@ def check(case: Case) -> Iterator[tuple[float, str, str]]:
     subject = case.keras
     import keras
 
-    kinds, backend, on_gpu = keras.layers, keras.backend.backend(), subject.device.startswith("gpu")
+    kinds = keras.layers
+    backend = keras.backend.backend()
+    on_gpu = subject.device.startswith("gpu")
     faults: list[tuple[str, str]] = []
     for layer in subject.layers(kinds.RNN):
         if isinstance(layer, kinds.LSTM | kinds.GRU):

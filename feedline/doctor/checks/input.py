@@ -21,11 +21,14 @@ _RUN_AHEAD = {
 
 def judge_input(case: Case) -> tuple[str, float | None]:
     """The verdict, and the seconds that the input adds to a step."""
-    alone, step, together = case.input, case.step, case.together
+    alone = case.input
+    step = case.step
+    together = case.together
     if alone is None:
         return ("compute-bound", 0.0) if case.subject.loader == loaders.ARRAYS else ("unknown", None)
     # A step cannot wait longer than its batch takes, nor can the loop outrun its input for long.
-    least, most = max(alone.seconds - step.seconds, 0.0), alone.seconds
+    least = max(alone.seconds - step.seconds, 0.0)
+    most = alone.seconds
 
     def matters(seconds: float) -> bool:
         return seconds >= max(_SECONDS_THAT_MATTER, SHARE_THAT_MATTERS * (step.seconds + seconds))
@@ -51,7 +54,8 @@ def check(case: Case) -> Iterator[tuple[float, str, str]]:
         raise NotMade(case.subject.no_input or "the generator ran out; give a longer one")
     if verdict != "input-bound" or case.input is None:
         return
-    alone, step = case.input.seconds, case.step.seconds
+    alone = case.input.seconds
+    step = case.step.seconds
     evidence = (
         f"A batch takes {duration(alone)} to make and {duration(step)} to step on, and the step waits {duration(wait)}."
     )

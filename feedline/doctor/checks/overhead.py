@@ -13,7 +13,8 @@ from feedline.doctor.timing import Stopwatch, seconds_of
 from feedline.utils.formatting import counted, duration
 
 _FEW_EXAMPLES = 4
-_BATCH_ROWS, _MOST_BATCH_ELEMENTS = 256, 4_000_000
+_BATCH_ROWS = 256
+_MOST_BATCH_ELEMENTS = 4_000_000
 _SECONDS_THAT_MATTER = 0.002
 # A longer step has enough work for any device.
 _SMALL_STEP = 0.02
@@ -32,7 +33,8 @@ def check(case: Case) -> Iterator[tuple[float, str, str]]:
 def _predict_on_a_few(case: Case) -> Iterator[tuple[float, str, str]]:
     import keras
 
-    model, examples = case.keras.model, map_arrays(to_numpy, case.keras.x)
+    model = case.keras.model
+    examples = map_arrays(to_numpy, case.keras.x)
     rows = len(arrays(examples)[0])
     case.need(_COMPILE_SECONDS + 10 * case.step.seconds)
     predict = seconds_of(lambda: keras.Model.predict(model, examples, verbose=0))
@@ -57,7 +59,8 @@ def _quicker_on_the_cpu(case: Case) -> Iterator[tuple[float, str, str]]:
 
     from feedline.doctor.keras_subject import KerasSubject
 
-    subject, model = case.keras, case.keras.model
+    subject = case.keras
+    model = case.keras.model
     case.need(_COMPILE_SECONDS + 2)
     batch = map_arrays(to_numpy, case.cached[len(case.cached) // 2])
     with keras.device("cpu" if keras.backend.backend() == "torch" else "cpu:0"):

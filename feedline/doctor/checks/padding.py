@@ -18,7 +18,8 @@ _SHORTEST_MEAN_LENGTH = 2
 
 def check(case: Case) -> Iterator[tuple[float, str, str]]:
     if case.planned_padding is not None:
-        share, what = case.planned_padding, "an epoch's batches"
+        share = case.planned_padding
+        what = "an epoch's batches"
         fix = "Raise `pipeline.batch.buckets`, or lower the batch size if the split fills only a few batches."
     else:
         inputs = [arrays(batch[0] if isinstance(batch, tuple | list) else batch) for batch in case.kept]
@@ -45,6 +46,8 @@ def _share(batches: list[NDArray[Any]]) -> float:
     for batch in batches:
         real = (batch != values[counts.argmax()]).reshape(*batch.shape[:2], -1).any(axis=2)
         spanned += int((real * np.arange(1, real.shape[1] + 1)).max(axis=1).sum())
-        cells, filled, rows = cells + real.size, filled + int(real.sum()), rows + len(real)
+        cells = cells + real.size
+        filled = filled + int(real.sum())
+        rows = rows + len(real)
     sequences = spanned >= _SHORTEST_MEAN_LENGTH * rows and filled >= _LEAST_DENSITY * spanned
     return 1 - spanned / cells if sequences else 0.0

@@ -47,7 +47,8 @@ def _on_the_host(case: Case) -> Counter[str]:
 
     from feedline.doctor import tf_steps
 
-    step, batch = tf_steps.traced(case.keras), case.cached[0]
+    step = tf_steps.traced(case.keras)
+    batch = case.cached[0]
     operations = {op.name: op for op in step.get_concrete_function(batch).graph.get_operations()}
     # Partitions are recorded only when a function is first placed, which is why it has to be a fresh one.
     context.enable_run_metadata()

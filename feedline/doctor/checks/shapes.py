@@ -12,7 +12,8 @@ _LEAST_COMPILE_SECONDS = 0.015
 
 
 def check(case: Case) -> Iterator[tuple[float, str, str]]:
-    seen, distinct = len(case.shapes), len(set(case.shapes))
+    seen = len(case.shapes)
+    distinct = len(set(case.shapes))
     if distinct < 3 or distinct <= (case.planned_shapes or 0):
         return
     if seen < _FEWEST_SHAPES or case.new_shape_seconds is None:

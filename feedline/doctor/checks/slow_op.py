@@ -10,9 +10,12 @@ from feedline.utils.formatting import duration
 
 # In times the machine's limit. Narrow convolutions reach the first in sound libraries too, so between the two it takes
 # another kernel that is measurably quicker.
-_SUSPECT, _CERTAIN, _QUICKER = 4, 30, 3
+_SUSPECT = 4
+_CERTAIN = 30
+_QUICKER = 3
 _SHORTEST_STEP = 0.02
-_TRACE_SECONDS, _PROCESS_SECONDS = 2, 20
+_TRACE_SECONDS = 2
+_PROCESS_SECONDS = 20
 
 
 @dataclass
@@ -28,7 +31,8 @@ class _Kernel:
 
 
 def check(case: Case) -> Iterator[tuple[float, str, str]]:
-    subject, step = case.keras, case.step.seconds
+    subject = case.keras
+    step = case.step.seconds
     import keras
 
     from feedline.doctor import layer_timing
@@ -89,7 +93,8 @@ def _other_onednn_setting(case: Case, probes: dict[Any, Any], kernel: _Kernel) -
         return None
     from tensorflow.python.util import _pywrap_util_port
 
-    xla, seconds = case.keras.model.jit_compile, kernel.forward + kernel.backward
+    xla = case.keras.model.jit_compile
+    seconds = kernel.forward + kernel.backward
     setting = "0" if _pywrap_util_port.IsMklEnabled() and not xla else "1"
     timeout = min(max(_PROCESS_SECONDS, 5 * seconds), case.seconds_left)
     times = time_elsewhere(list(probes.values()), {"TF_ENABLE_ONEDNN_OPTS": setting}, timeout)

@@ -69,7 +69,8 @@ def with_libsndfile(encoded: Encoded) -> Iterator[Decoding]:
 
     def blocks() -> Iterator[NDArray[Any]]:
         # A header may claim any length, so memory is only taken a block at a time.
-        remaining, most = sound.frames, _BLOCK_VALUES // sound.channels
+        remaining = sound.frames
+        most = _BLOCK_VALUES // sound.channels
         try:
             while remaining and len(block := sound.read(min(remaining, most), dtype=dtype, always_2d=True)):
                 remaining -= len(block)
@@ -101,14 +102,16 @@ def with_ffmpeg(encoded: Encoded) -> Iterator[Decoding]:
             if not container.streams.audio or not (codec := container.streams.audio[0].codec_context):
                 raise Refused("it has no sound in a known codec")
             codec.options = {"err_detect": "crccheck+explode"}
-            rate, channels = codec.sample_rate, codec.layout.nb_channels
+            rate = codec.sample_rate
+            channels = codec.layout.nb_channels
             yield Decoding(rate, channels, None, _ffmpeg_blocks(container, rate, channels))
 
 
 def _ffmpeg_blocks(container: Any, rate: int, channels: int) -> Iterator[NDArray[Any]]:
     import av
 
-    stream, frames = container.streams.audio[0], 0
+    stream = container.streams.audio[0]
+    frames = 0
     try:
         for frame in container.decode(stream):
             if (frame.sample_rate, frame.layout.nb_channels) != (rate, channels):

@@ -6,7 +6,8 @@ from typing import BinaryIO, Literal, NamedTuple
 
 # What recorders and pipes write when they cannot go back to fill in the length.
 _UNKNOWN_WAV_SIZES = (0x7FFFF000, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFF)
-_OGG_START_OF_STREAM, _OGG_END_OF_STREAM = 2, 4
+_OGG_START_OF_STREAM = 2
+_OGG_END_OF_STREAM = 4
 _MPEG1_KBITS = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0)
 _MPEG2_KBITS = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0)
 _MPEG1_RATES = (44100, 48000, 32000, 0)
@@ -45,7 +46,8 @@ def missing_bytes(file: BinaryIO) -> int:
     order: Literal["big", "little"] = "big" if magic in (b"RIFX", b"FORM") else "little"
     size_64 = None
     while len(head := file.read(8)) == 8:
-        size, body = int.from_bytes(head[4:], order), file.tell()
+        size = int.from_bytes(head[4:], order)
+        body = file.tell()
         if head[:4] == b"ds64":
             size_64 = int.from_bytes(file.read(16)[8:], order)
         elif head[:4] in (b"data", b"SSND"):
@@ -67,11 +69,14 @@ def ogg_fault(file: BinaryIO) -> str | None:
     start = file.tell()
     if file.read(4) != b"OggS":
         return None
-    size, position, flags = file.seek(0, os.SEEK_END), file.seek(start), 0
+    size = file.seek(0, os.SEEK_END)
+    position = file.seek(start)
+    flags = 0
     while (head := file.read(27))[:4] == b"OggS" and len(head) == 27:
         if flags & _OGG_END_OF_STREAM and head[5] & _OGG_START_OF_STREAM:
             return "holds several Ogg streams, one after another; join them with an audio editor"
-        flags, position = head[5], file.seek(position + 27 + head[26] + sum(file.read(head[26])))
+        flags = head[5]
+        position = file.seek(position + 27 + head[26] + sum(file.read(head[26])))
     whole = flags & _OGG_END_OF_STREAM and position <= size
     return None if whole else "truncated or damaged: its stream has no end; replace or remove the file"
 
@@ -92,7 +97,8 @@ def mp3_frames(file: BinaryIO) -> Mp3Frames | None:
     position = frames = 0
     while position + 4 <= len(data):
         if size := _mp3_frame(data[position : position + 4])[0]:
-            position, frames = position + size, frames + 1
+            position = position + size
+            frames = frames + 1
         elif (position := _next_mp3_frames(data, position)) < 0:  # Tags may lie between frames, or after them.
             break
     index = re.search(rb"(?:Xing|Info)\0\0\0[\x01\x03\x05\x07\x09\x0b\x0d\x0f](....)", data[:64], re.DOTALL)

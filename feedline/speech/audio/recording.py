@@ -141,7 +141,9 @@ def _decode(decoder: Decoder, encoded: Encoded, claims: _Claims, name: object) -
             raise BadFile(name, f"claims a sample rate of {sound.rate} Hz, too low for sound; {REPLACE}")
         promised = claims.frames or sound.frames
         check_length(name, (promised or claims.mp3_samples) * sound.channels)
-        blocks, count, keep = [], 0, (promised or claims.mp3_samples) * sound.channels or _KEPT_UNCOUNTED
+        blocks = []
+        count = 0
+        keep = (promised or claims.mp3_samples) * sound.channels or _KEPT_UNCOUNTED
         for block in sound.blocks:
             count += len(block)
             check_length(name, count * sound.channels)

@@ -26,14 +26,17 @@ class Masks(NamedTuple):
 class MaskDrawer:
     def __init__(self, steps: Sequence[SpecAugment], seed: int, fill: NDArray[np.float32]) -> None:
         limits = [(s.frequency_masks, s.frequency_width, s.time_masks, s.time_width) for s in steps]
-        self._limits, self._shares = np.array(limits, np.int64), np.array([s.time_share for s in steps], float)
+        self._limits = np.array(limits, np.int64)
+        self._shares = np.array([s.time_share for s in steps], float)
         empty = np.empty((0, 0, 2), np.int64)
-        self._seed, self.none = seed, Masks(empty, empty, fill)
+        self._seed = seed
+        self.none = Masks(empty, empty, fill)
 
     def __call__(self, draw: Draw, lengths: NDArray[np.int32]) -> Masks:
         if not len(self._limits):
             return self.none
-        key, fill = (self._seed, draw.epoch), self.none.fill
+        key = (self._seed, draw.epoch)
+        fill = self.none.fill
         return Masks(*_draw(self._limits, self._shares, key, draw.rows, lengths, len(fill)), fill)
 
 

@@ -20,7 +20,8 @@ Draws = NDArray[np.float64]
 
 class WaveformSteps:
     def __init__(self, speech: StoredSpeech, augment: list[AugmentStep], seed: int) -> None:
-        self._seed, self._rate = seed, speech.feature_settings.sample_rate
+        self._seed = seed
+        self._rate = speech.feature_settings.sample_rate
         # A step's place in the whole list keys its randomness.
         self._steps = {number: step for number, step in enumerate(augment) if not step.spec_augment}
         if self._steps and speech.stored_as == "logmel":
@@ -67,7 +68,8 @@ def _change_speed(samples: Samples, step: Speed, draws: Draws, rate: int) -> Sam
     factor = step.factors[int(draws[0] * len(step.factors))]
     if factor == 1:
         return samples
-    resampled, changed = soxr.resample(samples, rate * factor, rate), np.zeros(_at_speed(len(samples), factor), "f")
+    resampled = soxr.resample(samples, rate * factor, rate)
+    changed = np.zeros(_at_speed(len(samples), factor), "f")
     changed[: len(resampled)] = resampled[: len(changed)]
     return changed
 
@@ -80,7 +82,8 @@ def _change_gain(samples: Samples, step: Gain, draws: Draws) -> Samples:
 
 class _NoiseSource:
     def __init__(self, step: Noise, rate: int) -> None:
-        self._step, self._store = step, None
+        self._step = step
+        self._store = None
         if step.dataset:
             advice = (
                 "Make one with: feedline preprocess --source NOISE_FOLDER --out DATASET "
@@ -97,7 +100,8 @@ class _NoiseSource:
     def mix(self, samples: Samples, draws: Draws) -> Samples:
         if draws[0] >= self._step.probability:
             return samples
-        noise, (first, last) = self._piece(len(samples), draws), (self._step.snr_db[0], self._step.snr_db[-1])
+        noise = self._piece(len(samples), draws)
+        (first, last) = (self._step.snr_db[0], self._step.snr_db[-1])
         if not (noise_power := _power(noise)):
             return samples
         ratio = 10 ** ((first + draws[1] * (last - first)) / 10)

@@ -20,7 +20,8 @@ _FILTERS = np.array([np.pad([1.0], 4), np.pad(_SLOPE, 2), np.convolve(_SLOPE, _S
 
 class DeltasAndStacking:
     def __init__(self, deltas: int, stack: Stacking) -> None:
-        self._filters, self._stack = _FILTERS[: deltas + 1], stack
+        self._filters = _FILTERS[: deltas + 1]
+        self._stack = stack
         self.widening = (deltas + 1) * stack.frames
         self.changes_shape = self.widening > 1 or stack.step > 1
 
@@ -36,13 +37,15 @@ class DeltasAndStacking:
 def normalize_each(features: Floats, lengths: NDArray[np.int32]) -> None:
     width = features.shape[2]
     for slot, length in enumerate(lengths):
-        sums, squares = np.zeros(width), np.zeros(width)
+        sums = np.zeros(width)
+        squares = np.zeros(width)
         for frame in range(length):
             values = features[slot, frame]
             for band in range(width):
                 sums[band] += np.float64(values[band])
                 squares[band] += np.float64(values[band]) * np.float64(values[band])
-        mean, scale = np.empty(width, np.float32), np.empty(width, np.float32)
+        mean = np.empty(width, np.float32)
+        scale = np.empty(width, np.float32)
         for band in range(width):
             exact = sums[band] / max(length, 1)
             mean[band] = exact
@@ -58,17 +61,20 @@ def _add_context(
     features: Floats, lengths: NDArray[np.int32], filters: Floats, stacked: int, step: int, out: NDArray[Any]
 ) -> None:
     """Beyond either end of an utterance, its first or last frame repeats."""
-    width, reach = features.shape[2], filters.shape[1] // 2
+    width = features.shape[2]
+    reach = filters.shape[1] // 2
     total = np.empty(width, np.float32)
     for slot, length in enumerate(lengths):
         for place in range(out.shape[1]):
             for part in range(stacked * len(filters)):
-                frame, taps = min(place * step + part // len(filters), length - 1), filters[part % len(filters)]
+                frame = min(place * step + part // len(filters), length - 1)
+                taps = filters[part % len(filters)]
                 for band in range(width):
                     total[band] = 0
                 for tap in range(len(taps) if place * step < length else 0):
                     if taps[tap]:
-                        weight, values = taps[tap], features[slot, min(max(frame + tap - reach, 0), length - 1)]
+                        weight = taps[tap]
+                        values = features[slot, min(max(frame + tap - reach, 0), length - 1)]
                         for band in range(width):
                             total[band] += weight * values[band]
                 target = out[slot, place, part * width :]

@@ -46,7 +46,8 @@ def power_spectra(samples: Floats, fourier: Fourier, power: Floats) -> None:
         low_real, low_imaginary = _point(samples, places[low])
         high_real, high_imaginary = _point(samples, places[high])
         # The spectra of the even and of the odd samples, from which both frequencies follow.
-        even_real, even_imaginary = (low_real + high_real) * half, (low_imaginary - high_imaginary) * half
+        even_real = (low_real + high_real) * half
+        even_imaginary = (low_imaginary - high_imaginary) * half
         odd = (low_imaginary + high_imaginary) * half, (high_real - low_real) * half
         odd_real, odd_imaginary = _turned(odd, _turn(turns, low))
         set_row(power, low, _squared(even_real + odd_real, even_imaginary + odd_imaginary))
@@ -58,19 +59,26 @@ def _transform(values: Floats, turns: Floats) -> None:
     """Decimation in frequency, in place, two halvings at a time."""
     span = points = len(turns) // 2
     while span >= 4:
-        quarter, pace = span // 4, len(turns) // span
+        quarter = span // 4
+        pace = len(turns) // span
         for first in range(quarter):
             angle = first * pace
-            once, twice, thrice = _turn(turns, angle), _turn(turns, 2 * angle), _turn(turns, 3 * angle)
+            once = _turn(turns, angle)
+            twice = _turn(turns, 2 * angle)
+            thrice = _turn(turns, 3 * angle)
             for a in range(first, points, span):
-                b, c, d = a + quarter, a + 2 * quarter, a + 3 * quarter
+                b = a + quarter
+                c = a + 2 * quarter
+                d = a + 3 * quarter
                 ac_real, ac_imaginary, ac_gap_real, ac_gap_imaginary = _sum_and_gap(values, a, c)
                 bd_real, bd_imaginary, bd_gap_real, bd_gap_imaginary = _sum_and_gap(values, b, d)
                 at_b = (ac_real - bd_real, ac_imaginary - bd_imaginary)
                 at_c = (ac_gap_real + bd_gap_imaginary, ac_gap_imaginary - bd_gap_real)
                 at_d = (ac_gap_real - bd_gap_imaginary, ac_gap_imaginary + bd_gap_real)
                 if first:
-                    at_b, at_c, at_d = _turned(at_b, twice), _turned(at_c, once), _turned(at_d, thrice)
+                    at_b = _turned(at_b, twice)
+                    at_c = _turned(at_c, once)
+                    at_d = _turned(at_d, thrice)
                 _set_point(values, a, (ac_real + bd_real, ac_imaginary + bd_imaginary))
                 _set_point(values, b, at_b)
                 _set_point(values, c, at_c)
@@ -96,7 +104,8 @@ def _set_point(values: Floats, number: int, point: Complex) -> None:
 
 @kernel(inner=True)
 def _sum_and_gap(values: Floats, first: int, second: int) -> tuple[Lanes, Lanes, Lanes, Lanes]:
-    one, other = _point(values, first), _point(values, second)
+    one = _point(values, first)
+    other = _point(values, second)
     return one[0] + other[0], one[1] + other[1], one[0] - other[0], one[1] - other[1]
 
 

@@ -51,7 +51,9 @@ def cut_frames(
     samples: Floats, start: int, hop: int, weights: Floats, shaping: tuple[float, float], frames: Floats, energy: Floats
 ) -> None:
     """`shaping` is (scale, pre-emphasis). `energy` gets each frame's, as it is before pre-emphasis and window."""
-    size, scale, emphasis = len(weights), np.float32(shaping[0]), np.float32(shaping[1])
+    size = len(weights)
+    scale = np.float32(shaping[0])
+    emphasis = np.float32(shaping[1])
     raw = np.empty(size, np.float32)
     for number in range(len(frames)):
         origin = start + number * hop
@@ -70,7 +72,9 @@ def cut_frames(
         for position in range(size):
             power += raw[position] * raw[position]
         energy[number] = power
-        frame, later, later_weights = frames[number, 1:], raw[1:], weights[1:]
+        frame = frames[number, 1:]
+        later = raw[1:]
+        later_weights = weights[1:]
         frames[number, 0] = (raw[0] - emphasis * raw[0]) * weights[0]
         for position in range(size - 1):
             frame[position] = (later[position] - emphasis * raw[position]) * later_weights[position]

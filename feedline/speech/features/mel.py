@@ -18,7 +18,8 @@ Floats = NDArray[np.float32]
 POWER_FLOOR = 1e-10
 
 # Slaney's scale is linear up to 1 kHz and logarithmic above.
-_KNEE_HZ, _KNEE_MEL = 1000.0, 15.0
+_KNEE_HZ = 1000.0
+_KNEE_MEL = 15.0
 _MELS_PER_LOG = 27 / np.log(6.4)
 
 
@@ -45,14 +46,18 @@ class _Filters(NamedTuple):
 
 class MelTransform:
     def __init__(self, settings: FeatureSettings) -> None:
-        self._settings, self._fourier = settings, Fourier.of_size(settings.fft_size)
+        self._settings = settings
+        self._fourier = Fourier.of_size(settings.fft_size)
         if style := settings.kaldi:
-            start, shaping = kaldi.first_sample(settings, style), (float(style.scale), float(style.preemphasis))
+            start = kaldi.first_sample(settings, style)
+            shaping = (float(style.scale), float(style.preemphasis))
             self._framing = _Framing(start, settings.hop, kaldi.window(settings, style), True, shaping)
-            filters, floor = kaldi.mel_filters(settings), kaldi.POWER_FLOOR
+            filters = kaldi.mel_filters(settings)
+            floor = kaldi.POWER_FLOOR
         else:
             self._framing = _Framing(-((settings.window + 1) // 2), settings.hop, hann_window(settings))
-            filters, floor = mel_filters(settings), POWER_FLOOR
+            filters = mel_filters(settings)
+            floor = POWER_FLOOR
         used = filters > 0
         if not used.any(axis=1).all():
             raise ConfigError(
@@ -65,14 +70,16 @@ class MelTransform:
     def __call__(self, samples: Floats) -> Floats:
         """[frames, values] from contiguous mono samples; at least one frame."""
         total = max(int(frame_count(len(samples), self._settings)), 1)
-        features, energy = np.empty((total, self._settings.mels), np.float32), np.empty(total, np.float32)
+        features = np.empty((total, self._settings.mels), np.float32)
+        energy = np.empty(total, np.float32)
         _log_mels(samples, self._framing, self._fourier, self._filters, features, energy)
         return self._cepstra(features, energy) if self._settings.mfcc else features
 
     def _cepstra(self, log_mels: Floats, energy: Floats) -> Floats:
         import scipy.fft  # Slow to import, and seldom needed.
 
-        count, style = self._settings.width, self._settings.kaldi
+        count = self._settings.width
+        style = self._settings.kaldi
         cepstra: Floats = np.ascontiguousarray(scipy.fft.dct(log_mels, norm="ortho")[:, :count])
         if style:
             cepstra *= kaldi.lifter(count, style).astype(np.float32)
@@ -108,11 +115,16 @@ def _log_mels(
     samples: Floats, framing: _Framing, fourier: Fourier, filters: _Filters, out: Floats, energy: Floats
 ) -> None:
     """Eight frames at a time go all the way from samples to logarithms, without leaving the nearest cache."""
-    size, mels = max(len(fourier.turns), LANES), out.shape[1]
-    frames, by_time, power = zeros(LANES, size), zeros(size, LANES), zeros(size // 2 + 1, LANES)
-    by_mel, by_frame = zeros(mels + LANES, LANES), zeros(LANES, mels + LANES)
+    size = max(len(fourier.turns), LANES)
+    mels = out.shape[1]
+    frames = zeros(LANES, size)
+    by_time = zeros(size, LANES)
+    power = zeros(size // 2 + 1, LANES)
+    by_mel = zeros(mels + LANES, LANES)
+    by_frame = zeros(LANES, mels + LANES)
     for first in range(0, len(out), LANES):
-        count, start = min(len(out) - first, LANES), framing.start + first * framing.hop
+        count = min(len(out) - first, LANES)
+        start = framing.start + first * framing.hop
         if framing.like_kaldi:
             kaldi.cut_frames(
                 samples, start, framing.hop, framing.window, framing.shaping, frames[:count], energy[first:]

@@ -11,8 +11,11 @@ from feedline.speech.text.vocabulary import Vocabulary
 
 def token_columns(texts: Any, vocabulary: Vocabulary) -> tuple[dict[str, Any], Counter[str]]:
     """Also counts the characters that no token spells."""
-    values, unknown, smallest = bytearray(), Counter[str](), np.min_scalar_type(len(vocabulary) - 1)
-    bounds, ctc_frames = np.zeros(len(texts) + 1, np.int64), np.zeros(len(texts), np.int64)
+    values = bytearray()
+    unknown = Counter[str]()
+    smallest = np.min_scalar_type(len(vocabulary) - 1)
+    bounds = np.zeros(len(texts) + 1, np.int64)
+    ctc_frames = np.zeros(len(texts), np.int64)
     for row, text in enumerate(texts):
         ids, strangers = vocabulary._encode(text.as_py())
         unknown.update(strangers)

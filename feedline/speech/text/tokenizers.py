@@ -15,7 +15,8 @@ class LongestMatch:
     """With `whole_words`, white space only parts the tokens, as it does between phones."""
 
     def __init__(self, tokens: Sequence[str], *, whole_words: bool) -> None:
-        self.tokens, self._whole_words = list(tokens), whole_words
+        self.tokens = list(tokens)
+        self._whole_words = whole_words
         self._numbers = {token: number for number, token in enumerate(tokens)}
         self._lengths = sorted({len(token) for token in tokens}, reverse=True)
 
@@ -42,7 +43,8 @@ class SentencePieces:
     """The model's pieces in its own order, less its unknown and control ones, for which `Vocabulary` has ids."""
 
     def __init__(self, model_base64: str) -> None:
-        self._encoded, library = model_base64, import_sentencepiece()
+        self._encoded = model_base64
+        library = import_sentencepiece()
         try:
             self._model = model = library.SentencePieceProcessor(model_proto=base64.b64decode(model_base64) or b"?")
         except (RuntimeError, ValueError):

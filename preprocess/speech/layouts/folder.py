@@ -32,7 +32,8 @@ def discover(source: SourceSettings, files: list[Path], found: Discovery) -> Non
 
 def pair_up(root: Path, files: list[Path], transcripts: dict[Path, Path], naming: str, found: Discovery) -> None:
     """`transcripts` are by their audio file's path without its extension."""
-    root, audio = root if root.is_dir() else root.parent, list(filter(is_audio, files))
+    root = root if root.is_dir() else root.parent
+    audio = list(filter(is_audio, files))
     splits = split_folders(audio, root)
     for path in audio:
         bare = path.with_suffix("")

@@ -54,7 +54,8 @@ class _Map:
 
 class _Directory:
     def __init__(self, recordings: Path, found: Discovery) -> None:
-        self._found, self._recordings = found, _Map(recordings)
+        self._found = found
+        self._recordings = _Map(recordings)
         present = {path.name.lower(): path for path in recordings.parent.iterdir() if path.is_file()}
         self._texts, self._segments, self._speakers = (
             _Map(present[name]) if name in present else None for name in ("text", "segments", "utt2spk")
@@ -78,7 +79,8 @@ class _Directory:
 
     def _add(self, example_id: str) -> None:
         recording, span = self._segment(self._segments, example_id) if self._segments else (example_id, Span())
-        listing, (line, value) = self._recordings.path, self._recordings.get(recording)
+        listing = self._recordings.path
+        (line, value) = self._recordings.get(recording)
         if value.endswith("|"):
             if not (conversion := read_pipe(value[:-1])):
                 raise BadFile(
@@ -86,7 +88,8 @@ class _Directory:
                     f"line {line}: {example_id!r} comes from a shell command, which is never run; only plain flac, sox "
                     "and sph2pipe conversions are understood. Write its output to a file, and name that",
                 )
-            value, span = conversion[0], span._replace(channel=conversion[1])
+            value = conversion[0]
+            span = span._replace(channel=conversion[1])
         elif re.search(r"\.ark:\d+$", value):
             raise BadFile(listing, f"line {line}: {example_id!r} lies in an .ark archive; extract it with wav-copy")
         text = self._texts.get(example_id)[1] if self._texts else None

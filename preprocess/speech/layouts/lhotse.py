@@ -86,7 +86,8 @@ def _parts(
     supervisions = record["supervisions"] or [
         {"start": 0, "duration": record["duration"], "channel": record["channel"]}
     ]
-    offset, home = parse_seconds(record["start"], path, line), (path, line, record["recording"])
+    offset = parse_seconds(record["start"], path, line)
+    home = (path, line, record["recording"])
     return [((record if len(supervisions) == 1 else each)["id"], home, each, offset) for each in supervisions]
 
 
@@ -113,7 +114,8 @@ def _add(
     if origin["type"] != "file":
         if not (conversion := read_pipe(name) if origin["type"] == "command" else None):
             raise BadFile(listing, f"line {line}: {example_id!r} comes from a {origin['type']}; save it as a file")
-        name, channel = conversion[0], channel if conversion[1] is None else conversion[1]
+        name = conversion[0]
+        channel = channel if conversion[1] is None else conversion[1]
 
     times = (supervision["start"], supervision["duration"], recording["duration"])
     start, duration, whole = (parse_seconds(value, listing, line) for value in times)

@@ -50,11 +50,15 @@ def _manifests(source: SourceSettings, files: list[Path]) -> list[Path]:
 
 class _Rows:
     def __init__(self, path: Path, root: Path, manifest: Manifest, split: str | None) -> None:
-        self._path, self._root, self._manifest, self._split = path, root, manifest, split
+        self._path = path
+        self._root = root
+        self._manifest = manifest
+        self._split = split
         self._uses = Counter(row.cells.get(manifest.roles["audio"]) for row in manifest.table.rows)
 
     def add_all(self, found: Discovery) -> None:
-        table, roles = self._manifest.table, self._manifest.roles
+        table = self._manifest.table
+        roles = self._manifest.roles
         if "text" not in roles and (others := [name for name in table.columns if name and name not in roles.values()]):
             advice = f"if it is among {', '.join(others):.100}, name it in `preprocess.source.columns.text`"
             found.notes[f"{CHECK}tables with no column of text; {advice}"] += 1
@@ -65,11 +69,14 @@ class _Rows:
                 found.reject(error.path, error.reason)
 
     def _add(self, row: Row, cells: dict[str, str | None], found: Discovery) -> None:
-        listing, cell, name = self._path, self._manifest.embedded.get(row.line), cells["audio"]
+        listing = self._path
+        cell = self._manifest.embedded.get(row.line)
+        name = cells["audio"]
         if row.surplus:
             raise BadFile(listing, f"line {row.line} has more cells than the header; put quotes around the text")
         if cell:
-            path, own = listing, f"{self._id_of(listing)}/{row.line:07}"
+            path = listing
+            own = f"{self._id_of(listing)}/{row.line:07}"
             own = PureWindowsPath(name).stem if name and self._uses[name] == 1 else own
         elif name:
             path = locate(listing, row.line, name, AUDIO_FOLDERS)

@@ -38,7 +38,8 @@ def discover(source: SourceSettings, files: list[Path], found: Discovery) -> Non
 def _read_index(index: Path) -> tuple[dict[str, str], list[tuple[int, str, dict[str, str]]]]:
     # configparser would merge two sections of one name, and take an indented line for more of the text above.
     shared: dict[str, str] = {}
-    sections, tags = [], shared
+    sections = []
+    tags = shared
     for number, line in numbered_lines(index):
         if line.startswith("[") and line.endswith("]"):
             name = line[1:-1].strip()

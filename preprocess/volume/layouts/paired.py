@@ -21,7 +21,9 @@ def recognises(root: Path, files: list[Path]) -> bool:
 
 
 def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[Case]:
-    root, result, used = source.root, list[Case](), set[Path]()
+    root = source.root
+    result = list[Case]()
+    used = set[Path]()
     for parent, roles in _sets(root, files).items():
         if "images" not in roles:
             continue
@@ -32,7 +34,8 @@ def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[C
         if "landmarks" in roles and source.landmarks is None:
             attach(named, "landmarks", landmarks_among(*roles["landmarks"]), found)
         for case in named.values():
-            case.id, case.split = (parent / case.id).as_posix(), _SPLITS.get(parent.name.lower())
+            case.id = (parent / case.id).as_posix()
+            case.split = _SPLITS.get(parent.name.lower())
         result += named.values()
         used.update(path for _, members in roles.values() for path in members)
     for path in files:

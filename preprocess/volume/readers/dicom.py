@@ -11,12 +11,14 @@ from feedline.preprocess.volume.scan import LPS_TO_RAS, Scan, check_size
 
 # Scanners round what they write: positions to 0.01 mm or so, and cosines to a few digits.
 _SAME_POSITION_MM = 0.01
-_GAP_SHARE, _GAP_MM = 0.02, 0.02
+_GAP_SHARE = 0.02
+_GAP_MM = 0.02
 _SAME_COSINE = 1e-3
 
 
 def read(image: Image) -> Scan:
-    path, frames = image.path, []
+    path = image.path
+    frames = []
     for file in image.slices:
         frames += read_frames(file)
         check_size(path, (len(frames), *frames[0].pixels.shape))
@@ -26,7 +28,8 @@ def read(image: Image) -> Scan:
     stacks = _by_position(path, sorted(frames, key=lambda frame: float(frame.position @ normal)), normal)
 
     affine = np.eye(4)
-    affine[:3, :2], affine[:3, 3] = first.directions.T * first.spacing, stacks[0][0].position
+    affine[:3, :2] = first.directions.T * first.spacing
+    affine[:3, 3] = stacks[0][0].position
     # From the positions, not the normal, so that a tilted gantry gives a sheared grid and not a wrong one.
     affine[:3, 2] = _even_step(path, stacks) if len(stacks) > 1 else normal * first.thickness
     rows, columns, samples = first.pixels.shape

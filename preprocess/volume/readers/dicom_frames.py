@@ -33,7 +33,8 @@ def read_frames(path: Path) -> list[Frame]:
         raise BadFile(path, "is a mosaic, with many slices tiled in one image; convert the series with dcm2niix")
     if header.get("PhotometricInterpretation") == "PALETTE COLOR":
         raise BadFile(path, "holds palette colours, not measurements; remove it")
-    count, samples = int(header.get("NumberOfFrames") or 1), int(header.get("SamplesPerPixel") or 1)
+    count = int(header.get("NumberOfFrames") or 1)
+    samples = int(header.get("SamplesPerPixel") or 1)
     check_size(path, (count, header.Rows, header.Columns, samples))
     own_groups = header.get("PerFrameFunctionalGroupsSequence") or [None] * count
     offsets = header.get("GridFrameOffsetVector")

@@ -28,7 +28,8 @@ def read(path: Path) -> Scan:
     reader.SetImageIO("MetaImageIO")
     reader.SetFileName(str(path))
     reader.ReadImageInformation()
-    axes, components = reader.GetDimension(), reader.GetNumberOfComponents()
+    axes = reader.GetDimension()
+    components = reader.GetNumberOfComponents()
     check_size(path, [*reader.GetSize(), components])
     if axes < 2:
         raise BadFile(path, "has one axis, so it is no volume; remove it")
@@ -37,9 +38,11 @@ def read(path: Path) -> Scan:
     voxels = SimpleITK.GetArrayFromImage(image).reshape(*image.GetSize()[::-1], -1)
     voxels = voxels.transpose(*range(axes - 1, -1, -1), axes)
 
-    spatial, affine = min(axes, 3), np.eye(4)
+    spatial = min(axes, 3)
+    affine = np.eye(4)
     steps = np.reshape(image.GetDirection(), (axes, axes)) * image.GetSpacing()
-    affine[:spatial, :spatial], affine[:spatial, 3] = steps[:spatial, :spatial], image.GetOrigin()[:spatial]
+    affine[:spatial, :spatial] = steps[:spatial, :spatial]
+    affine[:spatial, 3] = image.GetOrigin()[:spatial]
     return Scan(with_four_axes(path, voxels if axes > 2 else voxels[:, :, None]), LPS_TO_RAS @ affine)
 
 

@@ -31,7 +31,8 @@ def data_files(path: Path) -> list[Path]:
 def read(path: Path) -> Scan:
     # nibabel logs each header field that it fixes, without naming the file.
     logger = logging.getLogger("nibabel.global")
-    was_disabled, logger.disabled = logger.disabled, True
+    was_disabled = logger.disabled
+    logger.disabled = True
     try:
         image = nibabel.load(path, mmap=False)
     finally:
@@ -40,7 +41,8 @@ def read(path: Path) -> Scan:
         raise BadFile(path, "holds surface data, not a volume; remove it")
     check_size(path, image.shape)
     voxels = with_four_axes(path, _stored_values(path, image.dataobj))
-    slope, intercept = float(image.dataobj.slope), float(image.dataobj.inter)
+    slope = float(image.dataobj.slope)
+    intercept = float(image.dataobj.inter)
     if (slope, intercept) != (1, 0):
         voxels = voxels.astype(np.float64) * slope + intercept
     scan = Scan(voxels, np.array(image.affine, np.float64))

@@ -42,7 +42,8 @@ def read(path: Path) -> Scan:
     affine[:3, : len(spatial)] = 0
     affine[: directions.shape[1], : len(spatial)] = directions.T
     if len(spatial) == 2:
-        voxels, normal = np.expand_dims(voxels, 2), np.cross(affine[:3, 0], affine[:3, 1])
+        voxels = np.expand_dims(voxels, 2)
+        normal = np.cross(affine[:3, 0], affine[:3, 1])
         affine[:3, 2] = normal / np.linalg.norm(normal)
     origin = np.nan_to_num(header.get("space origin", np.zeros(0)))
     affine[: len(origin), 3] = origin
