@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from feedline.agent.crops import Cropper
+from feedline.agent.loader import ReplayLoader
 from feedline.agent.memory import Memory
 from feedline.agent.ring import TRANSITION
 from feedline.agent.saving import load_replay, save_replay
-from feedline.agent.stream import ReplayStream
 from feedline.backends.source import BatchSource
 from feedline.batch import Batch
 from feedline.config.schema import Config
@@ -26,7 +26,7 @@ from feedline.volume.stored import StoredVolumes
 class Replay(BatchSource):
     """Stores where agents were, and cuts their frames when a batch is made. Get one from `DatasetBuilder.replay`."""
 
-    _stream: ReplayStream
+    _loader: ReplayLoader
 
     def __init__(self, volumes: StoredVolumes, config: Config, rank: Rank, depths: Depths) -> None:
         settings = config.replay
@@ -34,7 +34,7 @@ class Replay(BatchSource):
         seed = config.pipeline.seed
         self._memory = Memory(settings, environment, seed, rank)
         cropper = Cropper(volumes, environment)
-        super().__init__(ReplayStream(self._memory, cropper, depths, rank), config.pipeline)
+        super().__init__(ReplayLoader(self._memory, cropper, depths, rank), config.pipeline)
         # Coordinates mean something only on the same grids; the crop size may change.
         micrometres = np.rint(volumes.to_mm * 1000).astype(np.int64)
         grids = hashlib.sha256(volumes.shapes[:, :3].tobytes() + micrometres.tobytes())
@@ -56,12 +56,12 @@ class Replay(BatchSource):
 
     def __iter__(self) -> Iterator[Batch]:
         """The batches that are due. Looping after each `add` holds the ratio of steps to updates."""
-        return self._stream.loop()
+        return self._loader.loop()
 
     @property
     def due(self) -> int:
         """Batches owed: one at `warmup` transitions and one for each `steps_per_update` more, less those taken."""
-        return self._stream.due
+        return self._loader.due
 
     @property
     def nbytes(self) -> int:
@@ -77,28 +77,28 @@ class Replay(BatchSource):
         if reward is not None:
             step = step.copy()
             step["reward"] = _finite(reward, agents, "replay.add: reward")
-        with self._stream.lock:
+        with self._loader.lock:
             self._memory.add(step)
 
     def sample(self) -> Batch:
         """One batch, due or not. It counts as an update."""
-        return self._stream.take()
+        return self._loader.take()
 
     def update_priorities(self, transitions: ArrayLike, errors: ArrayLike) -> None:
         """Give a batch's `transition` and each row's TD error. A uniform replay takes no notice."""
         numbers = np.asarray(transitions, np.int64).reshape(-1)
-        with self._stream.lock:
+        with self._loader.lock:
             self._memory.set_priorities(numbers, _finite(errors, len(numbers), "replay.update_priorities: errors"))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, whole or not at all."""
-        with self._stream.lock:
-            save_replay(self._stream, self._identity, self._sampling, Path(path))
+        with self._loader.lock:
+            save_replay(self._loader, self._identity, self._sampling, Path(path))
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Replace the content with that of a saved replay, whose batches then go on exactly."""
-        with self._stream.lock:
-            load_replay(self._stream, self._identity, self._sampling, Path(path))
+        with self._loader.lock:
+            load_replay(self._loader, self._identity, self._sampling, Path(path))
 
 
 def _finite(values: ArrayLike, count: int, name: str) -> Any:

@@ -9,23 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from feedline.agent.stream import ReplayStream
+from feedline.agent.loader import ReplayLoader
 from feedline.errors import ConfigError, DataError, SetupError
 from feedline.store.atomic import commit
 
 REPLAY_VERSION = 1
 
 
-def save_replay(stream: ReplayStream, identity: dict[str, Any], sampling: dict[str, Any], path: Path) -> None:
+def save_replay(loader: ReplayLoader, identity: dict[str, Any], sampling: dict[str, Any], path: Path) -> None:
     """`identity` must be equal for the transitions to be loaded, and `sampling` for the batches drawn ahead."""
-    memory = stream.memory
-    drawn = stream.drawn
+    memory = loader.memory
+    drawn = loader.drawn
     header = {
         "format_version": REPLAY_VERSION,
         "identity": identity,
         "sampling": sampling,
         "steps": memory.ring.steps,
-        "updates": stream.updates,
+        "updates": loader.updates,
         "top_weight": memory.top_weight,
     }
     arrays: dict[str, Any] = {"header": np.array(json.dumps(header)), "transitions": memory.ring.records}
@@ -47,8 +47,8 @@ def save_replay(stream: ReplayStream, identity: dict[str, Any], sampling: dict[s
         ) from None
 
 
-def load_replay(stream: ReplayStream, identity: dict[str, Any], sampling: dict[str, Any], path: Path) -> None:
-    memory = stream.memory
+def load_replay(loader: ReplayLoader, identity: dict[str, Any], sampling: dict[str, Any], path: Path) -> None:
+    memory = loader.memory
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             header = json.loads(archive["header"].item())
@@ -76,7 +76,7 @@ def load_replay(stream: ReplayStream, identity: dict[str, Any], sampling: dict[s
         memory.tree.nodes = nodes
     columns = {key.removeprefix("drawn_"): values for key, values in arrays.items() if key.startswith("drawn_")}
     count = len(columns.get("views", ())) if same_sampling else 0
-    stream.restart(updates, [{key: np.array(values[at]) for key, values in columns.items()} for at in range(count)])
+    loader.restart(updates, [{key: np.array(values[at]) for key, values in columns.items()} for at in range(count)])
 
 
 def _check_header(header: dict[str, Any], identity: dict[str, Any], path: Path) -> None:

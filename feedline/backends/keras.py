@@ -11,7 +11,7 @@ from feedline.backends.frameworks import MODULES
 from feedline.backends.selection import Layout
 from feedline.errors import ConfigError
 from feedline.runtime.backend import Carrier
-from feedline.runtime.stream import Stream
+from feedline.runtime.loader import Loader
 
 
 class KerasBatches(data_adapter.DataAdapter):  # type: ignore[misc]
@@ -19,8 +19,8 @@ class KerasBatches(data_adapter.DataAdapter):  # type: ignore[misc]
 
     batch_size = has_partial_batch = partial_batch_size = None
 
-    def __init__(self, stream: Stream, layout: Layout, backend: str | None, device: Any) -> None:
-        self._stream = stream
+    def __init__(self, loader: Loader, layout: Layout, backend: str | None, device: Any) -> None:
+        self._loader = loader
         self._layout = layout
         self._device = device
         own = next((name for name in MODULES if MODULES[name] == keras.backend.backend()), keras.backend.backend())
@@ -35,20 +35,20 @@ class KerasBatches(data_adapter.DataAdapter):  # type: ignore[misc]
         self._epoch: range | None = None
 
     def __len__(self) -> int:
-        return self._stream.loop_length
+        return self._loader.loop_length
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._layout.arrange, self._stream.loop(self._carrier))
+        return map(self._layout.arrange, self._loader.loop(self._carrier))
 
     @property
     def num_batches(self) -> int | None:
         # Keras asks within an epoch only after a look at the first batch. If that was also the last, give it back.
-        if self._epoch and self._stream.position == self._epoch.stop:
-            self._stream.position = self._epoch.start
-        return self._stream.steps
+        if self._epoch and self._loader.position == self._epoch.stop:
+            self._loader.position = self._epoch.start
+        return self._loader.steps
 
     def on_epoch_begin(self) -> None:
-        self._epoch = self._stream.next_loop()
+        self._epoch = self._loader.next_loop()
 
     def on_epoch_end(self) -> None:
         self._epoch = None
@@ -69,17 +69,17 @@ class KerasBatches(data_adapter.DataAdapter):  # type: ignore[misc]
         )
 
     def _hand_over(self, carrier: Carrier | None) -> Iterator[Any]:
-        steps = self._epoch = self._stream.next_loop()
+        steps = self._epoch = self._loader.next_loop()
         for step in steps:
-            yield self._layout.arrange(self._stream.hand_over(step, steps.start, carrier))
+            yield self._layout.arrange(self._loader.hand_over(step, steps.start, carrier))
 
     def _make_carrier(self, own: str) -> Carrier | None:
         if self._backend == "numpy" or self._strategy():
             return None
         if self._backend == "dali":
-            return carriers.for_dali(self._stream, self._device, own)
+            return carriers.for_dali(self._loader, self._device, own)
         device = keras.ops.zeros(()).device if self._device is None else self._device
-        return carriers.for_framework(own, self._stream, device)
+        return carriers.for_framework(own, self._loader, device)
 
     def _make_dataset(self) -> Any:
         from feedline.backends.tensorflow import devices as tf_devices
@@ -89,8 +89,8 @@ class KerasBatches(data_adapter.DataAdapter):  # type: ignore[misc]
         device = self._strategy() or tf_devices.resolve(default if self._device is None else self._device)
         carrier = None
         if self._backend == "dali":  # tf.data takes only host memory from Python.
-            carrier = carriers.for_dali(self._stream, None if self._strategy() else self._device, "numpy")
-        return to_dataset(self._stream, self._layout, device, carrier=carrier)
+            carrier = carriers.for_dali(self._loader, None if self._strategy() else self._device, "numpy")
+        return to_dataset(self._loader, self._layout, device, carrier=carrier)
 
     def _strategy(self) -> Any:
         if keras.backend.backend() != "tensorflow":

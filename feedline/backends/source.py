@@ -11,29 +11,29 @@ from feedline.config.schema import PipelineSettings
 from feedline.errors import require_extra, require_keras
 from feedline.metrics.stats import Stats
 from feedline.runtime.backend import Carrier, Tensors
-from feedline.runtime.stream import Stream
+from feedline.runtime.loader import Loader
 
 
 class DeviceBatches:
     """Loops as its pipeline or replay does, and moves the same position."""
 
-    def __init__(self, stream: Stream, carrier: Carrier) -> None:
-        self._stream = stream
+    def __init__(self, loader: Loader, carrier: Carrier) -> None:
+        self._loader = loader
         self._carrier = carrier
-        stream.lane(carrier)
+        loader.lane(carrier)
 
     def __len__(self) -> int:
-        return self._stream.loop_length
+        return self._loader.loop_length
 
     def __iter__(self) -> Iterator[Tensors]:
-        return self._stream.loop(self._carrier)
+        return self._loader.loop(self._carrier)
 
 
 class BatchSource:
     """Each `device` defaults to `pipeline.device`. It is `gpu`, `gpu:1`, `cpu`, `auto`, or the framework's own kind."""
 
-    def __init__(self, stream: Stream, settings: PipelineSettings) -> None:
-        self._stream = stream
+    def __init__(self, loader: Loader, settings: PipelineSettings) -> None:
+        self._loader = loader
         self._settings = settings
 
     def as_tf(
@@ -49,42 +49,42 @@ class BatchSource:
         from feedline.backends.tensorflow import devices as tf_devices
         from feedline.backends.tensorflow.dataset import to_dataset
 
-        return to_dataset(self._stream, self._layout(x, y), tf_devices.resolve(self._device(device)), in_graph=in_graph)
+        return to_dataset(self._loader, self._layout(x, y), tf_devices.resolve(self._device(device)), in_graph=in_graph)
 
     def as_torch(self, device: Any = None) -> DeviceBatches:
         """The same dicts as torch tensors, some batches ahead on `device`, else on torch's default one."""
-        return DeviceBatches(self._stream, carriers.for_framework("torch", self._stream, self._device(device)))
+        return DeviceBatches(self._loader, carriers.for_framework("torch", self._loader, self._device(device)))
 
     def as_jax(self, device: Any = None) -> DeviceBatches:
         """The same dicts as JAX arrays, some batches ahead on `device` or a `NamedSharding`, else on JAX's default."""
-        return DeviceBatches(self._stream, carriers.for_framework("jax", self._stream, self._device(device)))
+        return DeviceBatches(self._loader, carriers.for_framework("jax", self._loader, self._device(device)))
 
     def as_dali(self, device: Any = None, *, to: Literal["tf", "torch", "jax", "numpy"] | None = None) -> DeviceBatches:
         """The same dicts through DALI, on a GPU if there is one. `to` turns its tensors into a framework's."""
-        return DeviceBatches(self._stream, carriers.for_dali(self._stream, self._device(device), to))
+        return DeviceBatches(self._loader, carriers.for_dali(self._loader, self._device(device), to))
 
     def as_keras(self, device: Any = None, *, x: Selection | None = None, y: Selection | None = None) -> Any:
         """For `fit`, `evaluate` or a loop on any Keras backend, through `pipeline.backend`. `x` and `y` are as_tf's."""
         require_keras("as_keras()")
         from feedline.backends.keras import KerasBatches
 
-        return KerasBatches(self._stream, self._layout(x, y), self._settings.backend, self._device(device))
+        return KerasBatches(self._loader, self._layout(x, y), self._settings.backend, self._device(device))
 
     def stats(self) -> Stats:
         """Queue depth, wait and time per stage. Print it, or call `.to_dict()`. Safe from any thread."""
-        return self._stream.meters.read()
+        return self._loader.meters.read()
 
     def record(self, folder: str | os.PathLike[str], *, name: str | None = None) -> Self:
         """Write the meters to a folder from now on, for `feedline report`, Prometheus and Perfetto.
 
         The files are named after the split, or `name`.
         """
-        self._stream.record(folder, name)
+        self._loader.record(folder, name)
         return self
 
     def close(self) -> None:
         """Stop the threads and free the buffers now; else that happens when this object is dropped."""
-        self._stream.close()
+        self._loader.close()
 
     def __enter__(self) -> Self:
         return self
@@ -92,7 +92,7 @@ class BatchSource:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         """Close, and turn an error that a framework wrapped back into the original."""
         self.close()
-        original = self._stream.failure
+        original = self._loader.failure
         if error is not None and original is not None and error is not original and str(original) in str(error):
             raise original from None
 
@@ -100,4 +100,4 @@ class BatchSource:
         return self._settings.device if given is None else given
 
     def _layout(self, x: Selection | None, y: Selection | None) -> Layout:
-        return Layout(self._stream.specs[0], x, y)
+        return Layout(self._loader.specs[0], x, y)

@@ -27,7 +27,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
 
     def __init__(self, folder: str | os.PathLike[str], pipeline: Pipeline, *, every: int | None = None) -> None:
         super().__init__()
-        if not isinstance(pipeline, Pipeline) or not pipeline._stream.resumable:
+        if not isinstance(pipeline, Pipeline) or not pipeline._loader.resumable:
             raise ConfigError(
                 "Checkpoint takes the train split's pipeline itself, as builder.pipeline('train') gives it"
             )
@@ -36,7 +36,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         self._folder = Path(folder).expanduser()
         self._pipeline = pipeline
         self._every = every
-        self._stream = pipeline._stream
+        self._loader = pipeline._loader
         self._step = self._saved_step = self._epoch = self._first_batch = 0
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -49,7 +49,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             self._folder.mkdir(parents=True, exist_ok=True)
         if (self._folder / _RECORD).exists():
             self._restore(self._folder / _RECORD)
-        self._step = self._saved_step = self._stream.position
+        self._step = self._saved_step = self._loader.position
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch = epoch
@@ -59,7 +59,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         counted = self._step + batch - self._first_batch + 1
-        reached = self._stream.reached
+        reached = self._loader.reached
         # With steps_per_execution, Keras counts a whole group even where the epoch ended within it.
         self._step = min(counted, reached) if reached > self._step else counted
         if self._every and self._step - self._saved_step >= self._every and self._step % len(self._pipeline):
@@ -75,7 +75,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _save(self, next_epoch: int) -> None:
         self._saved_step = self._step
-        if self._stream.rank.number:
+        if self._loader.rank.number:
             return
         model = self.model
         name = f"step-{self._step}.weights.h5"
@@ -120,7 +120,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         except ValueError as error:
             cause = str(error).splitlines()[0]
             raise ConfigError(f"{weights} belongs to another model or optimizer: {cause} {_AFRESH}") from None
-        if not self._stream.rank.number:  # Other ranks keep streams of their own.
+        if not self._loader.rank.number:  # Other ranks keep streams of their own.
             for module, state in zip(_torch_generators(), record["torch_seeds"], strict=False):
                 module.set_rng_state(sys.modules["torch"].ByteTensor(state))
         model._initial_epoch = record["epoch"]  # As Keras's own BackupAndRestore does.

@@ -12,7 +12,7 @@ from feedline.doctor.tensors import Shapes, shapes_of, size_of
 from feedline.doctor.timing import Stopwatch, Timing, pooled
 from feedline.errors import ConfigError
 from feedline.metrics.stats import Stats
-from feedline.runtime.stream import live_streams
+from feedline.runtime.loader import live_loaders
 
 if TYPE_CHECKING:
     from feedline.doctor.keras_subject import KerasSubject
@@ -67,7 +67,7 @@ class Case:
             raise NotMade("it would take too long; fix the other findings first")
 
     def time_input(self) -> None:
-        before = {stream: stream.meters.read() for stream in live_streams}
+        before = {stream: stream.meters.read() for stream in live_loaders}
         stopwatch = Stopwatch(_TURN_SECONDS, 24, 6)
         one_shot = self.subject.loader == loaders.ONE_SHOT
         first_pass = True

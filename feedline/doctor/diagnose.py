@@ -14,7 +14,7 @@ from feedline.doctor.findings import Diagnosis, Finding, NotMade, first_line
 from feedline.doctor.snapshot import randomness_kept, state_kept
 from feedline.doctor.subject import FunctionSubject, Subject
 from feedline.errors import ConfigError
-from feedline.runtime.stream import live_streams
+from feedline.runtime.loader import live_loaders
 
 
 def diagnose(model: Any, data: Any, *, batch_size: int = 32) -> Diagnosis:
@@ -50,7 +50,7 @@ def diagnose(model: Any, data: Any, *, batch_size: int = 32) -> Diagnosis:
 @contextlib.contextmanager
 def borrowed(data: Any) -> Iterator[Any]:
     """Afterwards an iterator is no longer in use, and every pipeline is back where it was."""
-    marks = [(stream, stream.meters.read().steps, stream.mark()) for stream in live_streams]
+    marks = [(stream, stream.meters.read().steps, stream.mark()) for stream in live_loaders]
     loan = loaders.Borrowed(data) if isinstance(data, Iterator) else None
     try:
         yield loan or data

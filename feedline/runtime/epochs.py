@@ -15,8 +15,8 @@ from feedline.plan.plan import Draw, Plan
 from feedline.runtime.backend import Carrier, Tensors
 from feedline.runtime.fetch_ahead import SHARDS_AHEAD, FetchAhead
 from feedline.runtime.lane import Depths, Supply
+from feedline.runtime.loader import Loader
 from feedline.runtime.read_ahead import ReadAhead
-from feedline.runtime.stream import Stream
 
 
 class Ahead(Protocol):
@@ -28,7 +28,7 @@ class Ahead(Protocol):
     def stop(self) -> None: ...
 
 
-class EpochStream(Stream):
+class EpochStream(Loader):
     """Steps count on through all epochs. A stream that is not `resumable` starts every loop at its first batch."""
 
     steps: int

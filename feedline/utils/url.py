@@ -155,7 +155,7 @@ class Url:
                 if time.monotonic() > deadline:
                     raise SetupError(
                         f"{self} has not answered for {self.retry_seconds:g} s ({error!s:.200}). "
-                        "Check the address and the network. `storage.retry_seconds` sets how long training and jobs wait."
+                        "Check the address and the network. `storage.retry_seconds` sets how long to wait."
                     ) from None
             time.sleep(pause * _jitter.uniform(0.5, 1))  # Ranks that failed together do not come back together.
             pause = min(2 * pause, _LONGEST_PAUSE)

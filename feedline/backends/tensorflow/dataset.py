@@ -12,14 +12,14 @@ from feedline.backends.tensorflow import devices as tf_devices
 from feedline.backends.tensorflow.graph import graph_batches
 from feedline.backends.tensorflow.threads import calls, guard_iterators
 from feedline.runtime.backend import Carrier
-from feedline.runtime.stream import Stream
+from feedline.runtime.loader import Loader
 
 
 def to_dataset(
-    stream: Stream, layout: Layout, device: Any, *, in_graph: bool = False, carrier: Carrier | None = None
+    loader: Loader, layout: Layout, device: Any, *, in_graph: bool = False, carrier: Carrier | None = None
 ) -> Any:
     """`device` is what `tf_devices.resolve` gave. A `carrier` must deliver NumPy arrays."""
-    specs = _tensor_specs(stream)
+    specs = _tensor_specs(loader)
     distributed = isinstance(device, tf.distribute.Strategy)
     options = tf.data.Options()
     # The plan has already split the batch among ranks.
@@ -27,14 +27,14 @@ def to_dataset(
 
     def finish(batches: Any) -> Any:
         batches = _map_inline(batches, layout.arrange) if layout.selects else batches
-        return (batches.prefetch(stream.depths.host) if in_graph else batches).with_options(options)
+        return (batches.prefetch(loader.depths.host) if in_graph else batches).with_options(options)
 
     with tf.device(tf_devices.HOST):
         if in_graph:
-            batches = graph_batches(stream.graph_source(), stream.specs, stream.position // (stream.steps or 1))
+            batches = graph_batches(loader.graph_source(), loader.specs, loader.position // (loader.steps or 1))
             batches = batches.map(lambda batch: {key: tf.ensure_shape(batch[key], specs[key].shape) for key in specs})
         else:
-            batches = _from_stream(stream, specs, carrier, hidden=device is not None)
+            batches = _from_stream(loader, specs, carrier, hidden=device is not None)
             # Either would read ahead of the consumer on a thread of its own, so that an abandoned iterator could end
             # the epoch, and the garbage collector could free an iterator from the thread that its destructor waits for.
             options.experimental_optimization.inject_prefetch = False
@@ -43,30 +43,30 @@ def to_dataset(
         if not distributed:
             dataset = finish(batches)
     if distributed:
-        dataset = tf_devices.distribute(batches, finish, device, stream.rank, stream.depths.device)
-        dataset._cardinality = stream.steps or tf.data.UNKNOWN_CARDINALITY  # Else it counts each replica's slices.
+        dataset = tf_devices.distribute(batches, finish, device, loader.rank, loader.depths.device)
+        dataset._cardinality = loader.steps or tf.data.UNKNOWN_CARDINALITY  # Else it counts each replica's slices.
         guard_iterators(dataset)
         return dataset
     if device is not None:
         # Anything after this, even options, would bring the batches back to the host.
-        dataset = dataset.apply(tf.data.experimental.prefetch_to_device(device, stream.depths.device))
+        dataset = dataset.apply(tf.data.experimental.prefetch_to_device(device, loader.depths.device))
         guard_iterators(dataset)
-    if stream.steps:
+    if loader.steps:
         # Those stages lose the count, and without one Keras cuts every epoch to the length of a resumed first one.
-        dataset.cardinality = functools.partial(tf.constant, stream.steps, tf.int64)
+        dataset.cardinality = functools.partial(tf.constant, loader.steps, tf.int64)
     return dataset
 
 
-def _from_stream(stream: Stream, specs: dict[str, Any], carrier: Carrier | None, *, hidden: bool) -> Any:
+def _from_stream(loader: Loader, specs: dict[str, Any], carrier: Carrier | None, *, hidden: bool) -> Any:
     def fetch(step_and_start: Any) -> list[Any]:
         with calls:
             step, start = step_and_start.tolist()
             try:
-                batch = stream.hand_over(step, start, carrier, hidden)
+                batch = loader.hand_over(step, start, carrier, hidden)
             except Exception as error:
                 if calls.exiting:  # Nobody will see this batch of weight 0, but TensorFlow would log an error.
-                    return [np.zeros(*stream.specs[0][key]) for key in specs]
-                stream.failure = error
+                    return [np.zeros(*loader.specs[0][key]) for key in specs]
+                loader.failure = error
                 raise
             return [batch[key] for key in specs]
 
@@ -76,7 +76,7 @@ def _from_stream(stream: Stream, specs: dict[str, Any], carrier: Carrier | None,
             tensor.set_shape(spec.shape)
         return dict(zip(specs, tensors, strict=True))
 
-    return _map_inline(_steps(stream), to_batch)
+    return _map_inline(_steps(loader), to_batch)
 
 
 def _map_inline(dataset: Any, function: Callable[[Any], Any]) -> Any:
@@ -89,27 +89,27 @@ def _map_inline(dataset: Any, function: Callable[[Any], Any]) -> Any:
         return dataset.map(function)
 
 
-def _steps(stream: Stream) -> Any:
+def _steps(loader: Loader) -> Any:
     """[step, first step of the loop], from wherever the stream stands when an iterator starts."""
 
     def begin() -> Any:
         with calls:
-            loop = stream.next_loop()
+            loop = loader.next_loop()
             return np.stack([np.arange(loop.start, loop.stop), np.full(len(loop), loop.start)], axis=1)
 
     def whole_loop(_: Any) -> Any:
         steps = tf.numpy_function(begin, [], tf.int64)
         # This declared shape gives the dataset its cardinality, though a resumed epoch ends sooner.
-        steps.set_shape([stream.steps, 2])
+        steps.set_shape([loader.steps, 2])
         return steps
 
     return tf.data.Dataset.range(1).map(whole_loop).unbatch()
 
 
-def _tensor_specs(stream: Stream) -> dict[str, Any]:
+def _tensor_specs(loader: Loader) -> dict[str, Any]:
     """A dimension is None where buckets differ, so that one traced function serves them all."""
     specs = {}
-    for key, first in stream.specs[0].items():
-        sizes = zip(*(bucket[key].shape for bucket in stream.specs), strict=True)
+    for key, first in loader.specs[0].items():
+        sizes = zip(*(bucket[key].shape for bucket in loader.specs), strict=True)
         specs[key] = tf.TensorSpec([size[0] if len(set(size)) == 1 else None for size in sizes], first.dtype)
     return specs

@@ -15,10 +15,10 @@ from feedline.metrics.recorder import Origin
 from feedline.plan.plan import Rank
 from feedline.runtime.backend import Carrier, Tensors
 from feedline.runtime.lane import Depths, Supply
-from feedline.runtime.stream import Stream
+from feedline.runtime.loader import Loader
 
 
-class ReplayStream(Stream):
+class ReplayLoader(Loader):
     def __init__(self, memory: Memory, cropper: Cropper, depths: Depths, rank: Rank) -> None:
         # As far ahead without a device queue as with one, so that every backend gets the same batches.
         self.memory = memory

@@ -14,11 +14,11 @@ from feedline.runtime.backend import Carrier, Tensors
 from feedline.runtime.lane import Depths, Lane, Supply
 from feedline.runtime.prefetch import ClosedError
 
-live_streams: "weakref.WeakSet[Stream]" = weakref.WeakSet()
+live_loaders: "weakref.WeakSet[Loader]" = weakref.WeakSet()
 """So that a diagnosis finds a pipeline however it is wrapped."""
 
 
-class Stream(ABC):
+class Loader(ABC):
     """Has a lane for each destination that it has been asked for. All but the latest rest."""
 
     steps: int | None = None
@@ -43,7 +43,7 @@ class Stream(ABC):
         self._closed = False
         self._recorder: Recorder | None = None
         weakref.finalize(self, _stop, self._lanes)
-        live_streams.add(self)
+        live_loaders.add(self)
 
     @abstractmethod
     def supply(self, work: Work) -> Supply:
