@@ -1,4 +1,4 @@
-"""The config's sections. After changing a key, run scripts/write_config_reference.py."""
+"""The config's sections. After changing a key, run scripts/dev/write_config_reference.py."""
 
 from typing import Annotated, Any, Literal, Self
 

@@ -57,7 +57,7 @@ def order_of(batches):
 def test_speech_has_the_plans_rows_shapes_and_steps(stored, store, options, tolerance):
     if store == "flac":
         if TOO_NEW_FOR_TFIO:
-            pytest.skip("tensorflow-io needs an environment of its own: scripts/test_tfio.sh")
+            pytest.skip("tensorflow-io needs an environment of its own: scripts/dev/test_tfio.sh")
         needs("tensorflow_io")
     pipeline = pipeline_for(stored(store, "tfrecord"), **options)
     dataset = pipeline.as_tf(in_graph=True)

@@ -4,14 +4,14 @@ from pydantic import TypeAdapter
 from feedline.config.document import Document
 from feedline.config.schema import Config
 from feedline.config.values import Section, setting
-from scripts.write_config_reference import PAGE, keys_of, with_tables, written_default
+from scripts.dev.write_config_reference import PAGE, keys_of, with_tables, written_default
 
 TABLE = "Before.\n<!-- keys: config -->\nstale\n<!-- end -->\nAfter.\n"
 
 
 def test_the_page_is_up_to_date():
     page = PAGE.read_text(encoding="utf-8")
-    assert page == with_tables(page), "run `python scripts/write_config_reference.py`"
+    assert page == with_tables(page), "run `python scripts/dev/write_config_reference.py`"
 
 
 def test_each_default_on_the_page_can_be_pasted_into_a_config():

@@ -11,7 +11,7 @@ from tests.support import ROOT, needs, python
 @pytest.fixture
 def comparisons(monkeypatch):
     needs("psutil")
-    monkeypatch.syspath_prepend(ROOT / "scripts")
+    monkeypatch.syspath_prepend(ROOT / "scripts/benchmarks")
     from comparisons import inputs, outputs
 
     return inputs, outputs
@@ -21,7 +21,7 @@ def test_the_sides_take_turns_and_every_figure_is_reported(real_data, tmp_path):
     needs("tensorflow")
     options = ("--librispeech", real_data / "librispeech", "--hours=0.02", "--rounds=2", "--seconds=0")
     options += ("--sides=memcpy|NumPy|^tf.data", "--json", tmp_path / "figures.json")
-    result = python(ROOT / "scripts/benchmark.py", "speech", "padding", *options)
+    result = python(ROOT / "scripts/benchmarks/compare.py", "speech", "padding", *options)
     assert result.returncode == 0, result.stderr
     sides = json.loads((tmp_path / "figures.json").read_text())[0]["sides"]
     assert {name: len(side["turns"]) for name, side in sides.items()} == {

@@ -115,7 +115,7 @@ def test_the_speech_script_follows_the_configs_backend_and_goes_on_from_its_chec
 def test_the_gpu_benchmark_runs_on_a_cpu_too():
     for module in MODULES.values():
         needs(module)
-    result = python(ROOT / "scripts/benchmark_gpu.py", "--device=cpu", "--rounds=1", "--seconds=0", "--patch=16")
+    result = python(ROOT / "scripts/benchmarks/gpu.py", "--device=cpu", "--rounds=1", "--seconds=0", "--patch=16")
     assert result.returncode == 0, result.stderr
     assert len(re.findall(r"^feedline / bare copy: \d", result.stdout, re.MULTILINE)) == 4
     assert len(re.findall(r"^feedline / already on the device: \d", result.stdout, re.MULTILINE)) == 4

@@ -19,7 +19,7 @@ print(len(sums), len(set(sums)), open("/proc/self/maps").read().count(".arrow"))
 
 def test_ten_thousand_shards_take_few_open_files_and_mappings(tmp_path):
     build(write_audio(tmp_path / "a.wav", noise(800)), tmp_path / "one")
-    replicate = runpy.run_path(ROOT / "scripts/benchmark_replicas.py")["replicate"]
+    replicate = runpy.run_path(ROOT / "scripts/benchmarks/replicas.py")["replicate"]
     result = python("-c", WITH_FEW_FILES, replicate(tmp_path / "one", tmp_path / "many", 10_000))
     assert result.stdout.split()[:2] == ["10000", "1"], result.stderr
     assert int(result.stdout.split()[2]) <= 64

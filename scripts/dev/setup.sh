@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Install the checkout, editable and with the given extras, into .venv or VENV. PYTHON chooses the interpreter.
 set -euo pipefail
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/../.."
 extras=${1:-tensorflow}
 python=${PYTHON:-python3}
 venv=${VENV:-.venv}

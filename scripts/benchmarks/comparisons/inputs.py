@@ -63,7 +63,7 @@ class Inputs:
 
     def corpus(self) -> Path:
         def make(path: Path) -> None:
-            from benchmark_corpus import repeat_corpus
+            from corpus import repeat_corpus
 
             repeat_corpus(self.librispeech, path, self.hours)
 

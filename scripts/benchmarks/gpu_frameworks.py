@@ -1,4 +1,4 @@
-"""What scripts/benchmark_gpu.py needs of each framework: a copy, a step, and a way to wait for the device."""
+"""What scripts/benchmarks/gpu.py needs of each framework: a copy, a step, and a way to wait for the device."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

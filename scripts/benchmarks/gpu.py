@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from benchmark_gpu_sides import SIDES, Framework
-from benchmark_turns import add_turn_options, batches_per_second, endless, show, take_turns
 
 import feedline
+from gpu_frameworks import SIDES, Framework
+from rounds import add_turn_options, batches_per_second, endless, show, take_turns
 
 _MODULES = {"torch": "torch", "jax": "jax", "tf": "tensorflow", "dali": "nvidia.dali"}
 _VOLUMES = 8

@@ -12,12 +12,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmark_corpus import add_corpus_options, repeat_corpus
-from benchmark_replicas import replicate
-from benchmark_turns import endless, show
-
 import feedline
+from corpus import add_corpus_options, repeat_corpus
 from feedline.utils.formatting import byte_size, table
+from replicas import replicate
+from rounds import endless, show
 
 _BATCH = {"batch": {"seconds": 400}, "dtype": "float16"}
 _FIRST_BATCH = """

@@ -16,7 +16,7 @@ from pydantic_core import PydanticUndefined
 from feedline.config.schema import Config, kinds_with
 from feedline.config.values import UNSET, ByteSize, PerAxis, Proportion, Section, Switch
 
-PAGE = Path(__file__).resolve().parent.parent / "docs/config.md"
+PAGE = Path(__file__).resolve().parents[2] / "docs/config.md"
 _TABLE = re.compile(r"(<!-- keys: ([\w. ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _TOP = "config"
 

@@ -10,9 +10,9 @@ import time
 from pathlib import Path
 
 import psutil
-from benchmark_corpus import add_corpus_options, repeat_corpus
 
 import feedline
+from corpus import add_corpus_options, repeat_corpus
 from feedline.utils.formatting import table
 
 _FEEDLINE = (sys.executable, "-m", "feedline")

@@ -6,14 +6,13 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmark_corpus import add_corpus_options
-
 import feedline
 from comparisons import report
 from comparisons.catalogue import COMPARISONS
 from comparisons.facts import FACTS
 from comparisons.inputs import Inputs
 from comparisons.turns import compare
+from corpus import add_corpus_options
 from feedline.errors import require_extra
 
 # The extra that each peer comes with, and its module.

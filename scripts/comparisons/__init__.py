@@ -1,1 +1,0 @@
-"""The parts of `benchmark.py`. A module named `with_NAME` holds one peer, and only that peer's process imports it."""
