@@ -10,6 +10,7 @@ from typing import Any
 
 import keras
 
+from feedline.compat.keras import INITIAL_EPOCH
 from feedline.errors import ConfigError, DataError, SetupError
 from feedline.pipeline import Pipeline
 from feedline.store.atomic import commit
@@ -71,7 +72,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_train_end(self, logs: Any = None) -> None:
         self._pipeline.load_state_dict(self._pipeline.state_dict(step=self._step))
-        self.model._initial_epoch = None
+        setattr(self.model, INITIAL_EPOCH, None)
 
     def _save(self, next_epoch: int) -> None:
         self._saved_step = self._step
@@ -123,7 +124,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         if not self._loader.rank.number:  # Other ranks keep streams of their own.
             for module, state in zip(_torch_generators(), record["torch_seeds"], strict=False):
                 module.set_rng_state(sys.modules["torch"].ByteTensor(state))
-        model._initial_epoch = record["epoch"]  # As Keras's own BackupAndRestore does.
+        setattr(model, INITIAL_EPOCH, record["epoch"])
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

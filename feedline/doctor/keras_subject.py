@@ -8,9 +8,8 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
-from keras.src.trainers import data_adapters
-from keras.src.trainers.data_adapters import data_adapter, data_adapter_utils
 
+from feedline.compat import keras as keras_compat
 from feedline.doctor import loaders
 from feedline.doctor.subject import Subject
 from feedline.doctor.tensors import arrays, map_arrays
@@ -39,7 +38,7 @@ class KerasSubject(Subject):
             self.loader = loaders.ONE_SHOT
             x = (_as_tuple(batch) for batch in x)
         with warnings.catch_warnings(action="ignore"):
-            self._adapter = data_adapters.get_data_adapter(x, **options)
+            self._adapter = keras_compat.get_data_adapter(x, **options)
         if self.loader == loaders.ARRAYS and self._adapter.num_batches < _FEWEST_BATCHES:
             self.no_input = "the arrays make too few batches to time"
 
@@ -65,7 +64,7 @@ class KerasSubject(Subject):
 
             tf_steps.build(self, batch)
         elif self.training:
-            self.model._symbolic_build(data_batch=batch)
+            keras_compat.build_for_training(self.model, batch)
         elif not self.model.built:
             self.model(self.inputs_of(batch))
 
@@ -104,7 +103,7 @@ class KerasSubject(Subject):
         return self.device != "cpu:0"
 
     def layers(self, kinds: Any) -> list[Any]:
-        return [layer for layer in self.model._flatten_layers() if isinstance(layer, kinds)]
+        return [layer for layer in keras_compat.all_layers(self.model) if isinstance(layer, kinds)]
 
     def calls(self, layers: Sequence[Any], batch: Any) -> list[LayerCall]:
         """What those layers are given in one pass forward."""
@@ -124,7 +123,7 @@ class KerasSubject(Subject):
 
     def _run(self, adapter: Any, stopwatch: Stopwatch) -> None:
         ticker = _Ticker(self.model, stopwatch, one_pass=self.loader == loaders.ONE_SHOT and adapter is self._adapter)
-        kept = {"history": vars(self.model).get("history"), "_initial_epoch": None, "stop_training": False}
+        kept = {"history": vars(self.model).get("history"), keras_compat.INITIAL_EPOCH: None, "stop_training": False}
         with attributes_set(self.model, **kept), warnings.catch_warnings(action="ignore"):
             if self.training:
                 # Swapping in the moving average would, on JAX, leave two variables with one buffer for the next run.
@@ -183,7 +182,7 @@ class _Ticker(keras.callbacks.CallbackList):  # type: ignore[misc]
             self.finished = self._subject.stop_training = self._subject.stop_predicting = True
 
 
-class _Cached(data_adapter.DataAdapter):  # type: ignore[misc]
+class _Cached(keras_compat.DataAdapter):  # type: ignore[misc]
     num_batches = batch_size = has_partial_batch = partial_batch_size = None
 
     def __init__(self, batches: Any) -> None:
@@ -201,7 +200,7 @@ class _Cached(data_adapter.DataAdapter):  # type: ignore[misc]
         batches = self.get_numpy_iterator()
         if not super_batch:
             return batches
-        groups = data_adapter_utils.super_batch_iterator(batches, super_batch, keras.ops.stack)
+        groups = keras_compat.super_batch_iterator(batches, super_batch, keras.ops.stack)
         return itertools.cycle(itertools.islice(groups, len(self._batches)))
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.compat.keras import is_constructed, trained_variables
 from feedline.errors import warn
 
 Undo = Callable[[], Any]
@@ -37,7 +38,7 @@ def state_kept() -> Iterator[None]:
     known = set[int]()
     keras = sys.modules.get("keras")
     layers = find(keras.Layer) if keras else []
-    unbuilt = [layer for layer in layers if "_trainable_variables" in vars(layer) and not layer.weights]
+    unbuilt = [layer for layer in layers if is_constructed(layer) and not layer.weights]
     steps = [step for keep in (_keep_keras, _keep_tensorflow, _keep_torch) for step in keep(find, known)]
     del find, layers
     with randomness_kept():
@@ -79,7 +80,7 @@ def _as_new(optimizer: Any, kept: int) -> None:
     """Its first step has built it. Not all slots start at zero, so a twin shows what they should be."""
     if optimizer.built:
         twin = type(optimizer).from_config(optimizer.get_config())
-        twin.build(optimizer._trainable_variables)
+        twin.build(trained_variables(optimizer))
         for variable, fresh in list(zip(optimizer.variables, twin.variables, strict=True))[kept:]:
             variable.assign(fresh)
 
@@ -87,8 +88,10 @@ def _as_new(optimizer: Any, kept: int) -> None:
 def _keep_tensorflow(find: Finder, known: set[int]) -> Iterator[Undo]:
     if not (tf := sys.modules.get("tensorflow")):
         return
+    from feedline.compat.tensorflow import is_plain_variable
+
     for variable in find(tf.Variable):
-        if id(variable) not in known and type(variable).__name__ == "ResourceVariable":
+        if id(variable) not in known and is_plain_variable(variable):
             with contextlib.suppress(Exception):  # It belongs to a graph.
                 yield functools.partial(variable.assign, np.array(variable.numpy()))
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from feedline.compat.keras import build_for_training
 from feedline.doctor.tensors import arrays
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ def build(subject: "KerasSubject", batch: Any) -> None:
     try:
         with strategy.scope():
             if subject.training:
-                model._symbolic_build(data_batch=strategy.experimental_local_results(batch)[0])
+                build_for_training(model, strategy.experimental_local_results(batch)[0])
             elif not model.built:
                 model(subject.inputs_of(strategy.experimental_local_results(batch)[0]))
     except Exception:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
+from feedline.compat.keras import graph_mode_attributes
 from feedline.doctor.case import Case
 from feedline.doctor.findings import NotMade, first_line
 from feedline.utils.formatting import duration
@@ -69,12 +70,10 @@ def check(case: Case) -> Iterator[tuple[float, str, str]]:
 
 @contextlib.contextmanager
 def _compiled(case: Case, *, jit: bool, everywhere: bool) -> Iterator[None]:
-    from keras.src.trainers.trainer import model_supports_jit
-
     from feedline.doctor.keras_subject import attributes_set
 
     model = case.keras.model
-    settings = {"_run_eagerly": False, "_jit_compile": jit and model_supports_jit(model)}
+    settings = graph_mode_attributes(model, jit=jit)
     with attributes_set(model, train_function=None, predict_function=None, **settings), contextlib.ExitStack() as stack:
         if everywhere:
             config = __import__("tensorflow").config

@@ -42,24 +42,13 @@ def check(case: Case) -> Iterator[tuple[float, str, str]]:
 
 def _on_the_host(case: Case) -> Counter[str]:
     """Operations that are heavy, large, or as big as a kernel of the model. Counters and checks belong on the host."""
-    import tensorflow as tf
-    from tensorflow.python.eager import context
-
+    from feedline.compat.tensorflow import placed_nodes
     from feedline.doctor import tf_steps
 
     step = tf_steps.traced(case.keras)
     batch = case.cached[0]
     operations = {op.name: op for op in step.get_concrete_function(batch).graph.get_operations()}
-    # Partitions are recorded only when a function is first placed, which is why it has to be a fresh one.
-    context.enable_run_metadata()
-    try:
-        tf.function(lambda: tf.zeros(()))()
-        context.export_run_metadata()  # The first export also holds every function that was placed before.
-        step(batch)
-        metadata = context.export_run_metadata()
-    finally:
-        context.disable_run_metadata()
-    nodes = [node for function in metadata.function_graphs for part in function.partition_graphs for node in part.node]
+    nodes = placed_nodes(step, batch)
     if not nodes:
         raise NotMade("TensorFlow did not say where the step ran")
     kernels = {tuple(weight.shape) for weight in case.keras.model.trainable_weights if len(weight.shape) > 1}

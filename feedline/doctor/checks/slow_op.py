@@ -91,11 +91,11 @@ def _other_onednn_setting(case: Case, probes: dict[Any, Any], kernel: _Kernel) -
 
     if BACKEND != "tensorflow" or case.keras.device.startswith("gpu"):
         return None
-    from tensorflow.python.util import _pywrap_util_port
+    from feedline.compat.tensorflow import onednn_enabled
 
     xla = case.keras.model.jit_compile
     seconds = kernel.forward + kernel.backward
-    setting = "0" if _pywrap_util_port.IsMklEnabled() and not xla else "1"
+    setting = "0" if onednn_enabled() and not xla else "1"
     timeout = min(max(_PROCESS_SECONDS, 5 * seconds), case.seconds_left)
     times = time_elsewhere(list(probes.values()), {"TF_ENABLE_ONEDNN_OPTS": setting}, timeout)
     if times is None and seconds < _CERTAIN * kernel.at_best:
