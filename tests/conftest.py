@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import slow_list
 from tests.s3 import S3Server
 from tests.support import ROOT, build, namespace, write_librispeech
 from tests.volumes import write_scans
 
-# Two CPU devices stand in for accelerators. Frameworks that share a GPU must not each claim all its memory.
+# Two CPU devices take the place of accelerators. Frameworks that share a GPU must not each claim all its memory.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
@@ -21,6 +22,22 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m and -k leave tests out.
+def pytest_collection_modifyitems(config, items):
+    entries = slow_list.read_entries()
+    config.stash[slow_list.COLLECTED] = [item.nodeid for item in items]
+    for item in items:
+        if entries.intersection(slow_list.names_of(item.nodeid)):
+            item.add_marker(pytest.mark.slow)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The quick run does not even import a file that is slow as a whole."""
+    if config.option.markexpr == "not slow" and collection_path in {ROOT / each for each in slow_list.read_entries()}:
+        return True
+    return None
 
 
 @pytest.fixture(autouse=True)
