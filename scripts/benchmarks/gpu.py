@@ -1,4 +1,4 @@
-"""For each installed backend: the rate to the GPU beside a bare pinned copy, and what feeding adds to a step."""
+"""For each installed backend: the rate to the GPU beside a plain pinned copy, and what feeding adds to a step."""
 
 import argparse
 import importlib.util
@@ -6,6 +6,7 @@ import itertools
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,9 @@ from typing import Any
 import numpy as np
 
 import feedline
-from gpu_frameworks import SIDES, Framework
-from rounds import add_turn_options, batches_per_second, endless, show, take_turns
+from gpu_frameworks import FRAMEWORKS, Framework
+from rounds import WARM_UP_BATCHES, add_round_options, alternate, consume, discard_prefetched, endless
+from tables import print_rounds
 
 _MODULES = {"torch": "torch", "jax": "jax", "tf": "tensorflow", "dali": "nvidia.dali"}
 _VOLUMES = 8
@@ -47,19 +49,33 @@ def images(pipeline: feedline.Pipeline, backend: str, consumer: str) -> Iterator
     return (batch["image"] for batch in endless(batches))
 
 
+def batches_per_second(batches: Iterator[Any], seconds: float) -> float:
+    discard_prefetched(batches)
+    count, elapsed = consume(batches, seconds, WARM_UP_BATCHES, lambda _: 1)
+    rate = count / elapsed
+    time.sleep(min(WARM_UP_BATCHES / rate, seconds))  # Its threads refill their queue now, not while another is timed.
+    return rate
+
+
+def rates_in_rounds(contenders: dict[str, Iterator[Any]], arguments: argparse.Namespace) -> dict[str, list[float]]:
+    """The contenders share one process, since they must share the GPU's context."""
+    return alternate(contenders, lambda name: batches_per_second(contenders[name], arguments.seconds), arguments.rounds)
+
+
 def compare_rates(
     framework: Framework, fed: dict[str, Iterator[Any]], host: Any, arguments: argparse.Namespace
 ) -> None:
     image = next(host)
-    sides = {
-        "bare copy": map(framework.copy, itertools.repeat(framework.pin(image))),
+    contenders = {
+        "plain copy": map(framework.copy, itertools.repeat(framework.pin(image))),
         **fed,
         "the host's queue alone": host,
     }
-    rates = {name: np.multiply(each, image.nbytes / 1e9) for name, each in take_turns(sides, arguments).items()}
-    show(
-        f"GB of float32 a second, {image.nbytes / 1e6:.0f} MB a batch", rates, [(name, "bare copy") for name in fed], 2
-    )
+    rates = {
+        name: np.multiply(each, image.nbytes / 1e9) for name, each in rates_in_rounds(contenders, arguments).items()
+    }
+    unit = f"GB of float32 per second, {image.nbytes / 1e6:.0f} MB a batch"
+    print_rounds(unit, rates, [(name, "plain copy") for name in fed])
 
 
 def compare_steps(
@@ -74,13 +90,13 @@ def compare_steps(
 
     repeats = max(round(arguments.step_ms / 1000 * 8 * batches_per_second(steps(resident, 8), arguments.seconds)), 1)
     sources = {"already on the device": resident, **fed, "synchronous copy": map(framework.copy, host)}
-    rates = take_turns({name: steps(batches, repeats) for name, batches in sources.items()}, arguments)
+    rates = rates_in_rounds({name: steps(batches, repeats) for name, batches in sources.items()}, arguments)
     times = {name: np.divide(1000, each) for name, each in rates.items()}
-    show("ms a step", times, [(name, "already on the device") for name in list(sources)[1:]], 2)
+    print_rounds("ms per step", times, [(name, "already on the device") for name in list(sources)[1:]])
 
 
 def measure(backend: str, arguments: argparse.Namespace) -> None:
-    consumer = next(filter(installed, SIDES), None) if backend == "dali" else backend
+    consumer = next(filter(installed, FRAMEWORKS), None) if backend == "dali" else backend
     if consumer is None:
         raise feedline.SetupError("DALI needs a framework to run the step: pip install 'feedline[torch]'")
     fed = {
@@ -88,7 +104,7 @@ def measure(backend: str, arguments: argparse.Namespace) -> None:
         "feedline, stored as uint8": images(patches(arguments, "uint8"), backend, consumer),
     }
     host = (batch["image"] for batch in endless(patches(arguments, "float32")))
-    framework = SIDES[consumer](arguments.device == "gpu")
+    framework = FRAMEWORKS[consumer](arguments.device == "gpu")
     print(f"\n== as_{backend}, with {framework.name}")
     compare_rates(framework, fed, host, arguments)
     compare_steps(framework, fed, host, arguments)
@@ -113,7 +129,7 @@ if __name__ == "__main__":
     parser.add_argument("--patch", type=int, default=64, help=f"edge of the {_ROWS} patches in a batch (default: 64)")
     parser.add_argument("--step-ms", type=float, default=20, help="about how long a step takes (default: 20)")
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
-    add_turn_options(parser)
+    add_round_options(parser)
     given = parser.parse_args()
     with feedline.plain_errors():
         if given.folder:

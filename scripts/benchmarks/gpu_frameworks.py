@@ -10,14 +10,14 @@ class Framework(NamedTuple):
     name: str
     """With its version and device."""
     pin: Callable[[NDArray[Any]], Any]
-    """Into the memory that the framework copies from quickest."""
+    """Into the memory that the framework copies from fastest."""
     copy: Callable[[Any], Any]
     """To the device, waiting until it is there."""
     step: Callable[[Any, Any, int], Any]
-    """Reads all of an image, multiplies by a matrix so many times, and waits for the result, as logging a loss does."""
+    """Reads all of an image, multiplies by a matrix repeatedly, and waits for the result, as logging a loss does."""
 
 
-def torch_side(on_gpu: bool) -> Framework:
+def torch_framework(on_gpu: bool) -> Framework:
     import torch
 
     device = torch.device("cuda" if on_gpu else "cpu")
@@ -36,11 +36,12 @@ def torch_side(on_gpu: bool) -> Framework:
     )
 
 
-def jax_side(on_gpu: bool) -> Framework:
+def jax_framework(on_gpu: bool) -> Framework:
     import jax
 
     device = jax.local_devices(backend="gpu" if on_gpu else "cpu")[0]
-    on_device, pinned = (jax.sharding.SingleDeviceSharding(device, memory_kind=kind) for kind in (None, "pinned_host"))
+    on_device = jax.sharding.SingleDeviceSharding(device)
+    pinned = jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host")
 
     def compute(image: Any, matrix: Any, repeats: int) -> Any:
         value = matrix * image.mean()
@@ -57,7 +58,7 @@ def jax_side(on_gpu: bool) -> Framework:
     )
 
 
-def tf_side(on_gpu: bool) -> Framework:
+def tf_framework(on_gpu: bool) -> Framework:
     import tensorflow as tf
 
     device = "/GPU:0" if on_gpu else "/CPU:0"
@@ -83,4 +84,4 @@ def tf_side(on_gpu: bool) -> Framework:
     )
 
 
-SIDES = {"torch": torch_side, "jax": jax_side, "tf": tf_side}
+FRAMEWORKS = {"torch": torch_framework, "jax": jax_framework, "tf": tf_framework}

@@ -13,12 +13,12 @@ import psutil
 
 import feedline
 from corpus import add_corpus_options, repeat_corpus
-from feedline.utils.formatting import table
+from tables import markdown_table
 
 _FEEDLINE = (sys.executable, "-m", "feedline")
 
 
-def unmapped_bytes(process: psutil.Process) -> int:
+def anonymous_bytes(process: psutil.Process) -> int:
     """Resident memory that no file backs, in a process and its children."""
     total = 0
     with contextlib.suppress(psutil.Error):
@@ -36,7 +36,7 @@ def measure(*arguments: object) -> tuple[int, float]:
     with subprocess.Popen([*_FEEDLINE, *map(str, arguments)], stdout=subprocess.DEVNULL) as child:
         process = psutil.Process(child.pid)
         while child.poll() is None:
-            peak = max(peak, unmapped_bytes(process))
+            peak = max(peak, anonymous_bytes(process))
             time.sleep(0.01)
     if child.returncode:
         raise feedline.SetupError(f"feedline {arguments[0]} failed with status {child.returncode}; see above")
@@ -60,12 +60,17 @@ def main(arguments: argparse.Namespace, folder: Path) -> None:
     # Compiling the kernels takes memory of its own, once.
     measure_all(arguments.librispeech, folder / "warm-up", 0.01)
     lengths = (arguments.hours / 10, arguments.hours)
-    small, large = (measure_all(arguments.librispeech, folder / str(hours), hours) for hours in lengths)
+    small = measure_all(arguments.librispeech, folder / "small", lengths[0])
+    large = measure_all(arguments.librispeech, folder / "large", lengths[1])
     rows = [
         (name, f"{small[name][0] / 1e6:.0f}", f"{peak / 1e6:.0f}", f"{peak / small[name][0]:.2f}", f"{seconds:.1f}")
         for name, (peak, seconds) in large.items()
     ]
-    print(table(("peak MB", *(f"{hours:g} h" for hours in lengths), "ratio", f"seconds for {lengths[1]:g} h"), rows))
+    print(
+        markdown_table(
+            ("peak MB", *(f"{hours:g} h" for hours in lengths), "ratio", f"seconds for {lengths[1]:g} h"), rows
+        )
+    )
 
 
 if __name__ == "__main__":

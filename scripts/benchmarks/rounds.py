@@ -1,56 +1,48 @@
-"""Times sides in turns within one process, for those that must share a GPU's context."""
+"""Timing in alternating rounds, so that a noisy minute affects every contender alike."""
 
 import argparse
-import statistics
+import itertools
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
-import numpy as np
+T = TypeVar("T")
 
-from feedline.utils.formatting import table
-
-# More than any side prefetches, so that none is timed on batches that it made during another's turn.
-_DRAINED = 12
+# More than any contender prefetches. A round discards this many first, so that it times no batch that was made earlier.
+WARM_UP_BATCHES = 12
 
 
-def add_turn_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--rounds", type=int, default=9, help="turns that each side gets (default: 9)")
-    parser.add_argument("--seconds", type=float, default=1, help="least length of a turn (default: 1)")
+def add_round_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--rounds", type=int, default=9, help="how often each contender is timed (default: 9)")
+    parser.add_argument("--seconds", type=float, default=1, help="the minimum length of each timing (default: 1)")
 
 
-def endless(epoch: Iterable[Any]) -> Iterator[Any]:
-    while True:
-        yield from epoch
+def alternate(names: Iterable[str], measure: Callable[[str], T], rounds: int) -> dict[str, list[T]]:
+    """Measures each name once a round. Every other round runs in reverse order, which cancels a steady drift."""
+    results: dict[str, list[T]] = {name: [] for name in names}
+    for number in range(rounds):
+        for name in reversed(results) if number % 2 else results:
+            results[name].append(measure(name))
+    return results
 
 
-def batches_per_second(side: Iterator[Any], seconds: float) -> float:
-    for _ in range(_DRAINED):
-        next(side)
-    started = time.perf_counter()
+def discard_prefetched(batches: Iterator[Any]) -> None:
+    for _ in range(WARM_UP_BATCHES):
+        next(batches)
+
+
+def consume(
+    outputs: Iterator[T], min_seconds: float, min_outputs: int, amount_of: Callable[[T], float]
+) -> tuple[float, float]:
+    """Takes outputs until both minimums are reached. Returns their total amount, and the seconds that it took."""
     count = 0
-    while count < _DRAINED or time.perf_counter() - started < seconds:
-        next(side)
+    amount = 0.0
+    started = time.perf_counter()
+    while count < min_outputs or time.perf_counter() - started < min_seconds:
         count += 1
-    rate = count / (time.perf_counter() - started)
-    time.sleep(min(_DRAINED / rate, seconds))  # Its workers refill their queue now, not in the next side's turn.
-    return rate
+        amount += amount_of(next(outputs))
+    return amount, time.perf_counter() - started
 
 
-def take_turns(sides: Mapping[str, Iterator[Any]], arguments: argparse.Namespace) -> dict[str, list[float]]:
-    rates: dict[str, list[float]] = {name: [] for name in sides}
-    for turn in range(arguments.rounds):
-        for name in reversed(list(sides)) if turn % 2 else sides:
-            rates[name].append(batches_per_second(sides[name], arguments.seconds))
-    return rates
-
-
-def show(unit: str, figures: Mapping[str, Any], ratios: Iterable[tuple[str, str]], digits: int = 0) -> None:
-    rows = [
-        (name, *(f"{pick(each):,.{digits}f}" for pick in (statistics.median, min, max)))
-        for name, each in figures.items()
-    ]
-    print(f"\n{table((unit, 'median', 'lowest', 'highest'), rows)}\n")
-    for first, second in ratios:
-        each = np.divide(figures[first], figures[second])
-        print(f"{first} / {second}: {np.median(each):.3f} ({each.min():.3f} to {each.max():.3f})")
+def endless(epoch: Iterable[T]) -> Iterator[T]:
+    return itertools.chain.from_iterable(itertools.repeat(epoch))

@@ -14,9 +14,10 @@ from typing import Any
 
 import feedline
 from corpus import add_corpus_options, repeat_corpus
-from feedline.utils.formatting import byte_size, table
+from feedline.utils.formatting import byte_size
 from replicas import replicate
-from rounds import endless, show
+from rounds import alternate, endless
+from tables import markdown_table, print_rounds
 
 _BATCH = {"batch": {"seconds": 400}, "dtype": "float16"}
 _FIRST_BATCH = """
@@ -64,20 +65,21 @@ def first_batch(arguments: argparse.Namespace, folder: Path) -> None:
     shards = len(list(huge.glob("*.arrow")))
     index = byte_size((huge / "index.feather").stat().st_size)
     print(f"{len(feedline.Dataset.open(huge)):,} examples in {shards:,} shards, index {index}")
-    print(table(("first batch", "seconds", "peak MB, with mapped pages", "own MB afterwards"), rows))
+    print(markdown_table(("first batch", "seconds", "peak MB, with mapped pages", "anonymous MB afterwards"), rows))
 
 
 def scaling(arguments: argparse.Namespace, folder: Path) -> None:
     small_dataset(arguments, folder, 0.01)  # Compiles.
     lengths = (arguments.hours / 10, arguments.hours)
     corpora = {f"{hours:g} h": repeat_corpus(arguments.librispeech, folder / str(hours), hours) for hours in lengths}
-    seconds: dict[str, list[float]] = {name: [] for name in corpora}
-    for _ in range(arguments.rounds):
-        for name, corpus in corpora.items():
-            with tempfile.TemporaryDirectory(dir=folder) as out:
-                seconds[name].append(preprocess(corpus, Path(out)))
+
+    def seconds_for(name: str) -> float:
+        with tempfile.TemporaryDirectory(dir=folder) as out:
+            return preprocess(corpora[name], Path(out))
+
+    seconds = alternate(corpora, seconds_for, arguments.rounds)
     short, long = corpora
-    show("seconds to preprocess", seconds, [(long, short)], digits=1)
+    print_rounds("seconds to preprocess", seconds, [(long, short)])
 
 
 def cold(arguments: argparse.Namespace, folder: Path) -> None:
@@ -98,18 +100,20 @@ def cold(arguments: argparse.Namespace, folder: Path) -> None:
             for _ in pipeline:
                 pass
 
-    next(iter(feedline.DatasetBuilder({"dataset": small, "pipeline": _BATCH}).pipeline()))
+    readers = {"sequential read": sequential, "shuffled epoch": shuffled}
+
+    def megabytes_per_second(name: str) -> float:
+        for path in shards:
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        started = time.perf_counter()
+        readers[name]()
+        return sum(path.stat().st_size for path in shards) / 1e6 / (time.perf_counter() - started)
+
+    next(iter(feedline.DatasetBuilder({"dataset": small, "pipeline": _BATCH}).pipeline()))  # Compiles.
     os.sync()
-    rates: dict[str, list[float]] = {"sequential read": [], "shuffled epoch": []}
-    for _ in range(arguments.rounds):
-        for name, read in zip(rates, (sequential, shuffled), strict=True):
-            for path in shards:
-                with path.open("rb") as file:
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            started = time.perf_counter()
-            read()
-            rates[name].append(sum(path.stat().st_size for path in shards) / 1e6 / (time.perf_counter() - started))
-    show("MB a second", rates, [("shuffled epoch", "sequential read")])
+    rates = alternate(readers, megabytes_per_second, arguments.rounds)
+    print_rounds("MB per second", rates, [("shuffled epoch", "sequential read")])
 
 
 def long_run(arguments: argparse.Namespace, folder: Path) -> None:
@@ -134,12 +138,14 @@ def long_run(arguments: argparse.Namespace, folder: Path) -> None:
     for step, _ in enumerate(zip(*map(endless, pipelines), strict=True)):
         time.sleep(0.05)
         if (minutes := (time.monotonic() - started) / 60) >= arguments.minutes * (len(rows) + 1) / 10:
-            own = megabytes(Path("/proc/self/status").read_text(), "RssAnon")
+            anonymous = megabytes(Path("/proc/self/status").read_text(), "RssAnon")
             files = len(os.listdir("/proc/self/fd"))
-            rows.append((f"{minutes:.1f}", f"{step:,}", f"{step // len(pipelines[0]):,}", f"{own:.1f}", str(files)))
+            rows.append(
+                (f"{minutes:.1f}", f"{step:,}", f"{step // len(pipelines[0]):,}", f"{anonymous:.1f}", str(files))
+            )
             if len(rows) == 10:
                 break
-    print(table(("minute", "steps", "epochs", "own MB", "open files"), rows))
+    print(markdown_table(("minute", "steps", "epochs", "anonymous MB", "open files"), rows))
 
 
 if __name__ == "__main__":

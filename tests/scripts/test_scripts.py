@@ -117,8 +117,8 @@ def test_the_gpu_benchmark_runs_on_a_cpu_too():
         needs(module)
     result = python(ROOT / "scripts/benchmarks/gpu.py", "--device=cpu", "--rounds=1", "--seconds=0", "--patch=16")
     assert result.returncode == 0, result.stderr
-    assert len(re.findall(r"^feedline / bare copy: \d", result.stdout, re.MULTILINE)) == 4
-    assert len(re.findall(r"^feedline / already on the device: \d", result.stdout, re.MULTILINE)) == 4
+    assert len(re.findall(r"^\| feedline \| plain copy \| \d", result.stdout, re.MULTILINE)) == 4
+    assert len(re.findall(r"^\| feedline \| already on the device \| \d", result.stdout, re.MULTILINE)) == 4
 
 
 def test_the_series_script_reports_errors_in_the_tables_units(real_data, tmp_path):

@@ -1,1 +1,1 @@
-"""The parts of `compare.py`. A module named `with_NAME` holds one peer, and only that peer's process imports it."""
+"""The parts of `compare.py`. A module `with_NAME` holds one library's contenders; only their processes import it."""

@@ -1,4 +1,4 @@
-"""The data that all sides share. Each part is made when a side first asks for it."""
+"""The data that all contenders share. Each part is made when one first asks for it."""
 
 import json
 import shutil
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 import feedline
 
 MELS = 80
-FRAMES_A_SECOND = 100
+FRAMES_PER_SECOND = 100
 BATCH_SECONDS = 400
 BUCKETS = 16
 VOLUME_SHAPE = (182, 218, 182)
@@ -40,7 +40,7 @@ class Inputs:
     hours: float
     volume_count: int
 
-    def made(self, name: str, make: Callable[[Path], object]) -> Path:
+    def cached(self, name: str, make: Callable[[Path], object]) -> Path:
         """A file or folder, which `make` writes the first time."""
         path = self.folder / name
         finished = self.folder / f"{name}.finished"
@@ -58,7 +58,7 @@ class Inputs:
             yield run(Path(tempfile.mkdtemp(dir=self.folder / "jobs")))
 
     def clear_jobs(self) -> None:
-        """Between turns, so that no side pays for deleting another's files, or for writing them to the disk."""
+        """Between timings, so that no contender pays for deleting another's files, or for writing them to the disk."""
         shutil.rmtree(self.folder / "jobs", ignore_errors=True)
 
     def corpus(self) -> Path:
@@ -67,7 +67,7 @@ class Inputs:
 
             repeat_corpus(self.librispeech, path, self.hours)
 
-        return self.made("corpus", make)
+        return self.cached("corpus", make)
 
     def speech(self, store: str = "logmel", **pipeline: Any) -> "feedline.DatasetBuilder":
         settings = {"batch": {"seconds": BATCH_SECONDS, "buckets": BUCKETS}, "dtype": "float16"} | pipeline
@@ -81,19 +81,21 @@ class Inputs:
             yield example["features"].astype(np.float16), vocabulary.encode(example["text"])
 
     def lengths(self) -> NDArray[np.int64]:
-        return np.array(self._noted("lengths", lambda: [len(features) for features, _ in self.utterances()]))
+        return np.array(self._cached_json("lengths", lambda: [len(features) for features, _ in self.utterances()]))
 
     def buckets(self) -> list[tuple[int, int]]:
         """The rows and frames of feedline's batches, shortest first."""
-        shapes = self._noted("shapes", lambda: [b["features"].shape[:2] for b in self.speech().pipeline(world_size=1)])
+        shapes = self._cached_json(
+            "shapes", lambda: [b["features"].shape[:2] for b in self.speech().pipeline(world_size=1)]
+        )
         return sorted({(rows, frames) for rows, frames in shapes}, key=lambda shape: shape[1])
 
-    def homes(self) -> NDArray[np.int64]:
+    def bucket_ids(self) -> NDArray[np.int64]:
         """The bucket of each utterance."""
         return np.searchsorted([frames for _, frames in self.buckets()], self.lengths())
 
     def volume_files(self) -> list[Path]:
-        """Noise, since no side's speed depends on the values."""
+        """Noise, since no contender's speed depends on the values."""
 
         def make(folder: Path) -> None:
             import nibabel
@@ -104,7 +106,7 @@ class Inputs:
                 nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), folder / f"{number:03}.nii")
                 (folder / f"{number:03}.txt").write_text("90,100,80")
 
-        return sorted(self.made("volumes", make).glob("*.nii"))
+        return sorted(self.cached("volumes", make).glob("*.nii"))
 
     def volumes(self, dtype: str, **sections: Any) -> "feedline.DatasetBuilder":
         source = {"path": self.volume_files()[0].parent, "landmark_space": "voxel"}
@@ -123,23 +125,23 @@ class Inputs:
                 voxels = np.abs(np.random.default_rng(number).normal(body, 12)).astype(np.int16)
                 nibabel.save(nibabel.Nifti1Image(voxels, _SCAN_AFFINE), folder / f"{number:03}.nii.gz")
 
-        return sorted(self.made("scans", make).iterdir())
+        return sorted(self.cached("scans", make).iterdir())
 
     def table(self) -> Path:
-        """Of the size of ETTh1."""
+        """A random walk of the size of ETTh1."""
         values = np.random.default_rng(0).normal(size=_TABLE_SHAPE).cumsum(axis=0).astype(np.float32)
-        return self.made("table.npy", lambda path: np.save(path, values))
+        return self.cached("table.npy", lambda path: np.save(path, values))
 
     def series(self) -> "feedline.DatasetBuilder":
         settings = {"window": {"length": WINDOW, "horizon": HORIZON}, "batch": {"size": WINDOWS}, "normalize": "corpus"}
         return self._builder("series", {"source": self.table(), "series": {}}, pipeline=settings)
 
     def _builder(self, name: str, preprocess: dict[str, Any], **sections: Any) -> "feedline.DatasetBuilder":
-        shards = self.made(
+        shards = self.cached(
             f"shards-{name}",
             lambda path: feedline.DatasetBuilder({"dataset": path, "preprocess": preprocess}).prepare(),
         )
         return feedline.DatasetBuilder({"dataset": shards, **sections})
 
-    def _noted(self, name: str, find: Callable[[], Any]) -> Any:
-        return json.loads(self.made(f"{name}.json", lambda path: path.write_text(json.dumps(find()))).read_text())
+    def _cached_json(self, name: str, find: Callable[[], Any]) -> Any:
+        return json.loads(self.cached(f"{name}.json", lambda path: path.write_text(json.dumps(find()))).read_text())

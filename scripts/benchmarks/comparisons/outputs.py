@@ -1,4 +1,4 @@
-"""How much work an output holds, and whether it is the one that every side must give."""
+"""How much work an output holds, and whether it is what every contender must give."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ import feedline
 from comparisons.inputs import (
     CROP,
     FRAMES,
-    FRAMES_A_SECOND,
+    FRAMES_PER_SECOND,
     HORIZON,
     MELS,
     PATCH,
@@ -38,10 +38,10 @@ def seconds_of_audio(batch: Any) -> float:
     if "seconds" in batch:
         return float(batch["seconds"])
     lengths = np.asarray(batch["feature_lengths"])
-    return float(lengths.sum(where=lengths > 1)) / FRAMES_A_SECOND  # A filler row has the length 1.
+    return float(lengths.sum(where=lengths > 1)) / FRAMES_PER_SECOND  # A filler row has the length 1.
 
 
-def one_batch(batch: Any) -> float:
+def count_one(output: Any) -> float:
     return 1
 
 
@@ -54,16 +54,16 @@ def windows_in(batch: Any) -> float:
 
 
 def check_speech(inputs: Inputs, batch: Any) -> None:
-    _check_utterances(inputs, batch, least_equal=1, most_equal=1)
+    _check_utterances(inputs, batch, min_equal=1, max_equal=1)
 
 
 def check_masked_speech(inputs: Inputs, batch: Any) -> None:
     _require(np.asarray(batch["features"]).dtype == np.float32, "features that are not float32")
-    _check_utterances(inputs, batch, least_equal=0.15, most_equal=0.95)
+    _check_utterances(inputs, batch, min_equal=0.15, max_equal=0.95)
 
 
 def check_log_mels(inputs: Inputs, job: Job) -> None:
-    """Lhotse's filters are Kaldi's, so only the outline can agree."""
+    """Lhotse's filters are Kaldi's, so only the loudness over time can agree."""
     ours = next(inputs.utterances())[0].astype(float)
     theirs = np.asarray(job.first())
     _require(job.stored() == len(inputs.lengths()), "too few utterances")
@@ -108,18 +108,18 @@ def check_windows(inputs: Inputs, batch: Any) -> None:
     _require(np.allclose(window, scaled[start : start + WINDOW + HORIZON], atol=1e-3), "another window")
 
 
-def _check_utterances(inputs: Inputs, batch: Any, least_equal: float, most_equal: float) -> None:
+def _check_utterances(inputs: Inputs, batch: Any, min_equal: float, max_equal: float) -> None:
     dataset = feedline.Dataset.open(inputs.speech().config["dataset"])
     lengths = inputs.lengths()
-    shares = []
+    fractions = []
     for row, length in zip(np.asarray(batch["features"]), np.asarray(batch["feature_lengths"]).ravel(), strict=True):
         if length > 1:
             candidates = (dataset[int(number)]["features"] for number in np.flatnonzero(lengths == length))
             equal = (np.isclose(row[:length], features, atol=0.05).mean() for features in candidates)
-            shares.append(next((share for share in equal if share >= least_equal), 0))
-    _require(min(shares) >= least_equal and np.mean(shares) <= most_equal, "other features than the stored ones")
+            fractions.append(next((fraction for fraction in equal if fraction >= min_equal), 0))
+    _require(min(fractions) >= min_equal and np.mean(fractions) <= max_equal, "other features than the stored ones")
 
 
 def _require(condition: Any, fault: str) -> None:
     if not condition:
-        raise feedline.DataError(f"this side gave {fault}, so it does not do the same work. Fix the side.")
+        raise feedline.DataError(f"this contender gave {fault}, so it does not do the same work. Fix it.")

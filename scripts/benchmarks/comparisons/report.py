@@ -1,45 +1,45 @@
-"""A comparison's result as text."""
+"""A comparison's result as Markdown or JSON."""
 
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from comparisons.turns import Result
-
-
-def rounded(value: float) -> str:
-    """To three digits, which is more than the noise leaves."""
-    value = float(f"{value:.3g}")
-    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
+from comparisons.definitions import Comparison
+from comparisons.measure import Result
+from tables import markdown_table, median_and_range, ratio_table, rounded
 
 
-def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+def unit_of(comparison: Comparison) -> str:
+    return "seconds" if comparison.times == "commands" else f"{comparison.unit} per second"
+
+
+def figures_of(comparison: Comparison, rates: NDArray[np.float64]) -> NDArray[np.float64]:
+    return 1 / rates if comparison.times == "commands" else rates
 
 
 def as_markdown(result: Result) -> str:
-    comparison, sides = result
-    header = ("side", f"{comparison.unit} a second", "CPU ms for each", "peak MB", "best tuning")
+    comparison, measurements = result
+    header = ("contender", unit_of(comparison), "CPU ms for each", "peak MB", "fastest settings")
     rows = [
-        (name, _spread(each.rates), rounded(each.cpu_seconds_a_unit * 1e3), rounded(each.peak_bytes / 1e6), each.tuning)
-        for name, each in sides.items()
+        (
+            name,
+            median_and_range(figures_of(comparison, measurement.rates)),
+            rounded(measurement.cpu_seconds_per_unit * 1e3),
+            rounded(measurement.peak_bytes / 1e6),
+            measurement.variant,
+        )
+        for name, measurement in measurements.items()
     ]
-    ratios = []
-    for first, second, target in comparison.ratios:
-        each = sides[first].rates / sides[second].rates
-        verdict = f"{target:.2g}: {'met' if np.median(each) >= target else '**missed**'}" if target else ""
-        ratios.append((first, second, _spread(each), verdict))
-    tables = [markdown_table(header, rows), markdown_table(("side", "against", "times its rate", "target"), ratios)]
-    return "\n\n".join([f"## {comparison.title}", *tables[: 1 + bool(ratios)]]) + "\n"
+    parts = [f"## {comparison.title}", markdown_table(header, rows)]
+    if comparison.ratios:
+        parts.append(ratio_table({name: each.rates for name, each in measurements.items()}, comparison.ratios))
+    return "\n\n".join(parts) + "\n"
 
 
 def as_dict(result: Result) -> dict[str, Any]:
-    sides = {
-        name: side._asdict() | {"turns": [turn._asdict() for turn in side.turns]} for name, side in result.sides.items()
+    contenders = {
+        name: measurement._asdict() | {"timings": [timing._asdict() for timing in measurement.timings]}
+        for name, measurement in result.measurements.items()
     }
-    return {"title": result.comparison.title, "unit": result.comparison.unit, "sides": sides}
-
-
-def _spread(values: Any) -> str:
-    return f"{rounded(np.median(values))} ({rounded(values.min())} to {rounded(values.max())})"
+    return {"title": result.comparison.title, "unit": result.comparison.unit, "contenders": contenders}

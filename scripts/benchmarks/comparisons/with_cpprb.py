@@ -6,13 +6,13 @@ from typing import Any
 import cpprb
 import numpy as np
 
-from comparisons.bare import REPLAY_CAPACITY
+from comparisons.definitions import Variants
 from comparisons.inputs import CROP, FRAMES, TRANSITIONS, Inputs
-from comparisons.sides import Tunings
+from comparisons.references import REPLAY_CAPACITY
 
 
-def frames(inputs: Inputs) -> Tunings:
-    """In its quickest form: a transition's frames lie side by side, and none is shared with the next."""
+def frames(inputs: Inputs) -> Variants:
+    """In its fastest form: a transition's frames lie side by side, and none is shared with the next."""
 
     def start() -> Iterator[Any]:
         values = np.random.default_rng(0).integers(0, 256, (FRAMES, *[CROP] * 3), np.uint8)

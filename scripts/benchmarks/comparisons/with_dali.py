@@ -11,12 +11,12 @@ import numpy as np
 from nvidia import dali
 from nvidia.dali import fn, tfrecord
 
+from comparisons.definitions import Variants
 from comparisons.inputs import MELS, Inputs
-from comparisons.sides import Tunings
 
 
-def stored_features(inputs: Inputs) -> Tunings:
-    folder = inputs.made("dali", functools.partial(_write, inputs))
+def stored_features(inputs: Inputs) -> Variants:
+    folder = inputs.cached("dali", functools.partial(_write, inputs))
     readers = {"readers.tfrecord": _from_records, "readers.numpy": _from_arrays}
 
     def start(reader: str, threads: int) -> Iterator[Any]:
@@ -27,7 +27,7 @@ def stored_features(inputs: Inputs) -> Tunings:
                 features, tokens = readers[reader](folder / str(number))
                 pipeline.set_outputs(fn.pad(features), features.shape()[0], fn.pad(tokens), tokens.shape()[0])
             pipelines.append(pipeline)
-            steps.append(np.count_nonzero(inputs.homes() == number) / rows)
+            steps.append(np.count_nonzero(inputs.bucket_ids() == number) / rows)
         while True:
             features, *small = (output.as_tensor() for output in random.choices(pipelines, steps)[0].run())
             arrays = map(np.asarray, (features, *small))
@@ -60,22 +60,22 @@ def _from_arrays(folder: Path) -> tuple[Any, Any]:
 def _write(inputs: Inputs, folder: Path) -> None:
     import tensorflow as tf
 
-    homes = inputs.homes()
+    bucket_ids = inputs.bucket_ids()
     writers = []
-    for number in range(homes.max() + 1):
+    for number in range(bucket_ids.max() + 1):
         (folder / str(number)).mkdir(parents=True)
         writers.append(tf.io.TFRecordWriter(str(folder / str(number) / "records")))
     offsets = [0] * len(writers)
-    for row, (home, (features, tokens)) in enumerate(zip(homes, inputs.utterances(), strict=True)):
+    for row, (bucket, (features, tokens)) in enumerate(zip(bucket_ids, inputs.utterances(), strict=True)):
         message = tf.train.Example()
         arrays: dict[str, Any] = {"features": features, "tokens": tokens}
         for key, array in arrays.items():
-            np.save(folder / str(home) / f"{row}.{key}.npy", array)
+            np.save(folder / str(bucket) / f"{row}.{key}.npy", array)
             message.features.feature[key].bytes_list.value.append(array.tobytes())
-        writers[home].write(record := message.SerializeToString())
+        writers[bucket].write(record := message.SerializeToString())
         size = len(record) + 16  # With its length and two checksums.
-        with (folder / str(home) / "index").open("a") as index:
-            print(offsets[home], size, file=index)
-        offsets[home] += size
+        with (folder / str(bucket) / "index").open("a") as index:
+            print(offsets[bucket], size, file=index)
+        offsets[bucket] += size
     for writer in writers:
         writer.close()

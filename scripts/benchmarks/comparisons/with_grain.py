@@ -9,15 +9,15 @@ import grain
 import numpy as np
 from array_record.python.array_record_module import ArrayRecordWriter
 
+from comparisons.definitions import Variants
 from comparisons.inputs import MELS, Inputs
-from comparisons.sides import Tunings
 
 _EPOCHS = 10**6  # Endless parts cannot be mixed.
 
 
-def stored_features(inputs: Inputs) -> Tunings:
-    folder = inputs.made("grain", functools.partial(_write, inputs))
-    homes = inputs.homes()
+def stored_features(inputs: Inputs) -> Variants:
+    folder = inputs.cached("grain", functools.partial(_write, inputs))
+    bucket_ids = inputs.bucket_ids()
 
     def start(threads: int, processes: int) -> Any:
         parts = []
@@ -27,7 +27,7 @@ def stored_features(inputs: Inputs) -> Tunings:
             parts.append(
                 records.shuffle(seed=number).repeat(_EPOCHS).batch(rows, batch_fn=functools.partial(_padded, frames))
             )
-            weights.append(np.count_nonzero(homes == number) / rows)
+            weights.append(np.count_nonzero(bucket_ids == number) / rows)
         reading = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
         batches = grain.MapDataset.mix(parts, weights).to_iter_dataset(reading)
         return batches.mp_prefetch(grain.MultiprocessingOptions(num_workers=processes)) if processes else batches
@@ -51,9 +51,11 @@ def _padded(frames: int, records: Sequence[bytes]) -> dict[str, Any]:
 
 def _write(inputs: Inputs, folder: Path) -> None:
     folder.mkdir()
-    homes = inputs.homes()
-    writers = [ArrayRecordWriter(str(folder / str(n)), "group_size:1,uncompressed") for n in range(homes.max() + 1)]
-    for home, (features, tokens) in zip(homes, inputs.utterances(), strict=True):
-        writers[home].write(np.array([len(features), len(tokens), *tokens], np.int32).tobytes() + features.tobytes())
+    bucket_ids = inputs.bucket_ids()
+    writers = [
+        ArrayRecordWriter(str(folder / str(n)), "group_size:1,uncompressed") for n in range(bucket_ids.max() + 1)
+    ]
+    for bucket, (features, tokens) in zip(bucket_ids, inputs.utterances(), strict=True):
+        writers[bucket].write(np.array([len(features), len(tokens), *tokens], np.int32).tobytes() + features.tobytes())
     for writer in writers:
         writer.close()

@@ -6,12 +6,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from comparisons.definitions import Variants
 from comparisons.inputs import HORIZON, WINDOW, WINDOWS, Inputs
-from comparisons.sides import Tunings
 
 
-def windows(inputs: Inputs) -> Tunings:
-    """Inputs and targets are one window, cut in two afterwards: that is quicker than zipping two datasets."""
+def windows(inputs: Inputs) -> Variants:
+    """Inputs and targets are one window, cut in two afterwards: that is faster than zipping two datasets."""
     table = np.load(inputs.table())
     scaled = (table - table.mean(axis=0)) / table.std(axis=0)
 

@@ -14,9 +14,9 @@ import torch
 from lhotse.dataset import DynamicBucketingSampler, K2SpeechRecognitionDataset
 from lhotse.dataset.collation import collate_features
 
-from comparisons.inputs import BATCH_SECONDS, BUCKETS, FRAMES_A_SECOND, MELS, Inputs
+from comparisons.definitions import Variants
+from comparisons.inputs import BATCH_SECONDS, BUCKETS, FRAMES_PER_SECOND, MELS, Inputs
 from comparisons.outputs import Job
-from comparisons.sides import Tunings
 
 # As its documentation asks. The variables reach any process that it starts.
 torch.set_num_threads(1)
@@ -31,8 +31,8 @@ class _FeaturesOnly:
         return {"inputs": features, "supervisions": {"num_frames": lengths}}
 
 
-def stored_features(inputs: Inputs) -> Tunings:
-    cuts = lhotse.CutSet.from_file(inputs.made("lhotse", functools.partial(_write, inputs)) / "cuts.jsonl").to_eager()
+def stored_features(inputs: Inputs) -> Variants:
+    cuts = lhotse.CutSet.from_file(inputs.cached("lhotse", functools.partial(_write, inputs)) / "cuts.jsonl").to_eager()
 
     def start(dataset: Any, workers: int) -> Iterator[Any]:
         sampler = DynamicBucketingSampler(
@@ -48,12 +48,12 @@ def stored_features(inputs: Inputs) -> Tunings:
     }
 
 
-def log_mels(inputs: Inputs) -> Tunings:
+def log_mels(inputs: Inputs) -> Variants:
     """Listing the recordings is not timed, though feedline's is."""
     recordings = lhotse.RecordingSet(list(map(lhotse.Recording.from_file, sorted(inputs.corpus().glob("*.flac")))))
     cuts = lhotse.CutSet.from_manifests(recordings)
     cores = len(os.sched_getaffinity(0))
-    seconds = inputs.lengths().sum() / FRAMES_A_SECOND
+    seconds = inputs.lengths().sum() / FRAMES_PER_SECOND
     extractor = lhotse.Fbank(lhotse.FbankConfig(num_mel_bins=MELS))
 
     def job(batched: bool, out: Path) -> Job:
@@ -80,10 +80,10 @@ def _write(inputs: Inputs, folder: Path) -> None:
     with lhotse.NumpyFilesWriter(folder) as writer:
         for row, (values, _) in enumerate(inputs.utterances()):
             name = f"{row:07}"
-            seconds = len(values) / FRAMES_A_SECOND
+            seconds = len(values) / FRAMES_PER_SECOND
             place = (writer.name, str(folder), writer.write(name, values))
             features = lhotse.Features(
-                "fbank", len(values), MELS, 1 / FRAMES_A_SECOND, 16000, 0, seconds, *place, name, 0
+                "fbank", len(values), MELS, 1 / FRAMES_PER_SECOND, 16000, 0, seconds, *place, name, 0
             )
             text = lhotse.SupervisionSegment(name, name, 0, seconds, text="")
             cuts.append(lhotse.MonoCut(name, 0, seconds, 0, [text], features))

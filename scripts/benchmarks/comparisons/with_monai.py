@@ -1,4 +1,4 @@
-"""MONAI, in the tunings that its fast-training guide advises."""
+"""MONAI, with the settings that its fast-training guide advises."""
 
 import functools
 import itertools
@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from monai import data, transforms
 
+from comparisons.definitions import Variants
 from comparisons.inputs import PATCH, PATCHES, PERCENTILES, Inputs
 from comparisons.outputs import Job
-from comparisons.sides import Tunings
 
 # With the number of torch's threads. Worker processes always have one.
 _LOADERS = {
@@ -25,7 +25,7 @@ _LOADERS = {
 }
 
 
-def patches(inputs: Inputs, warp: bool = False, stripped: bool = False) -> Tunings:
+def patches(inputs: Inputs, warp: bool = False, stripped: bool = False) -> Variants:
     """`stripped` turns off two of MONAI's defaults: tracking metadata, and copying a volume out of the cache."""
     data.set_track_meta(not stripped)
     load = transforms.LoadImaged("image", ensure_channel_first=True, dtype=torch.float32)
@@ -54,7 +54,7 @@ def patches(inputs: Inputs, warp: bool = False, stripped: bool = False) -> Tunin
     }
 
 
-def resampled(inputs: Inputs) -> Tunings:
+def resampled(inputs: Inputs) -> Variants:
     """Fills a `PersistentDataset`, which is its form of shards. It resamples in float32, not its default of float64."""
     files = [{"image": path} for path in inputs.scan_files()]
 

@@ -1,4 +1,4 @@
-"""tf.data, in the tunings of TensorFlow's performance guide, on records in the form that suits it best."""
+"""tf.data, with the settings of TensorFlow's performance guide, on records in the form that suits it best."""
 
 import functools
 import io
@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from comparisons.definitions import Variants
 from comparisons.inputs import MELS, Inputs
-from comparisons.sides import Tunings
 
 Step = Callable[[Any], Any]
 
@@ -27,10 +27,10 @@ _CALLS = {"1 call": None, "2 calls": 2, "AUTOTUNE": tf.data.AUTOTUNE}
 _READERS = {"1 reader": {}, "1 reader with 1 MiB": {"buffer_size": 1 << 20}, "2 readers": {"num_parallel_reads": 2}}
 
 
-def stored_features(inputs: Inputs, masked: bool = False) -> Tunings:
+def stored_features(inputs: Inputs, masked: bool = False) -> Variants:
     paths = _records(inputs, "features")
     buckets = inputs.buckets()
-    mean = inputs.made("mean.npy", lambda path: np.save(path, np.concatenate(_sample(inputs)).mean(0, np.float32)))
+    mean = inputs.cached("mean.npy", lambda path: np.save(path, np.concatenate(_sample(inputs)).mean(0, np.float32)))
     mask = functools.partial(_masked, np.load(mean)) if masked else None
 
     def start(batch: Callable[..., Any], reader: dict[str, int], calls: int | None) -> Any:
@@ -48,12 +48,12 @@ def stored_features(inputs: Inputs, masked: bool = False) -> Tunings:
     }
 
 
-def flac(inputs: Inputs) -> Tunings:
+def flac(inputs: Inputs) -> Variants:
     """TensorFlow has no FLAC decoder, and that of tensorflow-io is several times slower than soundfile."""
     import soundfile
 
     paths = _records(inputs, "flac")
-    filters = np.load(inputs.made("filters.npy", _save_filters))
+    filters = np.load(inputs.cached("filters.npy", _save_filters))
 
     def log_mels(encoded: Any) -> Any:
         audio = tf.numpy_function(
@@ -99,7 +99,7 @@ def _records(inputs: Inputs, content: str) -> list[str]:
         for writer in writers:
             writer.close()
 
-    return sorted(map(str, inputs.made(f"tfdata-{content}", write).iterdir()))
+    return sorted(map(str, inputs.cached(f"tfdata-{content}", write).iterdir()))
 
 
 def _map(dataset: Any, function: Step, calls: int | None) -> Any:
@@ -126,14 +126,16 @@ def _bucketed(features_of: Step, records: Any, buckets: list[tuple[int, int]], c
 
 
 def _batched_raw(records: Any, buckets: list[tuple[int, int]], calls: int | None) -> Any:
-    """Off the beaten track: batch the undecoded strings, and let decode_raw do the padding."""
-    rows, edges = (tf.constant(column, tf.int64) for column in zip(*buckets, strict=True))
+    """Not in the guide: batch the undecoded strings, and let decode_raw do the padding."""
+    rows = tf.constant([count for count, _ in buckets], tf.int64)
+    edges = tf.constant([frames for _, frames in buckets], tf.int64)
 
     def bucket_of(example: Any) -> Any:
         return tf.reduce_sum(tf.cast(example["feature_lengths"] > edges, tf.int64))
 
     def decode(batch: Any) -> Any:
-        frames, tokens = (tf.cast(tf.reduce_max(batch[key]), tf.int32) for key in ("feature_lengths", "token_lengths"))
+        frames = tf.cast(tf.reduce_max(batch["feature_lengths"]), tf.int32)
+        tokens = tf.cast(tf.reduce_max(batch["token_lengths"]), tf.int32)
         flat = tf.io.decode_raw(batch["features"], tf.uint16, fixed_length=frames * MELS * 2)
         return batch | {
             "features": tf.reshape(tf.bitcast(flat, tf.float16), [-1, frames, MELS]),

@@ -1,4 +1,4 @@
-"""What the machine does with nothing around it."""
+"""Reference points with no pipeline around them: a plain memory copy, and FLAC decoding alone."""
 
 import itertools
 import math
@@ -9,40 +9,40 @@ from typing import Any
 
 import numpy as np
 
-from comparisons.inputs import CROP, FRAMES, FRAMES_A_SECOND, MELS, PATCH, PATCHES, TRANSITIONS, VOLUME_SHAPE, Inputs
+from comparisons.definitions import Variants
+from comparisons.inputs import CROP, FRAMES, FRAMES_PER_SECOND, MELS, PATCH, PATCHES, TRANSITIONS, VOLUME_SHAPE, Inputs
 from comparisons.outputs import Job
-from comparisons.sides import Tunings
 
 _BUFFERS = 4
 REPLAY_CAPACITY = 1000
 
 
-def copy_speech(inputs: Inputs) -> Tunings:
-    homes = inputs.homes()
+def copy_speech(inputs: Inputs) -> Variants:
+    bucket_ids = inputs.bucket_ids()
     lengths = inputs.lengths()
     batches = []
     for number, (rows, frames) in enumerate(inputs.buckets()):
-        own = lengths[homes == number]
+        own = lengths[bucket_ids == number]
         batches += [(rows * frames * MELS * 2, own[first : first + rows]) for first in range(0, len(own), rows)]
     copies = _copies([size for size, _ in batches], 1)
     return {"": lambda: ({"feature_lengths": own} for _, (_, own) in zip(copies, itertools.cycle(batches)))}
 
 
-def copy_patches(inputs: Inputs, threads: int = 1) -> Tunings:
+def copy_patches(inputs: Inputs, threads: int = 1) -> Variants:
     size = PATCHES * PATCH**3 * 4
     return {"": lambda: _copies([size] * (inputs.volume_count * math.prod(VOLUME_SHAPE) * 4 // size + 1), threads)}
 
 
-def copy_frames(inputs: Inputs) -> Tunings:
+def copy_frames(inputs: Inputs) -> Variants:
     return {"": lambda: _copies([TRANSITIONS * FRAMES * CROP**3] * (REPLAY_CAPACITY // TRANSITIONS), 1)}
 
 
-def decode(inputs: Inputs, library: str) -> Tunings:
+def decode(inputs: Inputs, library: str) -> Variants:
     import miniaudio
     import soundfile
 
     paths = sorted(inputs.corpus().glob("*.flac"))
-    seconds = inputs.lengths().sum() / FRAMES_A_SECOND
+    seconds = inputs.lengths().sum() / FRAMES_PER_SECOND
 
     def job() -> Job:
         for path in map(os.fspath, paths):
