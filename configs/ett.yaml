@@ -1,5 +1,6 @@
-# ETTh1, hourly readings of an electricity transformer: four days in, the next day's oil temperature out.
-# python scripts/train_series.py configs/ett.yaml --set preprocess.source.path=/data/ETTh1.csv
+# Forecasting on ETTh1, which has hourly readings of an electricity transformer. The model sees four days of readings,
+# and predicts the oil temperature for the next day:
+#   python scripts/train_series.py configs/ett.yaml --set preprocess.source.path=/data/ETTh1.csv
 dataset: ../shards/ett
 preprocess:
   source: {path: ../data/ETTh1.csv}

@@ -9,7 +9,9 @@ environment:
   agents: 32
   crop: 15
   max_steps: 60
-  field: 64      # The scans are cropped round the hippocampus; shifting them keeps its place from being guessed.
+  # The scans are cropped around the hippocampus, so its position is easy to guess. Placing each scan at a random
+  # offset in a larger search area prevents that.
+  field: 64
 replay: {capacity: 50000, batch_size: 48, warmup: 2000, steps_per_update: 16}
 dqn:
   filters: [16, 32]

@@ -1,4 +1,5 @@
-# Augmented patches for segmentation, from images/ beside labels/ or from a Decathlon task as downloaded.
+# Augmented patches for segmentation. The source is a folder with images/ and labels/, or a task of the Medical
+# Segmentation Decathlon as downloaded.
 dataset: ../shards/hippocampus
 preprocess:
   source: {path: ../data/hippocampus}

@@ -1,4 +1,5 @@
-# The full-size landmark DQN, for a GPU: a batch is 22 MB. Two lists name the images and their `x,y,z` files.
+# The full-size landmark DQN. It needs a GPU, and a batch is 22 MB. The source is two list files, paired line by line:
+# one names the images, and the other their landmark files, which hold `x,y,z` lines.
 dataset: ../shards/landmark-dqn
 preprocess:
   source:

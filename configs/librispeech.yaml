@@ -1,4 +1,4 @@
-# LibriSpeech as log-mels. The source may be one subset, or the folder that holds several:
+# LibriSpeech, stored as log-mels. The source may be one subset, or the folder that holds several:
 #   feedline preprocess configs/librispeech.yaml --source /data/LibriSpeech/train-clean-100
 dataset: ../shards/librispeech
 preprocess:

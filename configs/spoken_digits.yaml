@@ -1,4 +1,5 @@
-# The Free Spoken Digit Dataset, whose file names hold the labels: 7_jackson_3.wav is Jackson's take 3 of "seven".
+# The Free Spoken Digit Dataset. Its labels are in the file names: 7_jackson_3.wav is the word "seven", spoken by
+# Jackson, in take 3. Takes 0 to 4 are the test split.
 dataset: ../shards/spoken-digits
 preprocess:
   source:

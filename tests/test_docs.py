@@ -1,11 +1,11 @@
 import re
+import shlex
 import shutil
 
 import pytest
 
-import feedline
 from feedline.doctor.checks import CHECKS
-from tests.support import ROOT, build, needs, python, write_audio
+from tests.support import ROOT, build, cli, needs, python, write_audio
 from tests.volumes import write_scans
 
 
@@ -19,6 +19,12 @@ def run_page(page, folder, afterwards):
     return result.stdout
 
 
+def run_commands(page, folder):
+    for line in "".join(blocks(page, "sh")).splitlines():
+        if line.startswith("feedline "):
+            cli(*shlex.split(line, comments=True)[1:], cwd=folder)
+
+
 @pytest.fixture
 def project(corpus, tmp_path):
     shutil.copytree(corpus, tmp_path / "LibriSpeech/dev-clean")
@@ -28,6 +34,22 @@ def project(corpus, tmp_path):
 
 def test_the_readme_runs(project):
     assert run_page("README.md", project, "print(features.shape[-1])").endswith("80\n")
+
+
+def test_the_getting_started_page_runs(tmp_path):
+    page = "docs/getting-started.md"
+    (tmp_path / "config.yaml").write_text(blocks(page, "yaml")[0])
+    run_commands(page, tmp_path)
+    assert (tmp_path / "batch.png").exists()
+    assert "69 steps" in run_page(page, tmp_path, "")
+
+
+def test_the_preprocessing_page_runs(project):
+    page = "docs/preprocessing.md"
+    (project / "config.yaml").write_text(blocks(page, "yaml")[0])
+    run_commands(page, project)
+    assert (project / "out.png").exists()
+    assert run_page(page, project, "").startswith("35 ")
 
 
 def test_the_training_page_runs(project):
@@ -42,7 +64,6 @@ def test_the_backends_page_runs(project):
 
 
 def test_the_meters_page_runs(project):
-    feedline.DatasetBuilder(project / "config.yaml").prepare()
     assert "100 steps" in run_page("docs/meters.md", project, "")
     assert (project / "runs/first/train.prom").exists()
 
@@ -54,6 +75,7 @@ def test_the_page_on_slow_training_runs_and_has_every_code(tmp_path):
 
 
 def test_the_speech_page_runs(project):
+    (project / "config.yaml").write_text(blocks("docs/speech.md", "yaml")[0])
     write_audio(project / "recording.flac")
     assert run_page("docs/speech.md", project, "print(features.shape)").endswith("(26, 80)\n")
 
@@ -90,13 +112,16 @@ def test_the_format_page_runs(corpus, tmp_path):
     assert run_page("docs/format.md", tmp_path, "print(len(table), features.shape[1])").endswith("35 80\n")
 
 
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")]), ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     broken = []
     for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
         path = page.parent / target if target else page
-        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if path.exists() else None
-        anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings or ()]
-        if headings is None or (anchor and anchor not in anchors):
+        if not path.exists() or (anchor and anchor not in anchors_of(path)):
             broken.append(f"{target}#{anchor}")
     assert not broken
