@@ -1,19 +1,19 @@
-"""What a kind of data hands to the runtime."""
+"""`Collator` turns stored examples into a batch of arrays, and `DeviceStage` finishes that batch on a device."""
 
-import enum
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.errors import ConfigError
-from feedline.plan.plan import Draw, Plan
+from feedline.plan.plan import BatchIndices, Plan
 from feedline.store.index import ByteRanges
 from feedline.store.reader import Store
 
 Batch = dict[str, NDArray[Any]]
+Tensors = dict[str, Any]
+"""A batch in any framework."""
 
 
 class ArraySpec(NamedTuple):
@@ -21,69 +21,90 @@ class ArraySpec(NamedTuple):
     dtype: np.dtype[Any]
 
 
-def common_specs(rows: int) -> dict[str, ArraySpec]:
-    """The keys that every batch has."""
-    weight = np.dtype(np.float32)
-    return {
-        "index": ArraySpec((rows,), np.dtype(np.int64)),
-        "weight": ArraySpec((rows,), weight),
-        "global_weight": ArraySpec((), weight),
-    }
-
-
 Allocate = Callable[[ArraySpec], NDArray[Any]]
 """Gives an uninitialised array from the buffer pool. For large arrays only: each one takes a whole buffer."""
 
 EnterStage = Callable[[str], None]
-"""Charges the time from now on to the named stage."""
-
-Assemble = Callable[[Draw, Allocate, EnterStage], Batch]
+"""Tells the meters that the time from now on belongs to the named stage."""
 
 
-class Work(enum.IntEnum):
-    """What a backend can do on its device."""
-
-    NONE = 0
-    ARITHMETIC = 1
-    SPECTRA = 2
-
-
-class Ops(Protocol):
-    """What a `Finish` may use beside the operators +, - and *, which broadcast."""
-
-    def cast(self, array: Any, dtype: np.dtype[Any]) -> Any: ...
-
-    def constant(self, array: NDArray[np.float32]) -> Any: ...
+def common_specs(rows: int) -> dict[str, ArraySpec]:
+    """The keys that every batch has."""
+    return {
+        "index": ArraySpec((rows,), np.dtype(np.int64)),
+        "weight": ArraySpec((rows,), np.dtype(np.float32)),
+        "global_weight": ArraySpec((), np.dtype(np.float32)),
+    }
 
 
-class Finish(NamedTuple):
-    """The last steps of one array, written once for every framework. It replaces `inputs` with `key`."""
+Ops = Any
+"""A framework's `cast(array, dtype)` and `constant(array)`, which a device stage may use beside +, - and *.
+
+TensorFlow's and DALI's also have `spectrogram`, `mel_filter_bank` and `log`.
+"""
+
+
+class DeviceStage(NamedTuple):
+    """The last steps of one array, written once for every framework, so that the array can travel in its stored type.
+
+    `compute` is given `Ops` and the arrays named in `inputs`, and its result replaces them under the name `key`.
+    """
 
     key: str
     inputs: tuple[str, ...]
-    compute: Callable[[Any, dict[str, Any]], Any]
-    """Takes `Ops`, and the inputs by name."""
+    compute: Callable[[Ops, Tensors], Any]
 
-    def apply(self, batch: dict[str, Any], compute: Callable[[dict[str, Any]], Any]) -> dict[str, Any]:
+    def apply(self, ops: Ops, batch: Tensors) -> Tensors:
         others = {key: value for key, value in batch.items() if key not in self.inputs}
-        return {self.key: compute({key: batch[key] for key in self.inputs}), **others}
+        return {self.key: self.compute(ops, {key: batch[key] for key in self.inputs}), **others}
 
 
-class Deferred(NamedTuple):
-    """Batches in the form that is cheapest to send, and what the device must do with them."""
-
-    specs: list[dict[str, ArraySpec]]
-    assemble: Assemble
-    finish: Finish
-
-
-class GraphSource(Protocol):
-    """Turns TFRecords into rows of a batch with TensorFlow's own operations."""
+class Collator(ABC):
+    """Makes one rank's batches of a split. A subclass sets `store`, `plan` and `specs`, and writes `collate`."""
 
     store: Store
     plan: Plan
-    buckets: NDArray[np.int64]
-    """Of each row of the dataset; -1 for those that the plan leaves out."""
+    specs: list[dict[str, ArraySpec]]
+    """The arrays that `collate` returns, for each of the plan's buckets."""
+    padded: Mapping[str, str] = {}
+    """The arrays whose rows end in padding, each with the key of their true lengths."""
+    only_copies = False
+    """Stored bytes go into batches as they are, so memory, not the processor, sets the rate."""
+    not_in_graph: Sequence[str] = ()
+    """The settings in use that a TensorFlow graph cannot carry out."""
+    device_stage: DeviceStage | None = None
+    """What is left to do to these batches. Only the result of `for_device` has one."""
+
+    @abstractmethod
+    def collate(self, indices: BatchIndices, allocate: Allocate, enter: EnterStage) -> Batch:
+        """A pure function of `indices`, called from several threads at once. The loader adds the common keys."""
+
+    def for_device(self, *, spectrograms: bool) -> "Collator":
+        """A collator whose batches are cheaper to send to an accelerator, which may be able to compute spectrograms."""
+        return self
+
+    def dataset_rows(self, items: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The example behind each of the plan's items. They differ where an item is a patch or a window."""
+        return items
+
+    def byte_ranges(self, indices: BatchIndices) -> ByteRanges:
+        """Roughly the bytes that `collate` will read."""
+        return self.store.index.spans(self.store.manifest.arrays, self.dataset_rows(indices.items))
+
+    def compile(self, allocate: Allocate) -> None:
+        """Load or compile the kernels, without reading a shard: a batch of filler rows reaches them."""
+        # The second epoch, since the first may be sorted, not shuffled. A grouped order would have to lay that one out.
+        indices = self.plan.indices(0 if self.plan.groups else self.plan.steps)
+        self.collate(indices._replace(items=np.full_like(indices.items, -1)), allocate, lambda stage: None)
+
+    def describe(self) -> dict[str, Any]:
+        """Facts for `feedline inspect`: at least `steps` and `padding`."""
+        return self.plan.describe()
+
+
+class GraphDecoder(Protocol):
+    """Turns TFRecords into rows of a batch with TensorFlow's own operations."""
+
     item_bytes: int
     """The mean size of an item, which sizes the shuffle buffer."""
     filler: dict[str, Any]
@@ -92,73 +113,5 @@ class GraphSource(Protocol):
     def items(self, record: Any, row: Any) -> Any:
         """A dataset with an item for each row of a batch that this record gives. Every rank does this."""
 
-    def decode(self, item: Any, row: Any) -> dict[str, Any]:
+    def decode(self, item: Any, row: Any) -> Tensors:
         """One row of a batch, not yet padded. Only the rank that gets the item does this."""
-
-
-class Feed(Protocol):
-    """Makes the batches of one split for one rank."""
-
-    store: Store
-    plan: Plan
-    specs: list[dict[str, ArraySpec]]
-    """The arrays that `assemble` returns, for each bucket."""
-    padded: dict[str, str]
-    """The arrays whose rows end in padding, each with the key of their true lengths."""
-    only_copies: bool
-    """Stored bytes go into batches as they are, so memory, not the processor, sets the rate."""
-
-    def describe(self) -> dict[str, Any]:
-        """Facts for `feedline inspect`: at least `steps` and `padding`."""
-
-    def compile(self) -> None:
-        """Load or compile the kernels that a batch of filler rows does not reach, without reading a shard."""
-
-    def assemble(self, draw: Draw, allocate: Allocate, enter: EnterStage) -> Batch:
-        """A pure function of `draw`, called from several threads at once.
-
-        A feed whose plan deals parts of examples, not rows of the dataset, also returns `index`.
-        """
-
-    def rows_in(self, draw: Draw) -> NDArray[np.int64]:
-        """The batch's `index`, without reading a shard."""
-
-    def spans(self, draw: Draw) -> ByteRanges:
-        """About the bytes that `assemble` will read."""
-
-    def defer(self, work: Work) -> Deferred | None:
-        """None if such a device has nothing to take over."""
-
-    def graph_source(self) -> GraphSource: ...
-
-
-class HostFeed(ABC):
-    """A `Feed` that by default reads whole examples, and leaves nothing to a device or a graph."""
-
-    store: Store
-    plan: Plan
-    specs: list[dict[str, ArraySpec]]
-    padded: dict[str, str]
-    only_copies = False
-    not_in_graph: str
-
-    def describe(self) -> dict[str, Any]:
-        return self.plan.describe()
-
-    def compile(self) -> None:  # noqa: B027
-        """Filler rows reach every kernel."""
-
-    @abstractmethod
-    def assemble(self, draw: Draw, allocate: Allocate, enter: EnterStage) -> Batch: ...
-
-    def rows_in(self, draw: Draw) -> NDArray[np.int64]:
-        return draw.rows
-
-    def spans(self, draw: Draw) -> ByteRanges:
-        return self.store.index.spans(self.store.manifest.arrays, self.rows_in(draw))
-
-    def defer(self, work: Work) -> Deferred | None:
-        return None
-
-    def graph_source(self) -> GraphSource:
-        raise ConfigError(f"in_graph=True cannot serve {self.not_in_graph}. Leave in_graph out.")

@@ -1,19 +1,16 @@
 """The entry point of a training script."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal
-
-import loky
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from feedline.config.load import ConfigSource, load_config
 from feedline.config.splits import TRAIN
-from feedline.dataset import Dataset
+from feedline.dataset import Dataset, open_store
 from feedline.errors import ConfigError, warn
-from feedline.opening import open_feed, open_store
 from feedline.pipeline import Pipeline
-from feedline.runtime.epochs import EpochStream
-from feedline.runtime.lane import Depths
 from feedline.runtime.ranks import resolve_rank
+from feedline.series.config import SeriesPipelineSettings
+from feedline.speech.config import SpeechPipelineSettings
 from feedline.store.manifest import MANIFEST
 from feedline.store.reader import Store
 
@@ -69,12 +66,7 @@ class DatasetBuilder:
 
     def pipeline(self, split: str = TRAIN, *, rank: int | None = None, world_size: int | None = None) -> Pipeline:
         """The batches of one split. `rank` and `world_size` default to the launcher's, else to 0 and 1."""
-        store = self._store()
-        settings = self._config.pipeline
-        feed = open_feed(store, self._config, split, resolve_rank(rank, world_size))
-        stream = EpochStream(feed, self._depths(only_copies=feed.only_copies), split, resumable=split == TRAIN)
-        identity = {"dataset": store.manifest.fingerprint, "split": split, **feed.plan.identity()}
-        return Pipeline(stream, settings, identity)
+        return Pipeline(self._store(), self._config, split, resolve_rank(rank, world_size))
 
     def environment(
         self, split: str = TRAIN, *, rank: int | None = None, world_size: int | None = None
@@ -90,8 +82,7 @@ class DatasetBuilder:
         """An empty replay for that environment's steps, as the config's `replay` describes."""
         from feedline.agent.replay import Replay
 
-        depths = self._depths(only_copies=False)
-        return Replay(self._volumes(), self._config, resolve_rank(rank, world_size), depths)
+        return Replay(self._volumes(), self._config, resolve_rank(rank, world_size))
 
     def vocabulary(self) -> "Vocabulary":
         """The vocabulary behind a speech batch's `tokens`."""
@@ -103,13 +94,13 @@ class DatasetBuilder:
         """A function from one audio file to the features that this config's pipelines give, less augmentation."""
         from feedline.speech.stored import StoredSpeech
 
-        return StoredSpeech(self._store()).feature_extractor(self._config.pipeline)
+        return StoredSpeech(self._store()).feature_extractor(cast(SpeechPipelineSettings, self._config.pipeline))
 
     def scaler(self) -> "Scaler":
         """What this config's pipelines do to each column of a series, and its inverse."""
         from feedline.series.stored import scaler_for
 
-        return scaler_for(self._store(), self._config.pipeline)
+        return scaler_for(self._store(), cast(SeriesPipelineSettings, self._config.pipeline))
 
     def _volumes(self) -> "StoredVolumes":
         from feedline.volume.stored import StoredVolumes
@@ -119,12 +110,6 @@ class DatasetBuilder:
         volumes = StoredVolumes(self._store())
         volumes.store.keep_cached()
         return volumes
-
-    def _depths(self, *, only_copies: bool) -> Depths:
-        # Copying on every core gains little, and makes the consumer queue for one.
-        cores = max(loky.cpu_count() - 1, 1) if only_copies else loky.cpu_count()
-        settings = self._config.pipeline
-        return Depths(settings.prefetch, settings.device_prefetch, settings.threads or min(settings.prefetch, cores))
 
     def _store(self) -> Store:
         # Opened once, so that all of a run's pipelines see one version of the dataset.

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any, SupportsIndex
 
+from feedline.config.schema import Config
 from feedline.config.storage import StorageSettings
 from feedline.kind import kind_of
 from feedline.store.reader import Store
@@ -66,6 +67,13 @@ class Dataset:
         if not -len(self) <= row < len(self):
             raise IndexError(f"{self._store.folder} has {len(self)} examples, so there is no row {row}")
         return row % len(self)
+
+
+def open_store(config: Config) -> Store:
+    store = Store(*config.weights(), storage=config.storage)
+    if len(store.folders) > 1:
+        kind_of(store).prepare_mixture(store)
+    return store
 
 
 def _reopen(folders: list[Location], storage: StorageSettings) -> Dataset:

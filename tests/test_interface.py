@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 import feedline
 from feedline.cli import app
-from feedline.config.schema import Config
+from feedline.config.compose import config_schema
 from tests.support import ROOT, python
 
 PROMISED = (ROOT / "tests/interface.txt").read_text().splitlines()
@@ -133,7 +133,7 @@ def config_keys(prefix, annotation):
 @functools.cache
 def offered():
     commands = command_line("$ feedline", typer.main.get_command(app))
-    return list(dict.fromkeys([*python_interface(), *commands, *config_keys("config ", Config)]))
+    return list(dict.fromkeys([*python_interface(), *commands, *config_keys("config ", config_schema())]))
 
 
 def parameters(text):

@@ -53,11 +53,11 @@ class Memory:
         """A batch with `views` in the place of its frames."""
         ready = self.ring.ready
         real = len(self._places)
-        shares = uniforms((self._seed, 0, REPLAY, update), self._places, 1)[:, 0]
-        numbers = ready.start + (shares * len(ready)).astype(np.int64)
+        fractions = uniforms((self._seed, 0, REPLAY, update), self._places, 1)[:, 0]
+        numbers = ready.start + (fractions * len(ready)).astype(np.int64)
         weights = np.ones(real)
         if self.tree and self.settings.prioritized:
-            slots = self.tree.find((np.arange(real) + shares) / real)
+            slots = self.tree.find((np.arange(real) + fractions) / real)
             numbers = ready.start + (slots - ready.start) % self.ring.capacity
             drawn = self.tree.weights(slots)
             weights = (drawn.min() / drawn) ** self.settings.prioritized.beta
@@ -67,4 +67,4 @@ class Memory:
             batch = {key: np.concatenate([values, np.zeros_like(values[:1])]) for key, values in batch.items()}
             batch["transition"][-1] = batch["index"][-1] = -1
             batch["views"][-1] = (-1, 0, 0, 0, 1)
-        return batch | {"global_weight": np.array(self.settings.batch_size, np.float32)}
+        return batch

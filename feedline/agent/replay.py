@@ -19,7 +19,6 @@ from feedline.batch import Batch
 from feedline.config.schema import Config
 from feedline.errors import ConfigError
 from feedline.plan.plan import Rank
-from feedline.runtime.lane import Depths
 from feedline.volume.stored import StoredVolumes
 
 
@@ -28,13 +27,13 @@ class Replay(BatchSource):
 
     _loader: ReplayLoader
 
-    def __init__(self, volumes: StoredVolumes, config: Config, rank: Rank, depths: Depths) -> None:
+    def __init__(self, volumes: StoredVolumes, config: Config, rank: Rank) -> None:
         settings = config.replay
         environment = config.environment
         seed = config.pipeline.seed
         self._memory = Memory(settings, environment, seed, rank)
         cropper = Cropper(volumes, environment)
-        super().__init__(ReplayLoader(self._memory, cropper, depths, rank), config.pipeline)
+        super().__init__(ReplayLoader(volumes.store, self._memory, cropper, config.pipeline, rank))
         # Coordinates mean something only on the same grids; the crop size may change.
         micrometres = np.rint(volumes.to_mm * 1000).astype(np.int64)
         grids = hashlib.sha256(volumes.shapes[:, :3].tobytes() + micrometres.tobytes())

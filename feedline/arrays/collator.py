@@ -5,29 +5,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.batch import Allocate, ArraySpec, Batch, EnterStage, HostFeed
-from feedline.config.schema import PipelineSettings
-from feedline.config.splits import TRAIN
+from feedline.batch import Allocate, ArraySpec, Batch, Collator, EnterStage
+from feedline.config.pipeline import PipelineSettings
 from feedline.errors import ConfigError
-from feedline.plan.buckets import BatchLimit
-from feedline.plan.plan import Draw, Order, Plan, Rank
+from feedline.plan.plan import BatchIndices
+from feedline.plan.split import Split
 from feedline.store.gather import gather_as_stored, gather_lengths
 from feedline.store.reader import Store
 
 
-class ArraysFeed(HostFeed):
+class ArraysCollator(Collator):
     only_copies = True
-    not_in_graph = "plain arrays"
 
-    def __init__(self, store: Store, settings: PipelineSettings, split: str, rank: Rank) -> None:
-        settings.refuse_other_kinds("arrays", store.folder)
+    def __init__(self, split: Split[PipelineSettings]) -> None:
+        store = split.store
         self.store = store
-        rows = store.rows_of(split)
-        self._places = {name: store.index.places(name) for name in store.manifest.arrays}
-        shapes = {name: shapes_of(store, name) for name in self._places}
+        self._stored = {name: store.index.places(name) for name in store.manifest.arrays}
+        shapes = {name: shapes_of(store, name) for name in self._stored}
         for name, each in shapes.items():
             if len(odd := np.flatnonzero((each[:, 1:] != each[0, 1:]).any(axis=1))):
-                first, other = (store.index.value("id", row) for row in (0, int(odd[0])))
+                first = store.index.value("id", 0)
+                other = store.index.value("id", int(odd[0]))
                 raise ConfigError(
                     f"{store.folder}: {name!r} is {each[0].tolist()} in {first!r} and {each[odd[0]].tolist()} in "
                     f"{other!r}, and only a first axis may vary. Crop or pad it in `preprocess.transforms`."
@@ -35,11 +33,9 @@ class ArraysFeed(HostFeed):
         self._lengths = {name: each[:, 0].copy() for name, each in shapes.items() if (each != each[0]).any()}
         self.padded = {name: f"{name}_lengths" for name in self._lengths}
         # The array whose padding would cost the most decides the buckets.
-        largest = max(self._lengths, key=lambda name: self._places[name].size.sum(), default=None)
-        lengths = np.maximum(self._lengths[largest][rows], 1) if largest else np.ones_like(rows)
-        order = Order(settings.seed, settings.shuffle, settings.shortest_first) if split == TRAIN else Order()
-        self.plan = Plan(rows, lengths, BatchLimit(settings.batch.size), settings.batch.buckets, order, rank)
-
+        largest = max(self._lengths, key=lambda name: self._stored[name].size.sum(), default=None)
+        lengths = np.maximum(self._lengths[largest][split.rows], 1) if largest else np.ones_like(split.rows)
+        self.plan = split.plan(split.rows, lengths)
         self.specs = [{} for _ in self.plan.buckets]
         for name, dtype in store.manifest.arrays.items():
             widths = self.plan.widest(self._lengths[name]) if name in self.padded else None
@@ -51,14 +47,15 @@ class ArraysFeed(HostFeed):
                 if widths:
                     spec[self.padded[name]] = ArraySpec((bucket.rows,), np.dtype(np.int32))
 
-    def assemble(self, draw: Draw, allocate: Allocate, enter: EnterStage) -> Batch:
+    def collate(self, indices: BatchIndices, allocate: Allocate, enter: EnterStage) -> Batch:
         enter("read")
-        batch = {self.padded[name]: gather_lengths(lengths, draw.rows) for name, lengths in self._lengths.items()}
-        for name, places in self._places.items():
-            spec = self.specs[draw.bucket][name]
-            batch[name] = array = allocate(spec) if all(spec.shape) else np.empty(*spec)
+        batch = {self.padded[name]: gather_lengths(lengths, indices.items) for name, lengths in self._lengths.items()}
+        for name, stored in self._stored.items():
+            spec = self.specs[indices.bucket][name]
+            array = allocate(spec) if all(spec.shape) else np.empty(*spec)
+            batch[name] = array
             raw = array.reshape(len(array), array.size // len(array)).view(np.uint8)
-            self.store.check_read(gather_as_stored(self.store.files, places, draw.rows, raw))
+            self.store.check_read(gather_as_stored(self.store.files, stored, indices.items, raw))
         return batch
 
 

@@ -1,39 +1,48 @@
-"""Plain arrays as a `feedline.kind.Kind`."""
+"""Plain named arrays as a `Kind`."""
+
+from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from feedline.arrays.collator import ArraysFeed, shapes_of
-from feedline.batch import Batch
-from feedline.config.schema import PipelineSettings
-from feedline.errors import ConfigError
-from feedline.plan.plan import Rank
-from feedline.store.reader import Store
+from feedline.kind import Kind
 
 if TYPE_CHECKING:
-    from feedline.utils.preview import Strip
+    from feedline.batch import Collator
+    from feedline.plan.split import Split
+    from feedline.preprocess.preprocessor import Preprocessor
+    from feedline.store.reader import Store
 
 
-def read_example(store: Store, row: int) -> dict[str, Any]:
-    texts = {name: store.index.value(name, row) for name in store.manifest.fitted["texts"]}
-    return texts | {name: store.read(name, row) for name in store.manifest.arrays}
+class ArraysKind(Kind):
+    name = "arrays"
+    pipeline_options = ("shortest_first",)
+
+    def preprocessor(self, settings: Any) -> Preprocessor:
+        from feedline.preprocess.arrays.preprocessor import ArraysPreprocessor
+
+        return ArraysPreprocessor(settings)
+
+    def collator(self, split: Split[Any]) -> Collator:
+        from feedline.arrays.collator import ArraysCollator
+
+        return ArraysCollator(split)
+
+    def read_example(self, store: Store, row: int) -> dict[str, Any]:
+        texts = {name: store.index.value(name, row) for name in store.manifest.fitted["texts"]}
+        return texts | super().read_example(store, row)
+
+    def describe(self, store: Store) -> dict[str, Any]:
+        from feedline.arrays.collator import shapes_of
+
+        facts: dict[str, Any] = dict.fromkeys(store.manifest.fitted["texts"], "text")
+        for name, dtype in store.manifest.arrays.items():
+            axes = (dict.fromkeys([sizes.min(), sizes.max()]) for sizes in shapes_of(store, name).T)
+            facts[name] = f"{dtype} [{', '.join(' to '.join(map(str, axis)) for axis in axes)}]"
+        return facts
+
+    def prepare_mixture(self, store: Store) -> None:
+        store.require_alike("texts", lambda manifest: manifest.fitted["texts"])
+        store.require_alike("numbers of axes", lambda manifest: manifest.fitted["axes"])
 
 
-def describe(store: Store) -> dict[str, Any]:
-    facts: dict[str, Any] = dict.fromkeys(store.manifest.fitted["texts"], "text")
-    for name, dtype in store.manifest.arrays.items():
-        axes = (dict.fromkeys([sizes.min(), sizes.max()]) for sizes in shapes_of(store, name).T)
-        facts[name] = f"{dtype} [{', '.join(' to '.join(map(str, axis)) for axis in axes)}]"
-    return facts
-
-
-def prepare_mixture(store: Store) -> None:
-    store.require_alike("texts", lambda manifest: manifest.fitted["texts"])
-    store.require_alike("numbers of axes", lambda manifest: manifest.fitted["axes"])
-
-
-def open_feed(store: Store, settings: PipelineSettings, split: str, rank: Rank) -> ArraysFeed:
-    return ArraysFeed(store, settings, split, rank)
-
-
-def illustrate(store: Store, batch: Batch, slot: int) -> "Strip":
-    raise ConfigError(f"{store.folder} holds plain arrays, which have no picture. Leave --preview out.")
+KIND = ArraysKind()

@@ -1,6 +1,5 @@
 """Batches through a DALI pipeline, which takes them from the plan by `external_source` and finishes them."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,19 +10,19 @@ from nvidia import dali
 
 from feedline.backends import devices
 from feedline.backends.frameworks import MODULES, import_framework
-from feedline.batch import Batch, Finish, Work
+from feedline.batch import Batch, DeviceStage, Tensors
 from feedline.errors import ConfigError
-from feedline.runtime.backend import Carrier, Tensors
-from feedline.speech.config import FeatureSettings
+from feedline.runtime.backend import Backend
 
 _MOST_THREADS = 8
 _TYPES = {"float32": dali.types.FLOAT, "float16": dali.types.FLOAT16}
 
 
-class DaliCarrier(Carrier):
+class DaliBackend(Backend):
     """DALI runs one batch at a time on the transfer thread. So the device queue is feedline's, and can be measured."""
 
-    work = Work.SPECTRA
+    runs_device_stage = True
+    computes_spectrograms = True
 
     def __init__(self, name: Any, to: str | None, most_rows: int) -> None:
         device = devices.parse_device("auto" if name is None else name)
@@ -35,12 +34,12 @@ class DaliCarrier(Carrier):
         self._pipeline: Any = None
         self._outputs: list[str] = []
 
-    def carry(self, batch: Batch, finish: Finish | None) -> Tensors:
+    def transfer(self, batch: Batch, stage: DeviceStage | None) -> Tensors:
         # DALI has one sample for each row of everything, so a scalar travels once a row.
         scalars = {key for key, array in batch.items() if not array.ndim}
         inputs = batch | {key: np.full(len(batch["index"]), batch[key]) for key in scalars}
         if self._pipeline is None:
-            self._build(inputs, finish)
+            self._build(inputs, stage)
         outputs = zip(self._outputs, self._pipeline.run(**inputs), strict=True)
         return {key: samples[0] if key in scalars else samples.as_tensor() for key, samples in outputs}
 
@@ -48,7 +47,7 @@ class DaliCarrier(Carrier):
         # Here, since DLPack ties a tensor's memory to the stream of the thread that asks for it.
         return {key: self._convert(tensor) for key, tensor in tensors.items()}
 
-    def _build(self, inputs: Batch, finish: Finish | None) -> None:
+    def _build(self, inputs: Batch, stage: DeviceStage | None) -> None:
         threads = min(loky.cpu_count(), _MOST_THREADS)
         pipeline = dali.Pipeline(self._most_rows, threads, self._gpu, prefetch_queue_depth=1, exec_dynamic=True)
         with pipeline:
@@ -57,49 +56,42 @@ class DaliCarrier(Carrier):
                 # TensorFlow keeps int32 on the host.
                 to_gpu = self._gpu is not None and not (self._to == "tf" and array.dtype == np.int32)
                 # An output must not share a buffer that goes back to the pool.
-                used_up = to_gpu or (finish is not None and key in finish.inputs)
+                used_up = to_gpu or (stage is not None and key in stage.inputs)
                 node = dali.fn.external_source(name=key, no_copy=used_up, ndim=array.ndim - 1)
                 nodes[key] = node.gpu() if to_gpu else node
-            if finish:
-                nodes = finish.apply(
-                    nodes, functools.partial(finish.compute, _Ops("cpu" if self._gpu is None else "gpu"))
-                )
+            if stage:
+                nodes = stage.apply(self, nodes)
             pipeline.set_outputs(*nodes.values())
         pipeline.build()
         self._pipeline = pipeline
         self._outputs = list(nodes)
 
-
-class _Ops:
-    def __init__(self, device: str) -> None:
-        self._device = device
-
     def cast(self, array: Any, dtype: np.dtype[Any]) -> Any:
         return dali.fn.cast(array, dtype=_TYPES[dtype.name])
 
     def constant(self, array: NDArray[np.float32]) -> Any:
-        return dali.types.Constant(array, device=self._device)
+        return dali.types.Constant(array, device="cpu" if self._gpu is None else "gpu")
 
-    def log_mel(self, audio: Any, settings: FeatureSettings, window: NDArray[np.float32], floor: float) -> Any:
+    def spectrogram(self, audio: Any, window: NDArray[np.float32], hop: int, fft_size: int) -> Any:
         # DALI rounds the centre of an odd window down and feedline up; one more zero makes them agree.
         weights = window.tolist() + [0.0] * (len(window) % 2)
-        power = dali.fn.spectrogram(
+        return dali.fn.spectrogram(
             audio,
-            nfft=settings.fft_size,
+            nfft=fft_size,
             window_fn=weights,
             window_length=len(weights),
-            window_step=settings.hop,
+            window_step=hop,
             reflect_padding=False,
             layout="tf",
         )
-        mels = dali.fn.mel_filter_bank(
-            power,
-            nfilter=settings.mels,
-            sample_rate=settings.sample_rate,
-            freq_low=settings.min_hz,
-            freq_high=settings.top_hz,
-        )
-        return dali.math.log(dali.math.max(mels, floor))
+
+    def mel_filter_bank(self, power: Any, filters: NDArray[np.float32], rate: int, band: tuple[float, float]) -> Any:
+        # DALI has no matrix product, but it builds the same filters itself.
+        low, high = band
+        return dali.fn.mel_filter_bank(power, nfilter=len(filters), sample_rate=rate, freq_low=low, freq_high=high)
+
+    def log(self, values: Any, floor: float) -> Any:
+        return dali.math.log(dali.math.max(values, floor))
 
 
 def _converter(to: str | None) -> Callable[[Any], Any]:

@@ -3,7 +3,6 @@
 import ctypes
 import os
 
-from feedline.batch import Work
 from feedline.config.device import Device
 from feedline.errors import ConfigError, SetupError
 from feedline.runtime.ranks import local_rank
@@ -43,11 +42,6 @@ def check_cpu(device: Device, cpus: int, framework: str) -> int:
     if (number := device.number or 0) >= cpus:
         raise SetupError(f"the device is {device}, but {framework} has {counted(cpus, 'CPU device')}. Write cpu.")
     return number
-
-
-def work_for(*, accelerator: bool) -> Work:
-    """With no bus to cross, the host's kernels are the quickest way to widen a batch."""
-    return Work.ARITHMETIC if accelerator else Work.NONE
 
 
 def cuda_gpus() -> int:

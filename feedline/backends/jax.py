@@ -1,6 +1,5 @@
 """Batches as JAX arrays, on one device or with their rows shared among several."""
 
-import functools
 from typing import Any
 
 import jax
@@ -9,45 +8,51 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
 from feedline.backends import devices
-from feedline.batch import Batch, Finish
+from feedline.batch import Batch, DeviceStage, Tensors
 from feedline.errors import ConfigError
 from feedline.plan.plan import Rank
-from feedline.runtime.backend import Carrier, Tensors
+from feedline.runtime.backend import Backend
 
 
-def jax_carrier(name: Any, rank: Rank) -> Carrier:
+def jax_backend(name: Any, rank: Rank) -> Backend:
     if isinstance(name, NamedSharding):
-        return _ShardingCarrier(name, rank)
+        return _ShardingBackend(name, rank)
     if isinstance(name, Sharding):
         if len(name.device_set) > 1:
             raise ConfigError(
                 "as_jax: for several devices pass a NamedSharding, such as NamedSharding(mesh, P('data'))"
             )
         (name,) = name.device_set
-    return _JaxCarrier(_resolve(name))
+    return _JaxBackend(_resolve(name))
 
 
-class _JaxCarrier(Carrier):
+class _JaxBackend(Backend):
     def __init__(self, place: Any) -> None:
         self._place = place
         self.destination = ("jax", place)
-        self._compute = None
+        self._compiled: DeviceStage | None = None
         first = next(iter(place.device_set)) if isinstance(place, Sharding) else place
-        self.work = devices.work_for(accelerator=first.platform != "cpu")
+        self.runs_device_stage = first.platform != "cpu"
 
-    def carry(self, batch: Batch, finish: Finish | None) -> Tensors:
+    def transfer(self, batch: Batch, stage: DeviceStage | None) -> Tensors:
         arrays = self._put(batch)
-        if finish:
-            compute = self._compute = self._compute or jax.jit(functools.partial(finish.compute, _Ops()))
-            arrays = finish.apply(arrays, compute)
+        if stage:
+            self._compiled = self._compiled or stage._replace(compute=jax.jit(stage.compute, static_argnums=0))
+            arrays = self._compiled.apply(self, arrays)
         jax.block_until_ready(arrays)
         return arrays
+
+    def cast(self, array: Any, dtype: np.dtype[Any]) -> Any:
+        return array.astype(dtype)
+
+    def constant(self, array: NDArray[np.float32]) -> Any:
+        return array
 
     def _put(self, batch: Batch) -> Tensors:
         return dict(zip(batch, jax.device_put(list(batch.values()), self._place), strict=True))
 
 
-class _ShardingCarrier(_JaxCarrier):
+class _ShardingBackend(_JaxBackend):
     """Each process gives its rank's rows of a global array."""
 
     def __init__(self, sharding: Any, rank: Rank) -> None:
@@ -59,7 +64,8 @@ class _ShardingCarrier(_JaxCarrier):
         probe = (len(sharding.device_set),)
         here = self._rows.addressable_devices_indices_map(probe)
         everywhere = self._rows.devices_indices_map(probe)
-        self._parts, all_parts = (len({index[0].start for index in each.values()}) for each in (here, everywhere))
+        self._parts = len({index[0].start for index in here.values()})
+        all_parts = len({index[0].start for index in everywhere.values()})
         if not sharding.is_fully_addressable and self._parts * rank.world_size != all_parts:
             raise ConfigError(
                 f"as_jax: this process holds {self._parts} of the sharding's {all_parts} parts, but the pipeline has "
@@ -72,14 +78,6 @@ class _ShardingCarrier(_JaxCarrier):
             key: jax.make_array_from_process_local_data(self._rows if array.ndim else self._whole, array)
             for key, array in _filled_up(batch, self._parts).items()
         }
-
-
-class _Ops:
-    def cast(self, array: Any, dtype: np.dtype[Any]) -> Any:
-        return array.astype(dtype)
-
-    def constant(self, array: NDArray[np.float32]) -> Any:
-        return array
 
 
 def _filled_up(batch: Batch, parts: int) -> Batch:

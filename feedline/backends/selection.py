@@ -10,7 +10,7 @@ from feedline.utils.formatting import nearest
 Selection = str | Sequence[str] | Mapping[str, str]
 
 
-class Layout:
+class Selector:
     """The structure of an element: the batch's own dict, `(x,)` or `(x, y, weight)`."""
 
     def __init__(self, specs: Mapping[str, ArraySpec], x: Selection | None, y: Selection | None) -> None:

@@ -1,4 +1,4 @@
-"""Batches as torch tensors. For a GPU they are assembled in pinned memory and copied on a stream of their own."""
+"""Batches as torch tensors. For a GPU they are collated in pinned memory and copied on a stream of their own."""
 
 import functools
 from typing import Any
@@ -8,38 +8,35 @@ import torch
 from numpy.typing import NDArray
 
 from feedline.backends import devices
-from feedline.batch import Batch, Finish
+from feedline.batch import Batch, DeviceStage, Tensors
 from feedline.config.device import Device
-from feedline.runtime.backend import Carrier, Tensors
+from feedline.runtime.backend import Backend
 from feedline.runtime.buffers import Memory
 
 
-def torch_carrier(name: Any) -> Carrier:
+def torch_backend(name: Any) -> Backend:
     device = _resolve(name)
-    return _CudaCarrier(device) if device.type == "cuda" else _TorchCarrier(device)
+    return _CudaBackend(device) if device.type == "cuda" else _TorchBackend(device)
 
 
-class _TorchCarrier(Carrier):
+class _TorchBackend(Backend):
     def __init__(self, device: Any) -> None:
         self._device = device
         self.destination = ("torch", device)
-        self.work = devices.work_for(accelerator=device.type != "cpu")
+        self.runs_device_stage = device.type != "cpu"
 
-    def carry(self, batch: Batch, finish: Finish | None) -> Tensors:
-        tensors = {key: self._copy(array) for key, array in batch.items()}
-        return finish.apply(tensors, functools.partial(finish.compute, self)) if finish else tensors
+    def transfer(self, batch: Batch, stage: DeviceStage | None) -> Tensors:
+        tensors = {key: self.constant(array) for key, array in batch.items()}
+        return stage.apply(self, tensors) if stage else tensors
 
     def cast(self, array: Any, dtype: np.dtype[Any]) -> Any:
         return array.to(getattr(torch, dtype.name))
 
-    def constant(self, array: NDArray[np.float32]) -> Any:
-        return self._copy(array)
-
-    def _copy(self, array: NDArray[Any]) -> Any:
+    def constant(self, array: NDArray[Any]) -> Any:
         return torch.from_numpy(array).to(self._device, non_blocking=self._device.type == "cuda")
 
 
-class _CudaCarrier(_TorchCarrier):
+class _CudaBackend(_TorchBackend):
     @functools.cached_property
     def _stream(self) -> Any:
         return torch.cuda.Stream(self._device)
@@ -48,10 +45,10 @@ class _CudaCarrier(_TorchCarrier):
         with torch.cuda.device(self._device):  # Else every rank would open a context on GPU 0.
             return memoryview(torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy())
 
-    def carry(self, batch: Batch, finish: Finish | None) -> Tensors:
+    def transfer(self, batch: Batch, stage: DeviceStage | None) -> Tensors:
         torch.cuda.set_device(self._device)  # For this thread only.
         with torch.cuda.stream(self._stream):
-            tensors = super().carry(batch, finish)
+            tensors = super().transfer(batch, stage)
         arrived = torch.cuda.Event(blocking=True)  # Sleeps instead of spinning on a core.
         arrived.record(self._stream)
         arrived.synchronize()

@@ -47,7 +47,7 @@ def run_trial(pipeline: Pipeline, backend: str, step_ms: float, seconds: float) 
         stats = pipeline.stats()
     amounts = {"batches": steps, "examples": sum(map(_total, weights)), "bytes": size}
     rates = {f"{name}_per_second": amount / elapsed for name, amount in amounts.items()}
-    return Trial(pipeline._loader.depths.threads, pipeline._loader.depths.host, rates, stats)
+    return Trial(pipeline._loader.threads, pipeline._loader.settings.prefetch, rates, stats)
 
 
 def suggest(current: Trial, step_ms: float, run: Callable[[int, int], Trial]) -> Trial:

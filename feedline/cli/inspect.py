@@ -22,8 +22,9 @@ def inspect(
 
     Given a config, it adds each split's steps and padding.
     """
+    from feedline.dataset import open_store
     from feedline.kind import kind_of
-    from feedline.opening import open_feed, open_store
+    from feedline.pipeline import make_collator
     from feedline.plan.plan import Rank
 
     config = config_of(target, overrides)
@@ -44,8 +45,7 @@ def inspect(
         manifest.kind: kind.describe(store),
     }
     if names_config(target) or overrides:
-        feeds = {name: open_feed(store, config, name, Rank()) for name in manifest.splits}
-        facts["plans"] = {name: feed.describe() for name, feed in feeds.items()}
+        facts["plans"] = {name: make_collator(store, config, name, Rank()).describe() for name in manifest.splits}
     if preview:
         from feedline.builder import DatasetBuilder
         from feedline.utils.preview import save_preview
@@ -59,7 +59,7 @@ def inspect(
         }
         with DatasetBuilder(small).pipeline(split or next(iter(manifest.splits)), world_size=1) as pipeline:
             batch = next(iter(pipeline))
-        save_preview([kind.illustrate(store, batch, slot) for slot in range(int(batch["global_weight"]))], preview)
+        save_preview([kind.preview(store, batch, slot) for slot in range(int(batch["global_weight"]))], preview)
         facts["preview"] = str(preview)
     report(facts, _as_text(facts), as_json)
 

@@ -4,8 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from feedline.config.values import Count, Positive, Probability, Proportion, Section, Switch, setting
-from feedline.volume.config import Amount, Size
+from feedline.config.values import Amount, Count, Positive, Probability, Proportion, Section, Size, Switch, setting
 
 # The replay keeps these in one byte.
 Small = Annotated[Positive, Field(le=255)]

@@ -17,7 +17,7 @@ import numpy as np
 from pydantic import Field, PlainSerializer, PlainValidator, SerializationInfo, field_serializer, model_validator
 
 from feedline.config.document import typed
-from feedline.config.values import PORTABLE, Section, folder_of, setting
+from feedline.config.values import PORTABLE, Names, Section, folder_of, setting
 from feedline.errors import ConfigError
 from feedline.utils.formatting import nearest
 
@@ -186,3 +186,8 @@ class Transform(Call):
 class RunTimeTransform(Transform):
     per: Literal["example", "batch"] = setting("example", "What the function is given.")
     train_only: bool = setting(False, "Leaves the other splits as they are.")
+    inputs: Names | None = setting(
+        None,
+        "The keys that the function is given and replaces. The others bypass it, and can travel to a GPU in 16 bits.",
+        unset="all keys",
+    )

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from feedline.config.compose import config_schema
 from feedline.config.document import Document, KeyPath
 from feedline.config.schema import Config
 from feedline.config.values import Section
@@ -34,7 +35,7 @@ def read_document(source: ConfigSource, overrides: Sequence[str] = ()) -> Docume
 
 
 def load_config(source: ConfigSource | Document, overrides: Sequence[str] = ()) -> Config:
-    return validate(Config, source if isinstance(source, Document) else read_document(source, overrides))
+    return validate(config_schema(), source if isinstance(source, Document) else read_document(source, overrides))
 
 
 def validate(schema: type[SectionT], document: Document) -> SectionT:

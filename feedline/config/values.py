@@ -37,7 +37,10 @@ def setting(default: T, meaning: str, *, unset: str | None = None) -> T:
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+    # Deferred, since the sections that kinds of data subclass are only used once they are joined.
+    model_config = ConfigDict(
+        defer_build=True, extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -71,7 +74,7 @@ def parse_fraction(value: Any) -> float:
         share = float(match[1].replace(",", ".")) / (100 if match[2] else 1)
         if share <= 1 and match[0] != "1":
             return share
-    raise ValueError("write a share as a percentage up to 100% (5%) or as a fraction (0.05)")
+    raise ValueError("write a percentage up to 100% (5%) or a fraction (0.05)")
 
 
 def _parse_probability(value: Any) -> float:
@@ -160,3 +163,6 @@ OneOrMore = BeforeValidator(_listed)
 Names = Annotated[list[str], OneOrMore, Field(min_length=1)]
 Count = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_refuse_bool)]
 Positive = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_refuse_bool)]
+Amount = Annotated[float, Field(ge=0, le=1e6)]
+_Extent = Annotated[Positive, Field(le=4096)]
+Size = Annotated[tuple[_Extent, _Extent, _Extent], PerAxis]

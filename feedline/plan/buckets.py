@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+
+from feedline.plan.order import Numbers
 
 # The search is quadratic in this. With no more distinct lengths than this it is exact.
 _MAX_CANDIDATES = 512
@@ -33,7 +34,33 @@ class BatchLimit:
         return -(-count // steps), steps
 
 
-def best_edges(lengths: NDArray[np.int64], buckets: int, limit: BatchLimit) -> NDArray[np.int64]:
+@dataclass(frozen=True)
+class Bucket:
+    """Items of similar length, whose batches all have one shape."""
+
+    edge: int
+    """The length that they are padded to."""
+    global_rows: int
+    rows: int
+    """On each rank."""
+    members: Numbers
+    by_length: Numbers
+    """The members from shortest to longest, if the order needs that."""
+    count: int
+    """Items in an epoch. With weights, that is not the number of members."""
+    mean_length: float
+
+    @property
+    def steps(self) -> int:
+        return -(-self.count // self.global_rows)
+
+    @property
+    def starts(self) -> Numbers:
+        """The position of each batch's first item."""
+        return np.arange(self.steps) * self.global_rows
+
+
+def best_edges(lengths: Numbers, buckets: int, limit: BatchLimit) -> Numbers:
     """The longest length of each of at most `buckets` buckets, ascending, chosen by dynamic programming."""
     candidates, reached = _candidates(lengths)
     before = np.concatenate([[0], reached[:-1]])
@@ -59,7 +86,7 @@ def best_edges(lengths: NDArray[np.int64], buckets: int, limit: BatchLimit) -> N
     return np.array(edges[::-1], np.int64)
 
 
-def _candidates(lengths: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def _candidates(lengths: Numbers) -> tuple[Numbers, Numbers]:
     """Lengths that may become edges, and how many examples are no longer than each."""
     distinct, counts = np.unique(lengths, return_counts=True)
     reached = np.cumsum(counts)

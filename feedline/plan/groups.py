@@ -1,8 +1,8 @@
 """The order of a plan whose examples come in groups: the datasets of a mixture, or shards in a moving window.
 
-In each epoch the groups are put in a row, and a window moves along it one group at a time. At each of these stages,
-every group in the window gives an equal slice of its quota, and the slices are shuffled together. A group's quota is
-taken from an endless stream of shuffled passes over it, so a quota of any size sees every example equally often.
+In each epoch the groups are put in a sequence, and a window moves along it one group at a time. At each of these
+stages, every group in the window gives an equal slice of its quota, and the slices are shuffled together. A quota is
+taken from endless shuffled passes over its group, so a quota of any size sees every example equally often.
 """
 
 import functools
@@ -13,11 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.compiled import kernel
+from feedline.plan.buckets import Bucket
 from feedline.plan.order import (
     GROUP_ORDER,
     PASS_ORDER,
     STAGE_ORDER,
     STEP_ORDER,
+    Numbers,
     below,
     epoch_key,
     mix,
@@ -25,10 +27,8 @@ from feedline.plan.order import (
     uniforms,
 )
 
-Numbers = NDArray[np.int64]
 
-
-class Cells(NamedTuple):
+class GroupedBucket(NamedTuple):
     """One bucket's members, sorted by group, and for each group where they start, their count and their quota."""
 
     members: Numbers
@@ -46,7 +46,7 @@ class Lifetimes(NamedTuple):
 
 
 class _Epoch(NamedTuple):
-    row: Numbers
+    sequence: Numbers
     reached: list[Numbers]
     """For each bucket, the examples that come before each stage."""
     batches: Numbers
@@ -58,31 +58,32 @@ class _Epoch(NamedTuple):
 class GroupOrder:
     def __init__(
         self,
-        members: Sequence[Numbers],
-        groups: Sequence[Numbers],
-        batch_rows: Sequence[int],
+        buckets: Sequence[Bucket],
+        groups: Sequence[NDArray[np.integer]],
         datasets: Numbers,
         weights: Sequence[float] | None,
         window: int | None,
         seed: int,
     ) -> None:
-        """For each bucket: its members, their groups, and its global rows. `datasets` has each group's own."""
+        """`groups` has the group of each bucket's members, and `datasets` the dataset of each group."""
         counts = np.stack([np.bincount(own, minlength=len(datasets)) for own in groups])
         self._groups = np.flatnonzero(counts.any(axis=0))
         counts = counts[:, self._groups]
         self._datasets = datasets[self._groups]
         quotas = counts if weights is None else _quotas(counts, self._datasets, weights)
-        self.cells = [
-            Cells(own[np.argsort(its, kind="stable")], np.cumsum(count) - count, count.copy(), quota.copy())
-            for own, its, count, quota in zip(members, groups, counts, quotas, strict=True)
+        self.buckets = [
+            GroupedBucket(
+                bucket.members[np.argsort(own, kind="stable")], np.cumsum(count) - count, count.copy(), quota.copy()
+            )
+            for bucket, own, count, quota in zip(buckets, groups, counts, quotas, strict=True)
         ]
         self.served = np.bincount(self._datasets, quotas.sum(axis=0)).astype(np.int64)
         """Examples of each dataset in an epoch."""
-        self.totals: list[int] = quotas.sum(axis=1).tolist()
+        self.weighted = weights is not None
         self._window = min(window or len(self._groups), len(self._groups))
         self._seed = seed
-        self._batch_rows = list(batch_rows)
-        arrange = functools.partial(_arrange, self.cells, self._batch_rows, self._datasets, self._window, seed)
+        self._batch_rows = [bucket.global_rows for bucket in buckets]
+        arrange = functools.partial(_arrange, self.buckets, self._batch_rows, self._datasets, self._window, seed)
         self._epoch = functools.lru_cache(maxsize=3)(arrange)
 
     def batch(self, epoch: int, step: int) -> tuple[int, int]:
@@ -90,26 +91,28 @@ class GroupOrder:
         return bucket, start
 
     def deal(self, epoch: int, bucket: int, positions: tuple[int, int, int], rows: int) -> Numbers:
-        row, reached = self._epoch(epoch)[:2]
+        sequence, reached = self._epoch(epoch)[:2]
         return _deal(
-            self.cells[bucket], row, reached[bucket], self._window, positions, rows, (self._seed, epoch, bucket)
+            self.buckets[bucket], sequence, reached[bucket], self._window, positions, rows, (self._seed, epoch, bucket)
         )
 
     def lifetimes(self, epoch: int) -> Lifetimes:
-        row, reached, _, stages = self._epoch(epoch)
-        places = np.arange(len(row))
-        leaves = np.minimum(places, len(row) - self._window)
+        sequence, reached, _, stages = self._epoch(epoch)
+        places = np.arange(len(sequence))
+        leaves = np.minimum(places, len(sequence) - self._window)
         ends = leaves.copy()
         # A bucket's batch that is not yet full when a group leaves the window keeps that group waiting.
-        for cells, before, size in zip(self.cells, reached, self._batch_rows, strict=True):
+        for bucket_groups, before, size in zip(self.buckets, reached, self._batch_rows, strict=True):
             last = np.minimum(-(-before[leaves + 1] // size) * size, before[-1]) - 1
-            ends = np.maximum(ends, np.where(cells.quotas[row] > 0, np.searchsorted(before, last, "right") - 1, 0))
+            ends = np.maximum(
+                ends, np.where(bucket_groups.quotas[sequence] > 0, np.searchsorted(before, last, "right") - 1, 0)
+            )
         first = np.searchsorted(stages, places - self._window + 1)
-        return Lifetimes(self._groups[row], first, np.searchsorted(stages, ends, "right"))
+        return Lifetimes(self._groups[sequence], first, np.searchsorted(stages, ends, "right"))
 
 
 def _quotas(counts: Numbers, datasets: Numbers, weights: Sequence[float]) -> Numbers:
-    """An epoch has as many examples as all datasets together, shared by weight, and at least one of each cell."""
+    """As many examples as all datasets have, divided by weight, and at least one of each group in each bucket."""
     quotas = np.zeros_like(counts)
     for dataset, weight in enumerate(weights):
         own = counts * (datasets == dataset)
@@ -119,16 +122,18 @@ def _quotas(counts: Numbers, datasets: Numbers, weights: Sequence[float]) -> Num
 
 
 def _arrange(
-    cells: list[Cells], batch_rows: list[int], datasets: Numbers, window: int, seed: int, epoch: int
+    bucket_groups: list[GroupedBucket], batch_rows: list[int], datasets: Numbers, window: int, seed: int, epoch: int
 ) -> _Epoch:
     chance = uniforms((seed, epoch, GROUP_ORDER, 0), np.arange(len(datasets)), 2)
-    # Each dataset's groups are spread evenly along the row, so that every window holds about the same mixture.
+    # Each dataset's groups are spread evenly along the sequence, so that every window holds about the same mixture.
     places = np.empty(len(datasets))
     for dataset in np.unique(datasets):
         own = np.flatnonzero(datasets == dataset)
         places[own[np.argsort(chance[own, 0], kind="stable")]] = (np.arange(len(own)) + chance[own, 1]) / len(own)
-    row = np.argsort(places, kind="stable")
-    reached = [_reach(each.quotas, row, window, (seed, epoch, number)) for number, each in enumerate(cells)]
+    sequence = np.argsort(places, kind="stable")
+    reached = [
+        _reach(each.quotas, sequence, window, (seed, epoch, number)) for number, each in enumerate(bucket_groups)
+    ]
 
     starts = [np.arange(0, before[-1], size) for before, size in zip(reached, batch_rows, strict=True)]
     lasts = (
@@ -137,28 +142,30 @@ def _arrange(
     stages = np.concatenate(
         [np.searchsorted(before, last, "right") - 1 for before, last in zip(reached, lasts, strict=True)]
     )
-    batches = np.stack([np.repeat(np.arange(len(cells)), list(map(len, starts))), np.concatenate(starts)], axis=1)
+    batches = np.stack(
+        [np.repeat(np.arange(len(bucket_groups)), list(map(len, starts))), np.concatenate(starts)], axis=1
+    )
     order = np.lexsort((uniforms((seed, epoch, STEP_ORDER, 0), np.arange(len(stages)), 1)[:, 0], stages))
-    return _Epoch(row, reached, batches[order], stages[order])
+    return _Epoch(sequence, reached, batches[order], stages[order])
 
 
 @kernel()
 def _taken(quota: int, place: int, stage: int, shape: tuple[int, int], key: np.uint64) -> int:
-    """Of the group at this place in the row, by the end of a stage. `shape` is (window, groups)."""
+    """Of the group at this place in the sequence, by the end of a stage. `shape` is (window, groups)."""
     window, groups = shape
     slices = 0 if stage < 0 else window if stage == groups - window else min(max(stage + window - place, 0), window)
     return (quota * slices + below(mix(key, place), window)) // window
 
 
 @kernel(release_gil=True)
-def _reach(quotas: Numbers, row: Numbers, window: int, key: tuple[int, int, int]) -> Numbers:
-    shape = (window, len(row))
+def _reach(quotas: Numbers, sequence: Numbers, window: int, key: tuple[int, int, int]) -> Numbers:
+    shape = (window, len(sequence))
     rounding = mix(epoch_key(key[0], key[1], GROUP_ORDER), key[2] + 1)
-    reached = np.zeros(len(row) - window + 2, np.int64)
+    reached = np.zeros(len(sequence) - window + 2, np.int64)
     for stage in range(len(reached) - 1):
         reached[stage + 1] = reached[stage]
         for place in range(stage, stage + window):
-            quota = quotas[row[place]]
+            quota = quotas[sequence[place]]
             reached[stage + 1] += _taken(quota, place, stage, shape, rounding) - _taken(
                 quota, place, stage - 1, shape, rounding
             )
@@ -167,8 +174,8 @@ def _reach(quotas: Numbers, row: Numbers, window: int, key: tuple[int, int, int]
 
 @kernel()
 def _deal(
-    cells: Cells,
-    row: Numbers,
+    bucket_groups: GroupedBucket,
+    sequence: Numbers,
     reached: Numbers,
     window: int,
     positions: tuple[int, int, int],
@@ -176,7 +183,7 @@ def _deal(
     key: tuple[int, int, int],
 ) -> Numbers:
     (seed, epoch, bucket) = key
-    shape = (window, len(row))
+    shape = (window, len(sequence))
     stage = 0
     rounding = mix(epoch_key(seed, epoch, GROUP_ORDER), bucket + 1)
     stage_key = mix(epoch_key(seed, epoch, STAGE_ORDER), bucket)
@@ -186,13 +193,17 @@ def _deal(
             stage += 1
         left = permuted(position - reached[stage], reached[stage + 1] - reached[stage], mix(stage_key, stage))
         for place in range(stage, stage + window):
-            group = row[place]
-            before = _taken(cells.quotas[group], place, stage - 1, shape, rounding)
-            size = _taken(cells.quotas[group], place, stage, shape, rounding) - before
+            group = sequence[place]
+            before = _taken(bucket_groups.quotas[group], place, stage - 1, shape, rounding)
+            size = _taken(bucket_groups.quotas[group], place, stage, shape, rounding) - before
             if left < size:
-                passes, member = divmod(epoch * cells.quotas[group] + before + left, cells.counts[group])
+                passes, member = divmod(
+                    epoch * bucket_groups.quotas[group] + before + left, bucket_groups.counts[group]
+                )
                 pass_key = mix(mix(epoch_key(seed, passes, PASS_ORDER), bucket), group)
-                dealt[slot] = cells.members[cells.starts[group] + permuted(member, cells.counts[group], pass_key)]
+                dealt[slot] = bucket_groups.members[
+                    bucket_groups.starts[group] + permuted(member, bucket_groups.counts[group], pass_key)
+                ]
                 break
             left -= size
     return dealt

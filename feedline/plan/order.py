@@ -5,6 +5,8 @@ from numpy.typing import NDArray
 
 from feedline.compiled import kernel
 
+Numbers = NDArray[np.int64]
+
 # Each use of randomness hashes its own number into the key, so that none echoes another.
 STEP_ORDER, BUCKET_ORDER, AUGMENT, PATCH, EPISODE_ORDER, EPISODE, REPLAY = range(1, 8)
 GROUP_ORDER, STAGE_ORDER, PASS_ORDER = range(8, 11)
@@ -35,7 +37,7 @@ def below(key: np.uint64, limit: int) -> int:
 
 
 @kernel()
-def uniforms(key: tuple[int, int, int, int], items: NDArray[np.int64], count: int) -> NDArray[np.float64]:
+def uniforms(key: tuple[int, int, int, int], items: Numbers, count: int) -> NDArray[np.float64]:
     """`count` numbers in [0, 1) for each item. `key` is (seed, epoch, purpose, a number within that purpose)."""
     shared = mix(epoch_key(key[0], key[1], key[2]), key[3])
     numbers = np.empty((len(items), count))
@@ -58,7 +60,8 @@ def permuted(position: int, count: int, key: np.uint64) -> int:
         left = position >> half
         right = position & ((1 << half) - 1)
         for turn in range(_ROUNDS):
-            left, right = right, left ^ below(mix(mix(key, turn), right), 1 << half)
+            left ^= below(mix(mix(key, turn), right), 1 << half)
+            left, right = right, left
         position = (left << half) | right
         if position < count:
             return position
@@ -71,8 +74,8 @@ def shuffled_step(step: int, steps: int, seed: int, epoch: int) -> int:
 
 @kernel()
 def deal(
-    members: NDArray[np.int64], positions: tuple[int, int, int], rows: int, shuffle: bool, key: tuple[int, int, int]
-) -> NDArray[np.int64]:
+    members: Numbers, positions: tuple[int, int, int], rows: int, shuffle: bool, key: tuple[int, int, int]
+) -> Numbers:
     """`members` at `range(*positions)`, filled up to `rows` with -1. `key` is (seed, epoch, bucket)."""
     bucket_key = mix(epoch_key(key[0], key[1], BUCKET_ORDER), key[2])
     dealt = np.full(rows, -1, np.int64)

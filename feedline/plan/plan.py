@@ -1,17 +1,17 @@
 """The batch at any step, for any rank, in constant time."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from feedline.errors import ConfigError
-from feedline.plan.buckets import BatchLimit, best_edges
+from feedline.plan.buckets import BatchLimit, Bucket, best_edges
 from feedline.plan.groups import GroupOrder
-from feedline.plan.order import deal, shuffled_step
+from feedline.plan.order import Numbers, deal, shuffled_step
 
 # Saved states name this, and tests/plan freezes the order that it stands for.
 PLAN_VERSION = 1
@@ -29,161 +29,127 @@ class Rank(NamedTuple):
     world_size: int = 1
 
 
-@dataclass(frozen=True)
-class Bucket:
-    edge: int
-    global_rows: int
-    rows: int
-    """On each rank."""
-    steps: int
-    members: NDArray[np.int64]
-
-
-class Draw(NamedTuple):
-    """One rank's part of one step."""
+class BatchIndices(NamedTuple):
+    """What goes into one rank's batch at one step."""
 
     epoch: int
-    """Keys the randomness of augmentation."""
+    """Seeds the augmentation."""
     bucket: int
-    rows: NDArray[np.int64]
-    """Rows of the dataset; real ones first, then -1 for each filler."""
+    items: Numbers
+    """Real ones first, then -1 for each filler row."""
     global_count: int
+    """The real items of all ranks."""
 
 
+@dataclass(frozen=True)
 class Plan:
-    def __init__(
-        self,
-        rows: NDArray[np.int64],
-        lengths: NDArray[np.int64],
-        limit: BatchLimit,
-        buckets: int,
-        order: Order,
-        rank: Rank,
-        basis: Mapping[str, Any] | None = None,
-    ) -> None:
-        """`rows` are the rows to serve, ascending, and `lengths` theirs. `basis` is the settings behind them."""
-        self.order = order
-        self.rank = rank
-        self.limit = limit
-        self._basis = basis or {}
-        self.examples = len(rows)
-        self._most_buckets = buckets
-        self._real_cells: list[int] = []
+    """Shares items out into batches. An item is a number: a row of the dataset, a patch or a window."""
+
+    buckets: tuple[Bucket, ...]
+    order: Order
+    rank: Rank
+    settings: Mapping[str, Any]
+    """The further settings that decide the global batches, for a saved state to be checked against."""
+    groups: GroupOrder | None = None
+
+    @classmethod
+    def of(cls, items: Numbers, lengths: Numbers, limit: BatchLimit, buckets: int, order: Order, rank: Rank) -> "Plan":
+        """`items` are ascending, and `buckets` is the most that there may be."""
         edges = best_edges(lengths, buckets, limit)
         _check_world_size(limit, int(edges[-1]), rank.world_size)
-
-        homes = np.searchsorted(edges, lengths).astype(np.uint8)  # Bytes, since it is scanned once for each bucket.
-        self.buckets: list[Bucket] = []
-        self._by_length: list[NDArray[np.int64]] = []
+        bucket_of = np.searchsorted(edges, lengths).astype(np.uint8)  # Bytes, since it is scanned once for each bucket.
+        made = []
         for number, edge in enumerate(edges.tolist()):
-            inside = homes == number
-            members = rows[inside]
-            self._real_cells.append(int(lengths.sum(where=inside)))
-            global_rows, steps = map(int, limit.rows_and_steps(len(members), edge))
-            self.buckets.append(Bucket(edge, global_rows, -(-global_rows // rank.world_size), steps, members))
-            if order.shortest_first:
-                self._by_length.append(members[np.argsort(lengths[inside], kind="stable")])
+            inside = bucket_of == number
+            members = items[inside]
+            by_length = members[np.argsort(lengths[inside], kind="stable")] if order.shortest_first else members
+            global_rows = int(limit.rows_and_steps(len(members), edge)[0])
+            rows = -(-global_rows // rank.world_size)
+            made.append(Bucket(edge, global_rows, rows, members, by_length, len(members), lengths.mean(where=inside)))
+        settings = {"batch.size": limit.size, "batch.seconds": limit.seconds, "batch.buckets": buckets}
+        return cls(tuple(made), order, rank, settings)
 
-        # Every batch of an epoch as (bucket, position of its first member), shortest bucket first.
-        self._batches = np.concatenate(
-            [
-                np.stack([np.full(bucket.steps, number), np.arange(bucket.steps) * bucket.global_rows], axis=1)
-                for number, bucket in enumerate(self.buckets)
-            ]
+    def with_settings(self, settings: Mapping[str, Any]) -> "Plan":
+        return replace(self, settings={**self.settings, **settings})
+
+    def with_groups(self, groups: GroupOrder) -> "Plan":
+        """The same shapes of batches, in the order of `groups`."""
+        buckets = (
+            replace(bucket, members=own.members, count=int(own.quotas.sum()))
+            for bucket, own in zip(self.buckets, groups.buckets, strict=True)
         )
-        first_rows = np.concatenate([bucket.members[:: bucket.global_rows] for bucket in self.buckets])
-        self._dataset_order = np.argsort(first_rows)
-        self.steps = len(self._batches)
-        self.groups: GroupOrder | None = None
-        self.window: int | None = None
-        self._mixed = False
+        return replace(self, buckets=tuple(buckets), groups=groups)
 
-    def group(
-        self,
-        groups: Sequence[NDArray[np.int64]],
-        datasets: NDArray[np.int64],
-        weights: Sequence[float] | None,
-        window: int | None,
-        basis: Mapping[str, Any],
-    ) -> None:
-        """Order by the group of each bucket's members, as `GroupOrder` does. The shapes of batches stay."""
-        members = [bucket.members for bucket in self.buckets]
-        sizes = [bucket.global_rows for bucket in self.buckets]
-        self.groups = order = GroupOrder(members, groups, sizes, datasets, weights, window, self.order.seed)
-        shares = [total / len(own) for total, own in zip(order.totals, members, strict=True)]
-        self._real_cells = [round(cells * share) for cells, share in zip(self._real_cells, shares, strict=True)]
-        self.buckets = [
-            replace(bucket, members=cells.members, steps=-(-total // bucket.global_rows))
-            for bucket, cells, total in zip(self.buckets, order.cells, order.totals, strict=True)
-        ]
-        self.steps = sum(bucket.steps for bucket in self.buckets)
-        self.examples = sum(order.totals)
-        self.window = window
-        self._mixed = weights is not None
-        self._basis = {**self._basis, **basis}
+    @cached_property
+    def steps(self) -> int:
+        """In an epoch."""
+        return sum(bucket.steps for bucket in self.buckets)
 
-    def steps_in_order(self, bucket: int) -> NDArray[np.int64]:
-        """The step of each of a bucket's members, when nothing is shuffled."""
-        steps = np.argsort(self._dataset_order)[self._batches[:, 0] == bucket]
-        return np.repeat(steps, self.buckets[bucket].global_rows)[: len(self.buckets[bucket].members)]
+    @property
+    def count(self) -> int:
+        """Items in an epoch."""
+        return sum(bucket.count for bucket in self.buckets)
 
-    def draw(self, step: int) -> Draw:
+    def indices(self, step: int) -> BatchIndices:
         """`step` counts on through all epochs."""
         epoch, batch = divmod(step, self.steps)
-        if self.groups:
-            number, start = self.groups.batch(epoch, batch)
-            bucket = self.buckets[number]
-            stop = min(start + bucket.global_rows, self.groups.totals[number])
-            rows = self.groups.deal(epoch, number, (start + self.rank.number, stop, self.rank.world_size), bucket.rows)
-            # An example may come several times in a mixture's epoch, and should be augmented anew each time.
-            return Draw(step if self._mixed else epoch, number, rows, stop - start)
         by_length = self.order.shortest_first and epoch == 0
         shuffle = self.order.shuffle and not by_length
-        if shuffle:
-            batch = shuffled_step(batch, self.steps, self.order.seed, epoch)
-        elif not by_length:
-            batch = int(self._dataset_order[batch])
-        number, start = self._batches[batch].tolist()
+        if self.groups:
+            number, start = self.groups.batch(epoch, batch)
+        elif shuffle:
+            number, start = self._batches[shuffled_step(batch, self.steps, self.order.seed, epoch)].tolist()
+        else:
+            number, start = self._batches[batch if by_length else self._dataset_order[batch]].tolist()
         bucket = self.buckets[number]
-        members = self._by_length[number] if by_length else bucket.members
-        stop = min(start + bucket.global_rows, len(members))
-        # Dealt round the ranks like cards, so that a short batch's real rows spread evenly.
+        stop = min(start + bucket.global_rows, bucket.count)
+        # Round-robin among the ranks, so that a short batch's real rows spread evenly.
         positions = (start + self.rank.number, stop, self.rank.world_size)
-        rows = deal(members, positions, bucket.rows, shuffle, (self.order.seed, epoch, number))
-        return Draw(epoch, number, rows, stop - start)
+        if self.groups:
+            items = self.groups.deal(epoch, number, positions, bucket.rows)
+            # With weights an item may come several times in an epoch, and should be augmented anew each time.
+            return BatchIndices(step if self.groups.weighted else epoch, number, items, stop - start)
+        members = bucket.by_length if by_length else bucket.members
+        items = deal(members, positions, bucket.rows, shuffle, (self.order.seed, epoch, number))
+        return BatchIndices(epoch, number, items, stop - start)
 
-    def widest(self, values: NDArray[np.int64]) -> list[int]:
-        """For each bucket, the largest of a value that every dataset row has, and at least 1."""
+    def steps_in_order(self, bucket: int) -> Numbers:
+        """The step of each of a bucket's members, when nothing is shuffled."""
+        steps = np.argsort(self._dataset_order)[self._batches[:, 0] == bucket]
+        return np.repeat(steps, self.buckets[bucket].global_rows)[: self.buckets[bucket].count]
+
+    def widest(self, values: Numbers) -> list[int]:
+        """For each bucket, the largest of a value that every item has, and at least 1."""
         return [max(int(values[bucket.members].max()), 1) for bucket in self.buckets]
 
     def identity(self) -> dict[str, Any]:
         """What decides the global batches, given the dataset. Ranks play no part."""
-        return {
-            **asdict(self.order),
-            "batch.size": self.limit.size,
-            "batch.seconds": self.limit.seconds,
-            "batch.buckets": self._most_buckets,
-            "examples": self.examples,
-            **self._basis,
-        }
+        return {**asdict(self.order), "examples": self.count, **self.settings}
 
     def totals(self, unit: str) -> dict[str, Any]:
-        """`unit` is what the plan deals, such as examples or patches."""
+        """`unit` is what the items are, such as examples or patches."""
         cells = sum(bucket.steps * bucket.rows * bucket.edge for bucket in self.buckets) * self.rank.world_size
-        return {
-            unit: self.examples,
-            "steps": self.steps,
-            "padding": 1 - sum(self._real_cells) / cells,
-            **({"mix": self.groups.served.tolist()} if self.groups and self._mixed else {}),
-        }
+        real_cells = sum(round(bucket.count * bucket.mean_length) for bucket in self.buckets)
+        mix = {"mix": self.groups.served.tolist()} if self.groups and self.groups.weighted else {}
+        return {unit: self.count, "steps": self.steps, "padding": 1 - real_cells / cells, **mix}
 
     def describe(self) -> dict[str, Any]:
-        return self.totals("examples") | {
-            "buckets": [
-                {"length": bucket.edge, "rows": bucket.rows, "examples": len(bucket.members), "steps": bucket.steps}
-                for bucket in self.buckets
-            ],
-        }
+        buckets = [
+            {"length": bucket.edge, "rows": bucket.rows, "examples": len(bucket.members), "steps": bucket.steps}
+            for bucket in self.buckets
+        ]
+        return self.totals("examples") | {"buckets": buckets}
+
+    @cached_property
+    def _batches(self) -> Numbers:
+        """Every batch of an epoch as (bucket, position of its first member), shortest bucket first."""
+        numbers = np.repeat(np.arange(len(self.buckets)), [bucket.steps for bucket in self.buckets])
+        return np.stack([numbers, np.concatenate([bucket.starts for bucket in self.buckets])], axis=1)
+
+    @cached_property
+    def _dataset_order(self) -> Numbers:
+        """The batches in the order of their first items."""
+        return np.argsort(np.concatenate([bucket.members[bucket.starts] for bucket in self.buckets]))
 
 
 def _check_world_size(limit: BatchLimit, longest: int, world_size: int) -> None:

@@ -7,11 +7,12 @@ import threading
 
 import numpy as np
 
-from feedline.batch import Allocate, Assemble, Batch, EnterStage, Feed
+from feedline.batch import Collator, EnterStage
+from feedline.config.pipeline import PipelineSettings
 from feedline.errors import FeedlineError, warn
 from feedline.metrics.meters import Meters
 from feedline.metrics.stats import CACHE_QUEUE, FETCH_STAGE
-from feedline.plan.plan import Draw
+from feedline.plan.plan import BatchIndices
 from feedline.runtime.shard_use import most_bytes_at_once, shard_lifetimes
 from feedline.utils.formatting import byte_size
 
@@ -25,24 +26,26 @@ _PAUSE = 0.05
 class FetchAhead:
     """Failures are left for the batch that needs the shard, which tries again and reports them."""
 
-    def __init__(self, feed: Feed, meters: Meters, in_flight: int, *, repeats: bool) -> None:
-        """`in_flight` is how many steps are made at once. Only a split that `repeats` is fetched past its end."""
-        self._store = feed.store
+    def __init__(self, collator: Collator, meters: Meters, settings: PipelineSettings, *, repeats: bool) -> None:
+        """Only a split that `repeats` is fetched past its end."""
+        self._store = collator.store
         self._meters = meters
-        self._in_flight = in_flight
-        self._steps = feed.plan.steps
-        self._lifetimes = functools.lru_cache(3)(shard_lifetimes(feed))
+        self._in_flight = settings.prefetch
+        self._steps = collator.plan.steps
+        self._lifetimes = functools.lru_cache(3)(shard_lifetimes(collator, windowed=bool(settings.shuffle_window)))
         self._epochs = 2 if repeats else 1
-        self._sizes = feed.store.files.sizes * feed.store.is_remote
-        self._rows_in = feed.rows_in
+        self._sizes = collator.store.files.sizes * collator.store.is_remote
+        self._dataset_rows = collator.dataset_rows
         self._stopped = False
         self._reset()
         needed = most_bytes_at_once(self._lifetimes(0), self._sizes)
-        limit = feed.store.cache.limit
+        limit = collator.store.cache.limit
         if needed > limit:
-            advice = "Raise it" + (", or set a `pipeline.shuffle_window` that fits" if feed.plan.order.shuffle else "")
+            advice = "Raise it" + (
+                ", or set a `pipeline.shuffle_window` that fits" if collator.plan.order.shuffle else ""
+            )
             warn(
-                f"{feed.store.folder}: this order works on {byte_size(needed)} of shards at a time, and "
+                f"{collator.store.folder}: this order works on {byte_size(needed)} of shards at a time, and "
                 f"`storage.cache_size` is {byte_size(limit)}, so shards will be fetched again and again. {advice}."
             )
 
@@ -59,11 +62,11 @@ class FetchAhead:
         self._claimed: set[int] = set()
         self._marks: dict[int, int] = {}
 
-    def make(self, step: int, draw: Draw, assemble: Assemble, allocate: Allocate, enter: EnterStage) -> Batch:
+    def reading(self, step: int, indices: BatchIndices, enter: EnterStage) -> contextlib.AbstractContextManager[None]:
+        """Within it, this step's shards are on this machine."""
         self._reach(step)
         enter(FETCH_STAGE)
-        with self._store.holding(self._rows_in(draw)):
-            return assemble(draw, allocate, enter)
+        return self._store.holding(self._dataset_rows(indices.items))
 
     def _reach(self, step: int) -> None:
         if self._process != os.getpid():

@@ -1,85 +1,130 @@
-"""Prefetched, metered batches, as the backends see them."""
+"""`Loader`: a collator's batches, epoch after epoch, prefetched through metered queues."""
 
+import functools
+import math
 import os
 import weakref
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 
-from feedline.batch import ArraySpec, GraphSource, Work
-from feedline.errors import ConfigError
+import loky
+import numpy as np
+
+from feedline.batch import Batch, Collator, DeviceStage, EnterStage, Tensors, common_specs
+from feedline.config.pipeline import PipelineSettings
+from feedline.config.splits import TRAIN
 from feedline.metrics.meters import Meters
 from feedline.metrics.recorder import Origin, Recorder
-from feedline.metrics.stats import DEVICE_QUEUE, HOST_QUEUE
-from feedline.runtime.backend import Carrier, Tensors
-from feedline.runtime.lane import Depths, Lane, Supply
-from feedline.runtime.prefetch import ClosedError
+from feedline.metrics.stats import CACHE_QUEUE, DEVICE_QUEUE, HOST_QUEUE, TRANSFER_STAGE
+from feedline.runtime.backend import Backend
+from feedline.runtime.buffers import BufferPool, new_memory
+from feedline.runtime.fetch_ahead import SHARDS_AHEAD, FetchAhead
+from feedline.runtime.prefetch import ClosedError, Prefetcher
+from feedline.runtime.read_ahead import ReadAhead
+
+# Beyond the queues: the batch in use, the one before it, and a few that a framework frees late.
+_BUFFERS_IN_USE = 4
 
 live_loaders: "weakref.WeakSet[Loader]" = weakref.WeakSet()
 """So that a diagnosis finds a pipeline however it is wrapped."""
 
 
-class Loader(ABC):
-    """Has a lane for each destination that it has been asked for. All but the latest rest."""
+class Loader:
+    """Steps count on through all epochs. Only the train split is `resumable`; others start each loop anew.
 
-    steps: int | None = None
-    """In a whole loop, if that is fixed."""
-    position = 0
-    """The step that the next loop of a resumable stream starts at."""
+    Each backend that it is asked for gets a host queue and a device queue, and all but the latest backend's are idle.
+    No thread refers to the loader, so dropping it stops them.
+    """
 
-    def __init__(self, specs: list[dict[str, ArraySpec]], depths: Depths, origin: Origin) -> None:
-        self.specs = specs
-        self.depths = depths
-        self.origin = origin
-        self.rank = origin.rank
-        self.failure: Exception | None = None
-        """The last error that a backend could only pass on as text."""
+    def __init__(self, collator: Collator, settings: PipelineSettings, split: str) -> None:
+        plan = collator.plan
+        self.collator = collator
+        self.settings = settings
+        self.rank = plan.rank
+        self.resumable = split == TRAIN
+        self.steps: int | None = plan.steps
+        """In a whole loop, if that is fixed."""
+        self.specs = [own | common_specs(bucket.rows) for own, bucket in zip(collator.specs, plan.buckets, strict=True)]
+        # Copying on every core gains little, and makes the consumer queue for one.
+        cores = max(loky.cpu_count() - 1, 1) if collator.only_copies else loky.cpu_count()
+        self.threads = settings.threads or min(settings.prefetch, cores)
+
+        self.position = 0
+        """The step that the next loop of a resumable loader starts at."""
         self.reached = 0
         """The step after the one last taken."""
-        self.meters = Meters({HOST_QUEUE: depths.host})
-        self.earlier_queues: dict[str, int] = {}
-        """The capacities of those that come before every lane."""
-        self._lanes: dict[Hashable, Lane] = {}
-        self._current: tuple[Lane | None, bool] = (None, False)
-        self._closed = False
+        self.position_lags = False
+        """A framework has taken batches that `position` does not count."""
+        self.failure: Exception | None = None
+        """The last error that a framework could only pass on as text."""
+
+        self.meters = Meters({HOST_QUEUE: settings.prefetch})
+        self.origin = Origin(split, plan.rank, collator.describe()["padding"], functools.partial(_examples, collator))
         self._recorder: Recorder | None = None
-        weakref.finalize(self, _stop, self._lanes)
+        self._ahead = self._make_read_ahead()
+        self._queues: dict[Hashable, list[Prefetcher]] = {}
+        """For each backend's destination, with the consumer's queue first."""
+        self._pools: list[BufferPool] = []
+        self._latest: tuple[list[Prefetcher], bool] = ([], False)
+        self._closed = False
+        self._stop = weakref.finalize(self, _stop, self._queues, self._ahead)
         live_loaders.add(self)
-
-    @abstractmethod
-    def supply(self, work: Work) -> Supply:
-        """How to make batches for a carrier that takes over so much of the work."""
-
-    @abstractmethod
-    def loop(self, carrier: Carrier | None = None) -> Iterator[Tensors]:
-        """One loop, for a consumer that uses each batch as it takes it."""
-
-    @abstractmethod
-    def next_loop(self) -> range:
-        """The steps of a loop that starts now."""
-
-    @abstractmethod
-    def hand_over(self, step: int, loop_start: int, carrier: Carrier | None = None, hidden: bool = False) -> Tensors:
-        """A batch for a framework that may be reading ahead of the trainer, if `hidden` into a queue on a device."""
-
-    @abstractmethod
-    def mark(self) -> Callable[[], None]:
-        """A function that undoes the taking of batches from now on."""
+        self.queues_for(None)
 
     @property
     def loop_length(self) -> int:
         return self.steps or len(self.next_loop())
 
-    def graph_source(self) -> GraphSource:
-        raise ConfigError("a replay changes as it is filled, so it cannot run in a graph. Leave in_graph out.")
+    def loop(self, backend: Backend | None = None) -> Iterator[Tensors]:
+        """One loop, for a consumer that uses each batch as it takes it."""
+        steps = self.next_loop()
+        try:
+            if not self.resumable:
+                yield from (self._take(step, backend) for step in steps)
+                return
+            while (step := self.position) // self.loop_length == steps.start // self.loop_length:
+                batch = self._take(step, backend)
+                self.position = step + 1
+                self.position_lags = False
+                yield batch
+        finally:
+            self.meters.pause()
 
-    def lane(self, carrier: Carrier | None) -> Lane:
-        destination = carrier.destination if carrier else None
-        if destination not in self._lanes:
+    def next_loop(self) -> range:
+        """The steps of a loop that starts now."""
+        steps = self.loop_length
+        # Without a position, the next whole epoch is the one that the threads have already begun.
+        start = self.position if self.resumable else -(-self.reached // steps) * steps
+        return range(start, (start // steps + 1) * steps)
+
+    def take_ahead(self, step: int, loop_start: int, backend: Backend | None = None, hidden: bool = False) -> Tensors:
+        """A batch for a framework that may be ahead of the trainer; if `hidden`, in a device queue of its own."""
+        batch = self._take(step, backend, hidden)
+        last = (step + 1) % self.loop_length == 0
+        # The position moves only at the end, and only if nobody has moved it since this loop began.
+        if self.resumable and self.position == loop_start:
+            self.position_lags = not last
+            if last:
+                self.position = step + 1
+        if last:
+            self.meters.pause()
+        return batch
+
+    def mark(self) -> Callable[[], None]:
+        """A function that undoes the taking of batches from now on."""
+        return functools.partial(self.seek, self.position, lags=self.position_lags)
+
+    def seek(self, position: int, *, lags: bool = False) -> None:
+        self.position = position
+        self.position_lags = lags
+
+    def queues_for(self, backend: Backend | None) -> list[Prefetcher]:
+        """Without a backend there is only a host queue. Threads start when the first batch is asked for."""
+        destination = backend.destination if backend else None
+        if destination not in self._queues:
             if self._closed:
                 raise ClosedError
-            supply = self.supply(carrier.work if carrier else Work.NONE)
-            self._lanes.setdefault(destination, Lane(supply, carrier, self.depths, self.meters))
-        return self._lanes[destination]
+            self._queues.setdefault(destination, self._make_queues(backend))
+        return self._queues[destination]
 
     def record(self, folder: str | os.PathLike[str], name: str | None) -> None:
         self._recorder = Recorder(self, self.meters, self.origin, folder, name)
@@ -87,26 +132,90 @@ class Loader(ABC):
     def close(self) -> None:
         self._closed = True
         self.meters.pause()
-        for lane in list(self._lanes.values()):
-            lane.close()
+        self._stop()
+        for queues in list(self._queues.values()):
+            for queue in queues:
+                queue.join()
+        for pool in self._pools:
+            pool.release()
         if self._recorder:
             self._recorder.close()
 
-    def _take(self, step: int, carrier: Carrier | None, hidden: bool = False) -> Tensors:
-        lane = self.lane(carrier)
-        if (lane, hidden) != self._current:
-            previous = self._current[0]
-            self._current = (lane, hidden)
-            if previous and previous is not lane:
-                previous.rest()
-            self.meters.set_queues(
-                self.earlier_queues | lane.capacities, {DEVICE_QUEUE: self.depths.device} if hidden else {}
-            )
-        batch = lane.take(step)
+    def _make_read_ahead(self) -> ReadAhead | FetchAhead:
+        if self.collator.store.any_remote:
+            return FetchAhead(self.collator, self.meters, self.settings, repeats=self.resumable)
+        return ReadAhead(self.collator)
+
+    def _make_queues(self, backend: Backend | None) -> list[Prefetcher]:
+        settings = self.settings
+        collator = self.collator
+        if backend and backend.runs_device_stage:
+            collator = collator.for_device(spectrograms=backend.computes_spectrograms)
+        sizes = (
+            max(math.prod(specs[key].shape) * specs[key].dtype.itemsize for specs in collator.specs)
+            for key in collator.specs[0]
+        )
+        most_free = settings.prefetch + (settings.device_prefetch if backend else 0) + _BUFFERS_IN_USE
+        pool = BufferPool(sizes, most_free, backend.new_memory if backend else new_memory)
+        self._pools.append(pool)
+        # Compiling here, not on the threads, keeps it out of the meters and within reach of Ctrl-C.
+        collator.compile(pool.allocate)
+        make = functools.partial(_make_batch, collator, self._ahead, pool)
+        host = Prefetcher(make, HOST_QUEUE, settings.prefetch, self.threads, self.meters, last=backend is None)
+        if backend is None:
+            return [host]
+        transfer = functools.partial(_transfer, host, backend, collator.device_stage)
+        return [Prefetcher(transfer, DEVICE_QUEUE, settings.device_prefetch, 1, self.meters, last=True), host]
+
+    def _take(self, step: int, backend: Backend | None, hidden: bool = False) -> Tensors:
+        queues = self.queues_for(backend)
+        if (queues, hidden) != self._latest:
+            self._switch_to(queues, hidden)
+        batch = queues[0].take(step)
+        if backend:
+            batch = backend.receive(batch)
         self.reached = step + 1
         return batch
 
+    def _switch_to(self, queues: list[Prefetcher], hidden: bool) -> None:
+        for queue in self._latest[0]:
+            if queue not in queues:
+                queue.rest()
+        self._latest = (queues, hidden)
+        cache = {CACHE_QUEUE: SHARDS_AHEAD} if isinstance(self._ahead, FetchAhead) else {}
+        host = {HOST_QUEUE: self.settings.prefetch}
+        device = {DEVICE_QUEUE: self.settings.device_prefetch}
+        self.meters.set_queues(cache | host | (device if len(queues) > 1 else {}), device if hidden else {})
 
-def _stop(lanes: dict[Hashable, Lane]) -> None:
-    for lane in list(lanes.values()):
-        lane.stop()
+
+def _make_batch(
+    collator: Collator, ahead: ReadAhead | FetchAhead, pool: BufferPool, step: int, enter: EnterStage
+) -> Batch:
+    enter("plan")
+    indices = collator.plan.indices(step)
+    with ahead.reading(step, indices, enter):
+        batch = collator.collate(indices, pool.allocate, enter)
+    if "index" not in batch:
+        batch["index"] = collator.dataset_rows(indices.items)
+    batch.setdefault("weight", (indices.items >= 0).astype(np.float32))
+    batch["global_weight"] = np.array(indices.global_count, np.float32)
+    return batch
+
+
+def _transfer(host: Prefetcher, backend: Backend, stage: DeviceStage | None, step: int, enter: EnterStage) -> Tensors:
+    batch = host.take(step)
+    enter(TRANSFER_STAGE)
+    return backend.transfer(batch, stage)
+
+
+def _examples(collator: Collator, step: int) -> list[dict[str, str]]:
+    index = collator.store.index
+    rows = collator.dataset_rows(collator.plan.indices(step).items).tolist()
+    return [{key: index.value(key, row) for key in ("id", "text") if key in index} for row in rows if row >= 0]
+
+
+def _stop(queues_by_destination: dict[Hashable, list[Prefetcher]], ahead: ReadAhead | FetchAhead) -> None:
+    ahead.stop()
+    for queues in list(queues_by_destination.values()):
+        for queue in queues:
+            queue.stop()

@@ -7,10 +7,9 @@ import time
 import weakref
 from collections.abc import Callable
 
-from feedline.batch import EnterStage
+from feedline.batch import EnterStage, Tensors
 from feedline.errors import ConfigError
 from feedline.metrics.meters import Meters
-from feedline.runtime.backend import Tensors
 
 _STOP_SECONDS = 5.0
 

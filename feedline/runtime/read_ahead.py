@@ -1,10 +1,12 @@
 """Has the system read the next batches' examples from the disk, many at once, while the page cache lacks them."""
 
+import contextlib
 import resource
 import threading
+from collections.abc import Iterator
 
-from feedline.batch import Allocate, Assemble, Batch, EnterStage, Feed
-from feedline.plan.plan import Draw
+from feedline.batch import Collator, EnterStage
+from feedline.plan.plan import BatchIndices
 from feedline.store.advice import CAN_ADVISE, will_need
 
 _BYTES_AHEAD = 64 << 20
@@ -14,23 +16,25 @@ _QUIET_STEPS = 32
 
 
 class ReadAhead:
-    def __init__(self, feed: Feed) -> None:
-        self._feed = feed
+    def __init__(self, collator: Collator) -> None:
+        self._collator = collator
         self._lock = threading.Lock()
-        self._until = self._next = self._steps_ahead = 0
+        self._until = 0
+        self._next = 0
+        self._steps_ahead = 0
 
-    def make(self, step: int, draw: Draw, assemble: Assemble, allocate: Allocate, enter: EnterStage) -> Batch:
+    @contextlib.contextmanager
+    def reading(self, step: int, indices: BatchIndices, enter: EnterStage) -> Iterator[None]:
         blocks = _blocks_read()
         if step < self._until:
             enter("read")
             for later in self._claim(step):
-                spans = self._feed.spans(self._feed.plan.draw(later))
-                will_need(self._feed.store.files, spans)
+                spans = self._collator.byte_ranges(self._collator.plan.indices(later))
+                will_need(self._collator.store.files, spans)
                 self._steps_ahead = min(_BYTES_AHEAD // max(int(spans.size.sum()), 1) + 1, _MOST_STEPS_AHEAD)
-        batch = assemble(draw, allocate, enter)
+        yield
         if _blocks_read() > blocks:
             self._until = step + _QUIET_STEPS
-        return batch
 
     def stop(self) -> None:
         """It has no thread of its own."""

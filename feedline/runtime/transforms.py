@@ -1,79 +1,125 @@
 """Runs `pipeline.transforms` on the batches of any kind of data."""
 
+import copy
 from abc import abstractmethod
-from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.batch import Allocate, ArraySpec, Batch, EnterStage, Feed, HostFeed, common_specs
+from feedline.batch import Allocate, ArraySpec, Batch, Collator, EnterStage, common_specs
 from feedline.config.code import RunTimeTransform
-from feedline.config.splits import TRAIN
-from feedline.plan.plan import Draw
+from feedline.errors import ConfigError
+from feedline.plan.plan import BatchIndices
 from feedline.runtime.user_functions import Function, TransformError, Values, functions_of
 from feedline.store.index import ByteRanges
 
 _ROWS_TRIED = 2
 _IDS_SHOWN = 8
 
+Specs = dict[str, ArraySpec]
 
-def with_transforms(feed: Feed, transforms: Sequence[RunTimeTransform], split: str) -> Feed:
+
+def with_transforms(collator: Collator, transforms: list[RunTimeTransform], *, is_train: bool) -> Collator:
     for number, (transform, function) in enumerate(zip(transforms, functions_of(transforms), strict=True)):
-        if split == TRAIN or not transform.train_only:
+        if is_train or not transform.train_only:
             function.check()
-            feed = (_PerBatch if transform.per == "batch" else _PerExample)(feed, function, number, split == TRAIN)
-    return feed
+            wrapper = _PerBatch if transform.per == "batch" else _PerExample
+            collator = wrapper(collator, function, transform.inputs, number, is_train)
+    return collator
 
 
-class _Transformed(HostFeed):
+class _Transformed(Collator):
     """Frameworks need every shape before the first batch, so the function is tried once on each bucket."""
 
-    not_in_graph = "`pipeline.transforms`"
+    not_in_graph = ("pipeline.transforms",)
 
-    def __init__(self, inner: Feed, function: Function, number: int, training: bool) -> None:
+    def __init__(
+        self, inner: Collator, function: Function, inputs: list[str] | None, number: int, is_train: bool
+    ) -> None:
         self._inner = inner
         self._function = function
         self._number = number
-        self._training = training
+        self._is_train = is_train
+        self._to_device = False
         self.store = inner.store
         self.plan = inner.plan
-        self.padded = dict(inner.padded)
-        self.specs = self._try()
+        if unknown := [key for key in inputs or () if key not in inner.specs[0]]:
+            raise ConfigError(
+                f"`pipeline.transforms`: the `inputs` of `{function.name}` name {unknown[0]!r}, which batches lack. "
+                f"Choose among: {', '.join(inner.specs[0])}."
+            )
+        # An array and its lengths go together.
+        pairs = [pair for pair in inner.padded.items() if set(pair) & set(inputs or ())]
+        self._inputs = [key for key in inner.specs[0] if not inputs or key in set(inputs).union(*pairs)]
+        self._padded = {key: lengths for key, lengths in inner.padded.items() if key in self._inputs}
+        """Of the function's own outputs, once it has been tried."""
+        self._specs = self._try()
+        self.padded = self._passing(inner.padded) | self._padded
+        self._wrap(inner)
+        if clashes := self._passing(inner.specs[0]).keys() & self._specs[0].keys():
+            raise self._error(f"returned {min(clashes)!r}, which the batch already has; add it to `inputs`")
 
-    @abstractmethod
-    def _try(self) -> list[dict[str, ArraySpec]]: ...
+    def collate(self, indices: BatchIndices, allocate: Allocate, enter: EnterStage) -> Batch:
+        batch = self._inner.collate(indices, allocate, enter)
+        enter(self._function.stage)
+        return self._apply(indices, batch, allocate) | self._passing(batch)
+
+    def for_device(self, *, spectrograms: bool) -> Collator:
+        """The device stage can follow the function, unless the function needs its result."""
+        result = copy.copy(self)
+        result._to_device = True
+        compact = self._inner.for_device(spectrograms=spectrograms)
+        if not (compact.device_stage and compact.device_stage.key in self._inputs):
+            result._wrap(compact)
+        return result
+
+    def dataset_rows(self, items: NDArray[np.int64]) -> NDArray[np.int64]:
+        return self._inner.dataset_rows(items)
+
+    def byte_ranges(self, indices: BatchIndices) -> ByteRanges:
+        return self._inner.byte_ranges(indices)
+
+    def compile(self, allocate: Allocate) -> None:
+        self._inner.compile(allocate)
 
     def describe(self) -> dict[str, Any]:
         return self._inner.describe()
 
-    def compile(self) -> None:
-        self._inner.compile()
+    @abstractmethod
+    def _try(self) -> list[Specs]:
+        """What the function gives, for each bucket."""
 
-    def rows_in(self, draw: Draw) -> NDArray[np.int64]:
-        return self._inner.rows_in(draw)
+    @abstractmethod
+    def _apply(self, indices: BatchIndices, batch: Batch, allocate: Allocate) -> Batch: ...
 
-    def spans(self, draw: Draw) -> ByteRanges:
-        return self._inner.spans(draw)
+    def _wrap(self, inner: Collator) -> None:
+        self._inner = inner
+        self.device_stage = inner.device_stage
+        self.specs = [own | self._passing(specs) for own, specs in zip(self._specs, inner.specs, strict=True)]
 
-    def _trial(self, bucket: int, most_rows: int) -> tuple[Draw, Batch]:
+    def _passing(self, by_key: Any) -> dict[str, Any]:
+        """What the function is not given."""
+        return {key: value for key, value in by_key.items() if key not in self._inputs}
+
+    def _trial(self, number: int, most_rows: int) -> tuple[BatchIndices, Batch]:
         """A batch of the bucket's first members."""
-        members = self.plan.buckets[bucket].members
-        rows = np.full(self.plan.buckets[bucket].rows, -1)
-        count = min(len(members), len(rows), most_rows)
-        rows[:count] = members[:count]
-        draw = Draw(0, bucket, rows, count)
-        with self.store.holding(self.rows_in(draw)):
-            return draw, self._inner.assemble(draw, lambda spec: np.empty(*spec), lambda stage: None)
+        bucket = self.plan.buckets[number]
+        members = bucket.members[: min(bucket.rows, most_rows)]
+        items = np.pad(members, (0, bucket.rows - len(members)), constant_values=-1)
+        indices = BatchIndices(0, number, items, len(members))
+        with self.store.holding(self.dataset_rows(items)):
+            return indices, self._inner.collate(indices, lambda spec: np.empty(*spec), lambda stage: None)
 
-    def _call(self, values: Values, subject: str, epoch: int, items: list[int]) -> Values:
+    def _call(self, values: Values, subject: str, epoch: int, item: int, ignored: tuple[str, ...]) -> Batch:
+        """`subject` names the example or batch in errors."""
         # Other splits are the same in every loop.
-        seed = [self.plan.order.seed, epoch if self._training else 0, self._number, *(item + 1 for item in items)]
+        seed = [self.plan.order.seed, epoch if self._is_train else 0, self._number, item + 1]
         result = self._function(values, subject, partial(np.random.default_rng, seed))
         if result is None:
             raise self._error(f"returned None for {subject}; return the dict. Only an offline transform can drop one")
-        return {key: value for key, value in result.items() if key != "id"}
+        return {key: self._array(value, key, subject) for key, value in result.items() if key not in ignored}
 
     def _array(self, value: Any, key: str, subject: str) -> NDArray[Any]:
         try:
@@ -86,135 +132,123 @@ class _Transformed(HostFeed):
             )
         return array
 
-    def _id_of(self, row: int) -> str:
-        return str(self.store.index.value("id", row))
+    def _dtype(self, key: str, array: NDArray[Any]) -> np.dtype[Any]:
+        """NumPy widens to float64 at the least excuse, and no model wants that."""
+        before = self._inner.specs[0].get(key)
+        if array.dtype != np.float64:
+            return array.dtype
+        return before.dtype if before and before.dtype.kind == "f" else np.dtype(np.float32)
 
     def _error(self, cause: str) -> TransformError:
         return TransformError(f"`{self._function.name}` {cause}.")
 
 
-class _Output(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    follows: str | None
-    """The padded array whose width it gets."""
+class _Trial(NamedTuple):
+    lengths: dict[str, int]
+    """Of the padded arrays that the function was given."""
+    result: Batch
 
 
 class _PerExample(_Transformed):
-    def _try(self) -> list[dict[str, ArraySpec]]:
+    def _try(self) -> list[Specs]:
         trials = []
-        for bucket in range(len(self.plan.buckets)):
-            draw, batch = self._trial(bucket, _ROWS_TRIED)
-            trials += [
-                (batch, slot, self._run(draw, batch, slot, row)[1])
-                for slot, row in enumerate(self.rows_in(draw)[: draw.global_count].tolist())
-            ]
+        for number in range(len(self.plan.buckets)):
+            indices, batch = self._trial(number, _ROWS_TRIED)
+            for slot, row in enumerate(self.dataset_rows(indices.items)[: indices.global_count].tolist()):
+                lengths = {key: batch[name][slot] for key, name in self._padded.items()}
+                trials.append(_Trial(lengths, self._run(indices, batch, slot, row)[1]))
+        first = trials[0].result
+        self._keys = set(first)
+        widths = {key: self._padded_like(key, trials) for key in first}
+        self._padded = {key: self._inner.padded.get(key, f"{key}_lengths") for key in first if widths[key]}
+        specs = []
+        for inner, bucket in zip(self._inner.specs, self.plan.buckets, strict=True):
+            own = {}
+            for key, array in first.items():
+                like = widths[key]
+                shape = (inner[like].shape[1], *array.shape[1:]) if like else array.shape
+                own[key] = ArraySpec((bucket.rows, *shape), self._dtype(key, array))
+            specs.append(own | dict.fromkeys(self._padded.values(), ArraySpec((bucket.rows,), np.dtype(np.int32))))
+        return specs
 
-        self._outputs: dict[str, _Output] = {}
-        for key, array in trials[0][2].items():
-            follows = key if key in self._inner.padded and array.ndim else self._padded_like(key, trials)
-            self._outputs[key] = _Output(
-                array.shape[1:] if follows else array.shape, _usual(array.dtype, self._inner.specs[0].get(key)), follows
-            )
-        self.padded = {
-            key: self._inner.padded.get(key, f"{key}_lengths") for key, out in self._outputs.items() if out.follows
-        }
-        return [
-            self._specs_of(inner, bucket.rows)
-            for inner, bucket in zip(self._inner.specs, self.plan.buckets, strict=True)
-        ]
+    def _padded_like(self, key: str, trials: list[_Trial]) -> str | None:
+        """The padded input whose width this output gets: itself, or one that is as long in every trial."""
 
-    def _padded_like(self, key: str, trials: list[tuple[Batch, int, Batch]]) -> str | None:
-        def as_long(other: str, batch: Batch, slot: int, result: Batch) -> bool:
-            given = (batch[self._inner.padded[other]][slot],)
-            return key in result and result[key].shape[:1] == (np.shape(result.get(other, 0))[:1] or given)
+        def as_long(other: str, trial: _Trial) -> bool:
+            length = np.shape(trial.result.get(other, 0))[:1] or (trial.lengths[other],)
+            return key in trial.result and trial.result[key].shape[:1] == length
 
-        return next((other for other in self._inner.padded if all(as_long(other, *trial) for trial in trials)), None)
+        if key in self._padded and trials[0].result[key].ndim:
+            return key
+        return next((other for other in self._padded if all(as_long(other, trial) for trial in trials)), None)
 
-    def _specs_of(self, inner: dict[str, ArraySpec], rows: int) -> dict[str, ArraySpec]:
-        specs = {}
-        for key, (shape, dtype, follows) in self._outputs.items():
-            specs[key] = ArraySpec((rows, *(inner[follows].shape[1:2] if follows else ()), *shape), dtype)
-        return specs | {lengths: ArraySpec((rows,), np.dtype(np.int32)) for lengths in self.padded.values()}
-
-    def assemble(self, draw: Draw, allocate: Allocate, enter: EnterStage) -> Batch:
-        batch = self._inner.assemble(draw, allocate, enter)
-        enter(self._function.stage)
-        rows = self.rows_in(draw)
-        out = {key: np.zeros(*spec) for key, spec in self.specs[draw.bucket].items()}
-        for lengths in self.padded.values():
-            out[lengths][:] = batch.get(lengths, 1)  # It stands for filler rows.
+    def _apply(self, indices: BatchIndices, batch: Batch, allocate: Allocate) -> Batch:
+        out = {}
+        for key, spec in self._specs[indices.bucket].items():
+            out[key] = allocate(spec) if len(spec.shape) > 1 and all(spec.shape) else np.empty(*spec)
+            out[key][...] = batch.get(key, 1) if key in self._padded.values() else 0  # As filler rows have it.
+        rows = self.dataset_rows(indices.items)
         for slot, row in enumerate(rows[rows >= 0].tolist()):
-            subject, result = self._run(draw, batch, slot, row)
-            if result.keys() != self._outputs.keys():
+            subject, result = self._run(indices, batch, slot, row)
+            if result.keys() != self._keys:
                 raise self._error(
-                    f"gave {subject} the keys {sorted(result)}, and others {sorted(self._outputs)}; give all the same"
+                    f"gave {subject} the keys {sorted(result)}, and others {sorted(self._keys)}; give all the same"
                 )
             for key, array in result.items():
                 target = out[key][slot, ...]
-                if key in self.padded and array.ndim:
+                if key in self._padded and array.ndim:
                     target = target[: len(array)]
-                    out[self.padded[key]][slot] = len(array)
+                    out[self._padded[key]][slot] = len(array)
                 if array.shape != target.shape or not np.can_cast(array.dtype, target.dtype, "same_kind"):
                     raise self._error(
                         f"gave {subject} a {key!r} of {array.dtype} {list(array.shape)}, and its batch has room for "
                         f"{target.dtype} {list(out[key].shape[1:])}; keep types and shapes, and lengthen nothing"
                     )
                 target[...] = array
-        return out | {"index": rows}
+        return out
 
-    def _run(self, draw: Draw, batch: Batch, slot: int, row: int) -> tuple[str, Batch]:
+    def _run(self, indices: BatchIndices, batch: Batch, slot: int, row: int) -> tuple[str, Batch]:
         padded = self._inner.padded
-        example_id = self._id_of(row)
-        example: Values = {
-            key: batch[key][slot, : batch[padded[key]][slot]] if key in padded else batch[key][slot, ...]
-            for key in self._inner.specs[0]
-            if key not in padded.values()
-        }
-        subject = f"example {example_id!r}"
-        result = self._call({"id": example_id, **example}, subject, draw.epoch, [int(draw.rows[slot])])
-        return subject, {key: self._array(value, key, subject) for key, value in result.items()}
+        example: Values = {"id": self.store.index.value("id", row)}
+        for key in self._inputs:
+            if key not in padded.values():
+                example[key] = batch[key][slot, : batch[padded[key]][slot]] if key in padded else batch[key][slot, ...]
+        subject = f"example {example['id']!r}"
+        return subject, self._call(example, subject, indices.epoch, int(indices.items[slot]), ("id",))
 
 
 class _PerBatch(_Transformed):
-    def _try(self) -> list[dict[str, ArraySpec]]:
+    def _try(self) -> list[Specs]:
         results = [self._run(*self._trial(number, bucket.rows))[1] for number, bucket in enumerate(self.plan.buckets)]
-        self.padded = {key: lengths for key, lengths in self.padded.items() if {key, lengths} <= results[0].keys()}
+        self._padded = {key: lengths for key, lengths in self._padded.items() if {key, lengths} <= results[0].keys()}
         if any(result.keys() != results[0].keys() for result in results):
             raise self._error("gives some batches other keys than the rest; give all the same")
-        dtypes = {key: _usual(array.dtype, self._inner.specs[0].get(key)) for key, array in results[0].items()}
+        dtypes = {key: self._dtype(key, array) for key, array in results[0].items()}
         return [{key: ArraySpec(result[key].shape, dtype) for key, dtype in dtypes.items()} for result in results]
 
-    def assemble(self, draw: Draw, allocate: Allocate, enter: EnterStage) -> Batch:
-        batch = self._inner.assemble(draw, allocate, enter)
-        specs = self.specs[draw.bucket]
-        enter(self._function.stage)
-        if draw.rows[0] < 0:
+    def _apply(self, indices: BatchIndices, batch: Batch, allocate: Allocate) -> Batch:
+        specs = self._specs[indices.bucket]
+        if indices.items[0] < 0:
             blank = {key: np.zeros(*spec) for key, spec in specs.items()}
-            return blank | {key: batch[key] for key in (*self.padded.values(), "index") if key in batch}
-        subject, result = self._run(draw, batch)
+            return blank | {lengths: batch[lengths] for lengths in self._padded.values()}
+        subject, result = self._run(indices, batch)
         for key in specs | result:
             if key not in specs or key not in result or result[key].shape != specs[key].shape:
                 raise self._error(
                     f"changed the shape of {key!r} for {subject}; it must depend on the batch's shape alone"
                 )
-        arrays = {key: np.require(result[key], spec.dtype, ["C", "W"]) for key, spec in specs.items()}
-        return arrays | {"index": self.rows_in(draw)}
+        out = {key: np.require(result[key], spec.dtype, ["C", "W"]) for key, spec in specs.items()}
+        for key, array in out.items():
+            # A device copies fastest from the pool, whose buffers its backend may have pinned.
+            if self._to_device and array is not batch.get(key) and array.ndim > 1 and array.size:
+                out[key] = allocate(specs[key])
+                out[key][...] = array
+        return out
 
-    def _run(self, draw: Draw, batch: Batch) -> tuple[str, Batch]:
-        rows = self.rows_in(draw)
-        ids = [self._id_of(row) for row in rows[rows >= 0][: _IDS_SHOWN + 1].tolist()]
-        subject = f"the batch of {', '.join(map(repr, ids[:_IDS_SHOWN]))}{' and more' * (len(ids) > _IDS_SHOWN)}"
-        given = {key: batch[key] for key in self._inner.specs[0]}
+    def _run(self, indices: BatchIndices, batch: Batch) -> tuple[str, Batch]:
+        rows = self.dataset_rows(indices.items)
+        ids = [repr(self.store.index.value("id", row)) for row in rows[rows >= 0][: _IDS_SHOWN + 1].tolist()]
+        subject = f"the batch of {', '.join(ids[:_IDS_SHOWN])}{' and more' if len(ids) > _IDS_SHOWN else ''}"
+        given = {key: batch[key] for key in self._inputs}
         given |= {"index": rows.copy(), "weight": (rows >= 0).astype(np.float32)}
-        result = self._call(given, subject, draw.epoch, draw.rows[:1].tolist())
-        return subject, {
-            key: self._array(value, key, subject) for key, value in result.items() if key not in ("index", "weight")
-        }
-
-
-def _usual(dtype: np.dtype[Any], before: ArraySpec | None) -> np.dtype[Any]:
-    """NumPy widens to float64 at the least excuse, and no model wants that."""
-    if dtype != np.float64:
-        return dtype
-    return before.dtype if before and before.dtype.kind == "f" else np.dtype(np.float32)
+        return subject, self._call(given, subject, indices.epoch, int(indices.items[0]), ("id", "index", "weight"))

@@ -1,46 +1,37 @@
-"""Plans and assembles batches of windows. A window is only ever a number: none is stored."""
+"""Makes batches of windows. A window is only ever a number: none is stored."""
 
 from typing import Any
 
 import numpy as np
 
-from feedline.batch import Allocate, ArraySpec, Batch, EnterStage, HostFeed
-from feedline.config.schema import PipelineSettings
-from feedline.config.splits import TRAIN
+from feedline.batch import Allocate, ArraySpec, Batch, Collator, EnterStage
 from feedline.errors import ConfigError, warn
-from feedline.plan.buckets import BatchLimit
-from feedline.plan.plan import Draw, Order, Plan, Rank
+from feedline.plan.plan import BatchIndices
+from feedline.plan.split import Split
 from feedline.series import kernels
-from feedline.series.config import WindowSettings
+from feedline.series.config import SeriesPipelineSettings, WindowSettings
 from feedline.series.scaler import Scaler
 from feedline.series.stored import scaler_for
 from feedline.store.index import ByteRanges
-from feedline.store.reader import Store
 
 _FLOAT32 = np.dtype(np.float32)
 # Below this, the pool's bookkeeping costs more than fresh memory.
 _BYTES_WORTH_A_BUFFER = 100_000
 
 
-class SeriesFeed(HostFeed):
+class SeriesCollator(Collator):
     only_copies = True
-    not_in_graph = "series"
 
-    def __init__(self, store: Store, settings: PipelineSettings, split: str, rank: Rank) -> None:
-        settings.refuse_other_kinds("series", store.folder)
-        if not (window := settings.window):
+    def __init__(self, split: Split[SeriesPipelineSettings]) -> None:
+        store = split.store
+        if not (window := split.settings.window):
             raise ConfigError(f"{store.folder} holds series. Add `window: {{length: 96, horizon: 24}}` to `pipeline`.")
         self.store = store
-        self.padded = {}
         self._stride = window.stride
-        scaler = scaler_for(store, settings)
-        self._runs, count, self._left_out = _runs_of(store, split, window)
-        order = Order(settings.seed, settings.shuffle) if split == TRAIN else Order()
-        basis = {"window": window.model_dump(exclude={"inputs", "targets"}, exclude_defaults=True)}
-        self.plan = Plan(
-            np.arange(count), np.ones(count, np.int64), BatchLimit(settings.batch.size), 1, order, rank, basis
-        )
-
+        scaler = scaler_for(store, split.settings)
+        self._runs, count, self._left_out = _runs_of(split, window)
+        settings = {"window": window.model_dump(exclude={"inputs", "targets"}, exclude_defaults=True)}
+        self.plan = split.plan(np.arange(count), dataset_rows=self.dataset_rows).with_settings(settings)
         rows = self.plan.buckets[0].rows
         self._places = store.index.places("values")
         self._shape = (window.span, len(scaler.columns))
@@ -62,23 +53,22 @@ class SeriesFeed(HostFeed):
         shapes = {key: list(self._arrays[key].shape) for key in self._keys}
         return self.plan.totals("windows") | shapes | self._left_out
 
-    def assemble(self, draw: Draw, allocate: Allocate, enter: EnterStage) -> Batch:
+    def collate(self, indices: BatchIndices, allocate: Allocate, enter: EnterStage) -> Batch:
         enter("read")
-        located = kernels.locate(self._runs, self._stride, draw.rows)
-        inputs, targets = (
-            allocate(spec) if self._pooled[key] else np.empty(*spec) for key, spec in self._arrays.items()
-        )
+        located = kernels.locate(self._runs, self._stride, indices.items)
+        arrays = {key: allocate(spec) if self._pooled[key] else np.empty(*spec) for key, spec in self._arrays.items()}
+        inputs, targets = arrays.values()
         flat = (inputs.reshape(len(inputs), -1), targets.reshape(len(inputs), len(self._picks[1].places)))
         with self.store.holding(located[2]):
             failed = kernels.cut_windows(self.store.files, self._places, located, self._shape, self._picks, flat)
         self.store.check_read(failed)
-        return dict(zip(self._keys, (inputs, targets), strict=False), start=located[1], index=located[0])
+        return {key: arrays[key] for key in self._keys} | {"start": located[1], "index": located[0]}
 
-    def rows_in(self, draw: Draw) -> kernels.Rows:
-        return kernels.locate(self._runs, self._stride, draw.rows)[0]
+    def dataset_rows(self, items: kernels.Rows) -> kernels.Rows:
+        return kernels.locate(self._runs, self._stride, items)[0]
 
-    def spans(self, draw: Draw) -> ByteRanges:
-        rows, starts, _ = kernels.locate(self._runs, self._stride, draw.rows[draw.rows >= 0])
+    def byte_ranges(self, indices: BatchIndices) -> ByteRanges:
+        rows, starts, _ = kernels.locate(self._runs, self._stride, indices.items[indices.items >= 0])
         row_bytes = 8 * self._shape[1]
         (shard, offset, _) = self.store.index.spans(["values"], rows)
         return ByteRanges(
@@ -88,10 +78,11 @@ class SeriesFeed(HostFeed):
         )
 
 
-def _runs_of(store: Store, split: str, window: WindowSettings) -> tuple[kernels.Rows, int, dict[str, int]]:
+def _runs_of(split: Split[SeriesPipelineSettings], window: WindowSettings) -> tuple[kernels.Rows, int, dict[str, int]]:
     """The unbroken runs that hold a window, as the kernels take them; the number of windows; and what gives none."""
+    store = split.store
     index = store.index
-    examples = store.rows_of(split)
+    examples = split.rows
     ragged = index.ragged("runs_values")
     rows = np.repeat(np.arange(len(index)), np.diff(ragged.bounds) // 2)
     inside = np.isin(rows, examples)
@@ -106,13 +97,14 @@ def _runs_of(store: Store, split: str, window: WindowSettings) -> tuple[kernels.
     counts = np.maximum((stops - starts - window.span) // window.stride + 1, 0)
     if not counts.any():
         raise ConfigError(
-            f"{store.folder}: a window spans {window.span:,} rows, and the longest unbroken run in {split} has "
-            f"{(stops - starts).max(initial=0):,}. Shorten `pipeline.window`, set its `lead_in`, or enlarge the split."
+            f"{store.folder}: a window spans {window.span:,} rows, and the longest unbroken run in "
+            f"{split.name} has {(stops - starts).max(initial=0):,}. "
+            "Shorten `pipeline.window`, set its `lead_in`, or enlarge the split."
         )
     if len(short := np.setdiff1d(examples, rows[counts > 0])):
         warn(
-            f"{store.folder}: {len(short):,} of {len(examples):,} series in {split} have no {window.span:,} unbroken "
-            f"rows for a window, such as {index.value('id', int(short[0]))!r}. They are left out."
+            f"{store.folder}: {len(short):,} of {len(examples):,} series in {split.name} have no {window.span:,} "
+            f"unbroken rows for a window, such as {index.value('id', int(short[0]))!r}. They are left out."
         )
     runs = np.stack([np.cumsum(counts) - counts, rows, before, starts])[:, counts > 0]
     return np.ascontiguousarray(runs), int(counts.sum()), {"too_short": len(short)} if len(short) else {}
@@ -122,5 +114,6 @@ def _pick(scaler: Scaler, names: list[str], rows: kernels.Rows) -> kernels.Pick:
     columns = [scaler.columns.index(name) for name in names]
     numbers = scaler.to_dict()
     places = (rows[:, None] * len(scaler.columns) + columns).astype(np.uint32).ravel()
-    center, spread = (np.tile(np.take(numbers[key], columns), len(rows)) for key in ("center", "spread"))
+    center = np.tile(np.take(numbers["center"], columns), len(rows))
+    spread = np.tile(np.take(numbers["spread"], columns), len(rows))
     return kernels.Pick(places, center, 1 / spread, bool(len(places) and (np.diff(places) == 1).all()))

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from feedline.config.pipeline import PipelineSettings
+from feedline.config.schema import PreprocessSettings
 from feedline.config.values import Count, Names, Positive, Section, setting
 
 _SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
@@ -41,7 +43,7 @@ class WindowSettings(Section):
     horizon: Annotated[Count, Field(lt=2**31)] = setting(1, "The rows after them to predict.")
     gap: Annotated[Count, Field(lt=2**31)] = setting(0, "Rows skipped before the first target.")
     stride: Positive = setting(1, "Rows from one window's start to the next.")
-    every: Positive = setting(1, "Take every so-manyth row within a window.")
+    every: Positive = setting(1, "Take every n-th row within a window.")
     inputs: Names | None = setting(None, "The columns of input.", unset="all columns")
     targets: Names | None = setting(None, "The columns to predict.", unset="all columns")
     lead_in: bool = setting(False, "Inputs may start in the split before.")
@@ -58,3 +60,11 @@ class WindowSettings(Section):
     @property
     def span(self) -> int:
         return self.first_target + (self.horizon - 1) * self.every + 1 if self.horizon else self.input_span
+
+
+class SeriesPreprocessSettings(PreprocessSettings):
+    series: SeriesSettings = setting(SeriesSettings(), "[How tables of series are read](#preprocessseries).")
+
+
+class SeriesPipelineSettings(PipelineSettings):
+    window: WindowSettings | None = setting(None, "Cuts windows from the series.", unset="required")

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from feedline.config.schema import PipelineSettings
 from feedline.errors import ConfigError
+from feedline.series.config import SeriesPipelineSettings
 from feedline.series.scaler import Scaler
 from feedline.store.reader import Store
 
 
-def scaler_for(store: Store, settings: PipelineSettings) -> Scaler:
+def scaler_for(store: Store, settings: SeriesPipelineSettings) -> Scaler:
     store.require_kind("series")
     fitted = store.manifest.fitted
     window = settings.window

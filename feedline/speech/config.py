@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from feedline.config.pipeline import AugmentStep, PipelineSettings
+from feedline.config.schema import PreprocessSettings
 from feedline.config.values import (
     Count,
     LocalPath,
@@ -24,7 +26,7 @@ _KALDI_MIN_HZ = 20
 class KaldiSettings(Section):
     """The defaults are those of Kaldi's own programs, but for dither, which is never added."""
 
-    snip_edges: bool = setting(True, "As in Kaldi: only frames that lie wholly within the sound.")
+    snip_edges: bool = setting(True, "As in Kaldi: only frames that lie wholly within the audio.")
     window: Literal["povey", "hamming", "hanning"] = setting("povey", "As in Kaldi.")
     preemphasis: Annotated[float, Field(ge=0, le=1)] = setting(0.97, "The coefficient, as in Kaldi.")
     scale: Annotated[float, Field(ge=1, le=32768)] = setting(32768, "What samples in ±1 are multiplied by.")
@@ -51,7 +53,7 @@ class FeatureSettings(Section):
     kaldi: Annotated[KaldiSettings | None, Switch] = setting(
         None, "`true` for [Kaldi's features](speech.md#features), or their settings."
     )
-    mfcc: Positive | None = setting(None, "So many cepstral coefficients instead of the mels.")
+    mfcc: Positive | None = setting(None, "This many cepstral coefficients instead of the mels.")
 
     @property
     def window(self) -> int:
@@ -217,7 +219,7 @@ Deltas = Annotated[Count, Field(le=2)]
 
 
 class Stacking(Section):
-    frames: Annotated[Positive, Field(le=64)] = Field(description="So many frames are joined into one.")
+    frames: Annotated[Positive, Field(le=64)] = Field(description="This many frames are joined into one.")
     stride: Annotated[Positive, Field(le=64)] | None = setting(
         None, "From one stack's start to the next. `{frames: 4, stride: 3}` lets them overlap.", unset="as `frames`"
     )
@@ -230,3 +232,48 @@ class Stacking(Section):
     @classmethod
     def _allow_bare_number(cls, given: Any) -> Any:
         return given if isinstance(given, dict) else {"frames": given}
+
+
+class SpeechPreprocessSettings(PreprocessSettings):
+    speech: SpeechSettings = setting(SpeechSettings(), "[What is stored of speech](#preprocessspeech).")
+
+
+class SpeechAugmentStep(AugmentStep):
+    spec_augment: SpecAugment | None = setting(None, "[Masks bands and spans](#spec_augment) of the features.")
+    speed: Speed | None = setting(None, "Changes the speed of the audio. Pitch changes with it.")
+    gain: Gain | None = setting(None, "Changes its level. Nothing is clipped.")
+    noise: Noise | None = setting(None, "Adds noise to it.")
+
+
+class SpeechPipelineSettings(PipelineSettings):
+    output: Literal["features", "audio"] = setting(
+        "features", "`audio` is the float32 waveform. It needs `pcm` or `flac` shards."
+    )
+    deltas: Deltas = setting(0, "`1` appends the first differences to each frame, and `2` the second too.")
+    stack: Stacking = setting(Stacking(frames=1), "Joins frames. A bare number is `frames`.")
+    min_seconds: Annotated[float, Field(ge=0)] = setting(
+        0, "Training leaves out shorter examples. `feedline inspect` counts them."
+    )
+    max_seconds: Annotated[float, Field(gt=0)] | None = setting(None, "The same for longer examples.")
+    max_tokens: Positive | None = setting(None, "The same for examples with more tokens.")
+    ctc_stride: Positive = setting(
+        1,
+        "How much the model shortens time, after `stack`. Training leaves out text that CTC then cannot align, "
+        "with a warning.",
+    )
+
+    @model_validator(mode="after")
+    def _check_speech_keys(self) -> Self:
+        if self.max_seconds and self.min_seconds > self.max_seconds:
+            raise ValueError("min_seconds is above max_seconds, which leaves nothing; correct one")
+        for_features = {
+            "dtype": self.dtype != "float32",
+            "normalize": self.normalize != "none",
+            "spec_augment": any(step.name == "spec_augment" for step in self.augment),
+            "deltas": self.deltas > 0,
+            "stack": bool(self.changed("stack")),
+        }
+        if self.output == "audio" and any(for_features.values()):
+            keys = " and ".join(key for key, used in for_features.items() if used)
+            raise ValueError(f"`output: audio` gives the plain float32 waveform; remove {keys}, which act on features")
+        return self

@@ -2,75 +2,56 @@
 
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from feedline.compiled.floats import PCM_SCALE
-from feedline.errors import ConfigError, SetupError, require_extra
-from feedline.speech.collator import SpeechFeed
-from feedline.speech.features.mel import POWER_FLOOR, hann_window, mel_filters
+from feedline.batch import Ops
+from feedline.errors import SetupError, require_extra
+from feedline.speech.collator import SpeechCollator
 
 _FIRST_TENSORFLOW_WITHOUT_IO = (2, 18)
 
 
-class SpeechGraph:
-    """A `feedline.batch.GraphSource` whose items are whole records."""
+class SpeechGraphDecoder:
+    """A `GraphDecoder` whose items are whole records."""
 
-    def __init__(self, feed: SpeechFeed) -> None:
-        self._feed = feed
-        self.store = feed.speech.store
-        self.plan = feed.plan
-        if self.plan.order.shortest_first:
-            raise ConfigError(
-                "in_graph=True reads shards from start to end, so it cannot do `shortest_first`. Remove it."
-            )
-        if feed.host_only:
-            raise ConfigError(f"in_graph=True has no `{feed.host_only[0]}`. Remove that, or leave in_graph out.")
-        self._tfio = _import_tfio(self.store.folder) if feed.speech.stored_as == "flac" else None
-        self.buckets = np.full(len(self.store.index), -1)
-        for number, bucket in enumerate(self.plan.buckets):
-            self.buckets[bucket.members] = number
-        self.item_bytes = int(feed.places.size.mean())
-        self.filler = {feed.length_key: 1}
-        if feed.tokens:
+    def __init__(self, collator: SpeechCollator, ops: Ops) -> None:
+        self._collator = collator
+        self._ops = ops
+        self._tfio = _import_tfio(collator.store.folder) if collator.speech.stored_as == "flac" else None
+        self.item_bytes = int(collator.store.index.places(collator.speech.array).size.mean())
+        self.filler = {collator.length_key: 1}
+        if collator.tokens:
             # Shards hold only text, so the tokens travel inside the graph.
-            self._tokens = tf.constant(feed.tokens.values)
-            self._bounds = tf.constant(feed.tokens.bounds)
+            self._tokens = tf.constant(collator.tokens.values)
+            self._bounds = tf.constant(collator.tokens.bounds)
 
     def items(self, record: Any, row: Any) -> Any:
         return tf.data.Dataset.from_tensors(record)
 
     def decode(self, item: Any, row: Any) -> dict[str, Any]:
-        feed = self._feed
-        array = self._feed.speech.array
-        values = self._values(tf.io.parse_single_example(item, {array: tf.io.FixedLenFeature([], tf.string)})[array])
-        if len(feed.mean):
-            values = (values - feed.mean) * feed.scale
+        collator = self._collator
+        array = collator.speech.array
+        raw = tf.io.parse_single_example(item, {array: tf.io.FixedLenFeature([], tf.string)})[array]
+        values = collator.on_device.unmasked(self._ops, self._stored_values(raw))
         length = tf.shape(values)[0]
-        for step in feed.augments:
+        fill = collator.on_device.mask_fill
+        for step in collator.spec_augments:
             widest = tf.minimum(step.time_width, tf.cast(step.time_share * tf.cast(length, tf.float64), tf.int32))
             spans = _masked(step.time_masks, length, widest)
-            bands = _masked(step.frequency_masks, len(feed.mask_fill), step.frequency_width)
-            values = tf.where(spans[:, None] | bands, feed.mask_fill, values)
-        decoded = {feed.key: tf.cast(values, feed.specs[0][feed.key].dtype), feed.length_key: length}
-        if feed.tokens:
+            bands = _masked(step.frequency_masks, len(fill), step.frequency_width)
+            values = tf.where(spans[:, None] | bands, fill, values)
+        decoded = {collator.key: tf.cast(values, collator.specs[0][collator.key].dtype), collator.length_key: length}
+        if collator.tokens:
             tokens = tf.cast(self._tokens[self._bounds[row] : self._bounds[row + 1]], tf.int32)
             decoded |= {"tokens": tokens, "token_lengths": tf.size(tokens)}
         return decoded
 
-    def _values(self, raw: Any) -> Any:
-        settings = self._feed.speech.feature_settings
-        if self._feed.speech.stored_as == "logmel":
-            return tf.cast(tf.reshape(tf.io.decode_raw(raw, tf.float16), [-1, settings.width]), tf.float32)
+    def _stored_values(self, raw: Any) -> Any:
+        speech = self._collator.speech
+        if speech.stored_as == "logmel":
+            return tf.reshape(tf.io.decode_raw(raw, tf.float16), [-1, speech.feature_settings.width])
         pcm = self._tfio.audio.decode_flac(raw, dtype=tf.int16) if self._tfio else tf.io.decode_raw(raw, tf.int16)
-        audio = tf.cast(tf.reshape(pcm, [-1]), tf.float32) / PCM_SCALE
-        if self._feed.waveform:
-            return audio
-        centred = tf.pad(audio, [[(settings.window + 1) // 2, settings.window // 2]])
-        frames = tf.signal.frame(centred, settings.window, settings.hop) * hann_window(settings)
-        spectra = tf.signal.rfft(frames, [settings.fft_size])
-        power = tf.math.real(spectra) ** 2 + tf.math.imag(spectra) ** 2
-        return tf.math.log(tf.maximum(power @ mel_filters(settings).T, POWER_FLOOR))
+        return tf.reshape(pcm, [-1])
 
 
 def _masked(count: int, extent: Any, widest: Any) -> Any:

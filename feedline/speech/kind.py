@@ -1,77 +1,91 @@
-"""Speech as a `feedline.kind.Kind`."""
+"""Speech as a `Kind`."""
 
+from __future__ import annotations
+
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from feedline.batch import Batch
-from feedline.config.schema import PipelineSettings
-from feedline.errors import warn
-from feedline.plan.plan import Rank
-from feedline.speech.collator import SpeechFeed
-from feedline.speech.config import FeatureSettings
-from feedline.speech.features.extractor import feature_keys
-from feedline.speech.stored import StoredSpeech
-from feedline.speech.text.token_columns import token_columns
-from feedline.store.joined import JoinedIndex
-from feedline.store.reader import Store
+from feedline.config.source import SourceSettings
+from feedline.kind import Kind
+from feedline.speech import config
 
 if TYPE_CHECKING:
+    from feedline.batch import Batch, Collator, GraphDecoder, Ops
+    from feedline.plan.split import Split
+    from feedline.preprocess.preprocessor import Preprocessor
+    from feedline.speech.stored import StoredSpeech
+    from feedline.store.reader import Store
     from feedline.utils.preview import Strip
 
 
-def read_example(store: Store, row: int) -> dict[str, Any]:
-    speech = StoredSpeech(store)
-    labels = {label: store.index.value(label, row) for label in ("speaker", "text") if label in store.index}
-    example = {label: value for label, value in labels.items() if value}
-    stored = store.read(speech.array, row)
-    if speech.stored_as == "logmel":
-        return example | {"features": stored.astype(np.float32)}
-    return example | {"audio": speech.decode(stored, row)}
-
-
-def describe(store: Store) -> dict[str, Any]:
-    speech = StoredSpeech(store)
-    settings = speech.feature_settings
-    seconds = store.index.numbers("samples") / settings.sample_rate
-    facts: dict[str, Any] = {
-        "stored_as": speech.stored_as,
-        "sample_rate": settings.sample_rate,
-        "mels": settings.mels,
-        **({"mfcc": settings.mfcc} if settings.mfcc else {}),
-        "hours": float(seconds.sum() / 3600),
-        "shortest_seconds": float(seconds.min()),
-        "median_seconds": float(np.median(seconds)),
-        "longest_seconds": float(seconds.max()),
-    }
-    if speech.transcribed:
-        characters = store.manifest.fitted["vocabulary"].get("characters")
-        facts |= {"characters": "".join(characters)} if characters else {"tokens": len(speech.vocabulary())}
-    return facts
-
-
-def prepare_mixture(store: Store) -> None:
-    store.require_alike(
-        "features", lambda manifest: FeatureSettings(**feature_keys(manifest.settings["speech"])).model_dump()
+class SpeechKind(Kind):
+    name = "speech"
+    preprocess_settings = config.SpeechPreprocessSettings
+    pipeline_settings = config.SpeechPipelineSettings
+    augment_step = config.SpeechAugmentStep
+    pipeline_options = (
+        "shortest_first",
+        "batch.seconds",
+        "normalize: corpus",
+        "normalize: utterance",
+        "dtype: float16",
     )
-    store.require_alike("having text", lambda manifest: "vocabulary" in manifest.fitted)
-    assert isinstance(store.index, JoinedIndex)
-    for folder, manifest, index in zip(store.folders, store.manifests, store.index.parts, strict=True):
-        if manifest.fitted.get("vocabulary") != store.manifest.fitted.get("vocabulary"):
-            columns, unknown = token_columns(index.texts("text"), StoredSpeech(store).vocabulary())
-            index.replace(columns)
-            if unknown:
-                warn(
-                    f"{folder} has {unknown.total():,} characters outside the vocabulary of {store.folder}, such as "
-                    f"{unknown.most_common(1)[0][0]!r}. Give that one a `vocabulary` that covers both."
-                )
+    identifying_keys = ("preprocess.source.text_map", "preprocess.source.columns")
+
+    def find_data_file(self, files: list[Path]) -> Path | None:
+        from feedline.preprocess.speech.files import is_audio
+
+        return next(filter(is_audio, files), None)
+
+    def recognizes(self, source: SourceSettings, files: list[Path]) -> bool:
+        from feedline.preprocess.speech.discover import names_audio
+
+        return names_audio(source, files)
+
+    def readable_files(self) -> str:
+        from feedline.preprocess.speech.discover import WHAT_IS_READ
+
+        return WHAT_IS_READ
+
+    def layouts(self) -> list[str]:
+        from feedline.preprocess.speech.discover import LAYOUTS
+
+        return list(LAYOUTS)
+
+    def preprocessor(self, settings: Any) -> Preprocessor:
+        from feedline.preprocess.speech.preprocessor import SpeechPreprocessor
+
+        return SpeechPreprocessor(settings)
+
+    def collator(self, split: Split[Any]) -> Collator:
+        from feedline.speech.collator import SpeechCollator
+
+        return SpeechCollator(split)
+
+    def graph_decoder(self, collator: Any, ops: Ops) -> GraphDecoder:
+        from feedline.speech.graph import SpeechGraphDecoder
+
+        return SpeechGraphDecoder(collator, ops)
+
+    def read_example(self, store: Store, row: int) -> dict[str, Any]:
+        return _stored(store).read_example(row)
+
+    def describe(self, store: Store) -> dict[str, Any]:
+        return _stored(store).describe()
+
+    def prepare_mixture(self, store: Store) -> None:
+        _stored(store).prepare_mixture()
+
+    def preview(self, store: Store, batch: Batch, slot: int) -> Strip:
+        from feedline.speech.preview import draw_spectrogram
+
+        return draw_spectrogram(_stored(store), batch, slot)
 
 
-def open_feed(store: Store, settings: PipelineSettings, split: str, rank: Rank) -> SpeechFeed:
-    return SpeechFeed(StoredSpeech(store), settings, split, rank)
+def _stored(store: Store) -> StoredSpeech:
+    from feedline.speech.stored import StoredSpeech
+
+    return StoredSpeech(store)
 
 
-def illustrate(store: Store, batch: Batch, slot: int) -> "Strip":
-    from feedline.speech.preview import draw_spectrogram
-
-    return draw_spectrogram(StoredSpeech(store), batch, slot)
+KIND = SpeechKind()

@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.config.schema import PipelineSettings
-from feedline.config.splits import TRAIN
 from feedline.errors import ConfigError, warn
-from feedline.plan.buckets import BatchLimit
-from feedline.plan.plan import Order, Plan, Rank
+from feedline.plan.plan import Plan
+from feedline.plan.split import Split
 from feedline.speech.augment.waveform import WaveformSteps
+from feedline.speech.config import SpeechPipelineSettings
 from feedline.speech.features.deltas import DeltasAndStacking
 from feedline.speech.features.mel import frame_count
 from feedline.speech.stored import StoredSpeech
@@ -23,28 +22,22 @@ _FILTERS = ("min_seconds", "max_seconds", "max_tokens")
 
 
 def plan_speech(
-    speech: StoredSpeech,
-    settings: PipelineSettings,
-    split: str,
-    rank: Rank,
-    steps: WaveformSteps,
-    context: DeltasAndStacking,
+    speech: StoredSpeech, split: Split[SpeechPipelineSettings], steps: WaveformSteps, stacking: DeltasAndStacking
 ) -> tuple[Plan, dict[str, int]]:
     """The plan, and how many examples it leaves out for each cause."""
     store = speech.store
+    settings = split.settings
     features = speech.feature_settings
     samples = store.index.numbers("samples")
-    rows = store.rows_of(split)
-    order = Order()
+    rows = split.rows
     left_out = dict[str, int]()
-    basis = dict[str, Any]()
-    if split == TRAIN:
-        order = Order(settings.seed, settings.shuffle, settings.shortest_first)
-        basis = {key: getattr(settings, key) for key in settings.changed(*_FILTERS)}
-        basis |= {"speed": [min(factors) for factors in steps.speeds]} if steps.speeds else {}
+    deciding = dict[str, Any]()
+    if split.is_train:
+        deciding = {key: getattr(settings, key) for key in settings.changed(*_FILTERS)}
+        deciding |= {"speed": [min(factors) for factors in steps.speeds]} if steps.speeds else {}
         rows = _filtered(speech, rows, settings, left_out)
         if speech.transcribed:
-            fewest = context.length(np.maximum(frame_count(steps.shortest(samples[rows]), features), 1))
+            fewest = stacking.length(np.maximum(frame_count(steps.shortest(samples[rows]), features), 1))
             rows = _alignable(speech, rows, fewest, settings.ctc_stride, left_out)
 
     frames = np.maximum(frame_count(steps.longest(samples[rows]), features), 1)
@@ -52,15 +45,14 @@ def plan_speech(
     frames_per_second = features.sample_rate / features.hop
     if seconds and (oversized := int((frames > round(seconds * frames_per_second)).sum())):
         warn(
-            f"{store.folder}: {counted(oversized, 'example')} of {split} exceed `pipeline.batch.seconds` "
+            f"{store.folder}: {counted(oversized, 'example')} of {split.name} exceed `pipeline.batch.seconds` "
             f"({seconds:g}), and each gets a batch to itself. "
             f"The longest has {frames.max() / frames_per_second:.1f} s."
         )
-    limit = BatchLimit(settings.batch.size, seconds, frames_per_second)
-    return Plan(rows, frames, limit, settings.batch.buckets, order, rank, basis), left_out
+    return split.plan(rows, frames, length_per_second=frames_per_second).with_settings(deciding), left_out
 
 
-def _filtered(speech: StoredSpeech, rows: Rows, settings: PipelineSettings, left_out: dict[str, int]) -> Rows:
+def _filtered(speech: StoredSpeech, rows: Rows, settings: SpeechPipelineSettings, left_out: dict[str, int]) -> Rows:
     index = speech.store.index
     for key in settings.changed(*_FILTERS):
         limit = getattr(settings, key)

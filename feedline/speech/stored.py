@@ -5,15 +5,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.config.schema import PipelineSettings
-from feedline.errors import ConfigError
-from feedline.speech.audio.samples import Samples, decode_stored_flac, to_float
-from feedline.speech.config import FeatureSettings
+from feedline.errors import ConfigError, warn
+from feedline.speech.audio.samples import decode_stored_flac, to_float
+from feedline.speech.config import FeatureSettings, SpeechPipelineSettings
 from feedline.speech.features.extractor import LogMel, feature_keys
+from feedline.speech.text.token_columns import token_columns
 from feedline.speech.text.vocabulary import Vocabulary
+from feedline.store.joined import JoinedIndex
 from feedline.store.reader import Store
 
-# The array that holds the sound, for each value of `store`.
+# The array that holds the speech, for each value of `store`.
 ARRAY_NAMES = {"logmel": "features", "pcm": "pcm", "flac": "flac"}
 
 
@@ -34,7 +35,7 @@ class StoredSpeech:
         fitted = self.store.manifest.fitted
         return np.array(fitted["mean"], np.float32), np.array(fitted["std"], np.float32)
 
-    def feature_extractor(self, pipeline: PipelineSettings) -> LogMel:
+    def feature_extractor(self, pipeline: SpeechPipelineSettings) -> LogMel:
         mean, std = self.statistics() if pipeline.normalize == "corpus" else (None, None)
         later = pipeline.model_dump(include={"deltas", "stack"}) | {"per_utterance": pipeline.normalize == "utterance"}
         return LogMel(mean=mean, std=std, **self.feature_settings.model_dump(), **later)
@@ -47,10 +48,53 @@ class StoredSpeech:
             )
         return Vocabulary(**self.store.manifest.fitted["vocabulary"])
 
-    def decode(self, stored: NDArray[Any], row: int) -> Samples:
-        return to_float(self.pcm(stored, row))
-
     def pcm(self, stored: NDArray[Any], row: int) -> NDArray[np.int16]:
         if self.stored_as == "flac":
             return decode_stored_flac(stored, self.store.index.value("samples", row), self.store.shard_path(row))
         return stored
+
+    def read_example(self, row: int) -> dict[str, Any]:
+        labels = {
+            label: self.store.index.value(label, row) for label in ("speaker", "text") if label in self.store.index
+        }
+        example = {label: value for label, value in labels.items() if value}
+        stored = self.store.read(self.array, row)
+        if self.stored_as == "logmel":
+            return example | {"features": stored.astype(np.float32)}
+        return example | {"audio": to_float(self.pcm(stored, row))}
+
+    def describe(self) -> dict[str, Any]:
+        settings = self.feature_settings
+        seconds = self.store.index.numbers("samples") / settings.sample_rate
+        facts: dict[str, Any] = {
+            "stored_as": self.stored_as,
+            "sample_rate": settings.sample_rate,
+            "mels": settings.mels,
+            **({"mfcc": settings.mfcc} if settings.mfcc else {}),
+            "hours": float(seconds.sum() / 3600),
+            "shortest_seconds": float(seconds.min()),
+            "median_seconds": float(np.median(seconds)),
+            "longest_seconds": float(seconds.max()),
+        }
+        if self.transcribed:
+            characters = self.store.manifest.fitted["vocabulary"].get("characters")
+            facts |= {"characters": "".join(characters)} if characters else {"tokens": len(self.vocabulary())}
+        return facts
+
+    def prepare_mixture(self) -> None:
+        self.store.require_alike(
+            "features", lambda manifest: FeatureSettings(**feature_keys(manifest.settings["speech"])).model_dump()
+        )
+        self.store.require_alike("having text", lambda manifest: "vocabulary" in manifest.fitted)
+        assert isinstance(self.store.index, JoinedIndex)
+        for folder, manifest, index in zip(
+            self.store.folders, self.store.manifests, self.store.index.parts, strict=True
+        ):
+            if manifest.fitted.get("vocabulary") != self.store.manifest.fitted.get("vocabulary"):
+                columns, unknown = token_columns(index.texts("text"), self.vocabulary())
+                index.replace(columns)
+                if unknown:
+                    warn(
+                        f"{folder} has {unknown.total():,} characters outside the vocabulary of {self.store.folder}, "
+                        f"such as {unknown.most_common(1)[0][0]!r}. Give that one a `vocabulary` that covers both."
+                    )

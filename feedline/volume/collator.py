@@ -1,71 +1,68 @@
-"""Plans and assembles batches of patches, or of whole volumes."""
+"""Makes batches of patches, or of whole volumes."""
 
-import functools
+import copy
 from typing import Any
 
 import numpy as np
 
-from feedline.batch import Allocate, ArraySpec, Batch, Deferred, EnterStage, GraphSource, HostFeed, Work
+from feedline.batch import Allocate, ArraySpec, Batch, Collator, EnterStage
 from feedline.compiled.floats import HALF_MAX, for_kernel
-from feedline.config.schema import PipelineSettings
-from feedline.config.splits import TRAIN
 from feedline.errors import ConfigError, warn
-from feedline.plan.buckets import BatchLimit
 from feedline.plan.order import AUGMENT, uniforms
-from feedline.plan.plan import Draw, Order, Plan, Rank
+from feedline.plan.plan import BatchIndices
+from feedline.plan.split import Split
 from feedline.store.index import ByteRanges
 from feedline.volume import augment
-from feedline.volume import device_stage as deferred
+from feedline.volume.config import VolumePipelineSettings
+from feedline.volume.device_stage import image_stage, intensity_arrays
 from feedline.volume.patches import DtypeConversion, IntensityTerms, cut_images, cut_labels
-from feedline.volume.sampling import Grid, Random, Sampler
+from feedline.volume.sampling import GridSampler, RandomSampler
 from feedline.volume.stored import Rows, StoredVolumes
 
 _FLOAT32 = np.dtype(np.float32)
 _INT32 = np.dtype(np.int32)
 
 
-class VolumeFeed(HostFeed):
-    def __init__(self, volumes: StoredVolumes, settings: PipelineSettings, split: str, rank: Rank) -> None:
-        self._volumes = volumes
-        self.store = volumes.store
-        _check_settings(volumes, settings)
-        rows = self.store.rows_of(split)
-        training = split == TRAIN
-        patch = settings.patch
-        self._size = _patch_size(volumes, settings)
-        self._sampler: Sampler
-        if patch and training and patch.sampling == "random":
-            self._sampler = Random(volumes, rows, patch, settings.seed)
-        else:
-            self._sampler = Grid(volumes, rows, self._size, patch.overlap if patch else 0)
-        order = Order(settings.seed, settings.shuffle) if training else Order()
-        numbers = np.arange(self._sampler.count)
-        self.plan = Plan(numbers, np.ones_like(numbers), BatchLimit(settings.batch.size), 1, order, rank)
+class VolumeCollator(Collator):
+    # Not `only_copies`: the rows of a patch lie far apart, and a second core hides the wait for them.
 
-        channels = volumes.channels(rows)
+    def __init__(self, split: Split[VolumePipelineSettings]) -> None:
+        settings = split.settings
+        volumes = StoredVolumes(split.store)
+        _check_settings(volumes, settings)
+        self.volumes = volumes
+        self.store = split.store
+        self._size = _patch_size(volumes, settings)
+        self._steps = [(step.name, step.settings) for step in settings.augment if split.is_train]
+        self.not_in_graph = [name for name, _ in self._steps]
+        self.sampler: RandomSampler | GridSampler
+        if (patch := settings.patch) and split.is_train and patch.sampling == "random":
+            self.sampler = RandomSampler(volumes, split.rows, patch, settings.seed)
+            self.not_in_graph += ["patch.foreground"] if patch.foreground else []
+        else:
+            self.sampler = GridSampler(volumes, split.rows, self._size, patch.overlap if patch else 0)
+        self.plan = split.plan(np.arange(self.sampler.count), dataset_rows=self.dataset_rows)
+
+        channels = volumes.channels(split.rows)
         dtype = np.dtype(settings.dtype)
-        self._steps = [(step.name, step.settings) for step in settings.augment if training]
         normalize = settings.normalize == "corpus"
-        rescaled = normalize or any(name in augment.INTENSITY_STEPS for name, _ in self._steps)
-        self._intensity = IntensityTerms.plain(self.plan.buckets[0].rows, channels)
+        self._rescaled = normalize or any(name in augment.INTENSITY_STEPS for name, _ in self._steps)
+        self.intensity = IntensityTerms.plain(self.plan.buckets[0].rows, channels)
         self._deviation = np.ones(channels)
         if normalize:
             mean, std = volumes.statistics(channels)
-            self._intensity.terms[:, 0] = 1 / std
-            self._intensity.terms[:, 1] = -mean / std
-        elif rescaled:
+            self.intensity.terms[:, 0] = 1 / std
+            self.intensity.terms[:, 1] = -mean / std
+        elif self._rescaled:
             self._deviation = volumes.statistics(channels)[1]
         halves = (volumes.dtype == np.float16, dtype == np.float16)
-        self._rescaled = rescaled
         self._conversion = DtypeConversion(
-            for_kernel(np.empty(0, volumes.dtype)), *halves, as_stored=dtype == volumes.dtype and not rescaled
+            for_kernel(np.empty(0, volumes.dtype)), *halves, as_stored=dtype == volumes.dtype and not self._rescaled
         )
-        self.padded: dict[str, str] = {}
-        self.only_copies = False  # Rows of a patch lie far apart, and a second core hides the wait for them.
-        self.specs = [self._make_specs(rows, split, channels, dtype)]
+        self.specs = [self._make_specs(split.rows, split.name, channels, dtype)]
 
     def _make_specs(self, rows: Rows, split: str, channels: int, dtype: np.dtype[Any]) -> dict[str, ArraySpec]:
-        volumes = self._volumes
+        volumes = self.volumes
         count = self.plan.buckets[0].rows
         size = self._size.tolist()
         specs = {
@@ -91,52 +88,39 @@ class VolumeFeed(HostFeed):
     def describe(self) -> dict[str, Any]:
         return self.plan.totals("patches") | {"image": list(self.specs[0]["image"].shape)}
 
-    def assemble(self, draw: Draw, allocate: Allocate, enter: EnterStage) -> Batch:
-        return self._assemble(self.specs[0], self._conversion, draw, allocate, enter)
+    def dataset_rows(self, items: Rows) -> Rows:
+        return self.sampler.rows_of(items)
 
-    def rows_in(self, draw: Draw) -> Rows:
-        return self._sampler.rows_of(draw.rows)
-
-    def spans(self, draw: Draw) -> ByteRanges:
+    def byte_ranges(self, indices: BatchIndices) -> ByteRanges:
         """The planes that each patch lies in."""
-        rows, corners = self._sampler.locate(draw.rows, draw.epoch)
+        rows, corners = self.sampler.locate(indices.items, indices.epoch)
         arrays = [key for key in ("image", "label") if key in self.specs[0]]
         shard, offset, size = self.store.index.spans(arrays, rows)
-        first, planes = (np.tile(values[rows >= 0, 0], len(arrays)) for values in (corners, self._volumes.shapes[rows]))
+        first = np.tile(corners[rows >= 0, 0], len(arrays))
+        planes = np.tile(self.volumes.shapes[rows[rows >= 0], 0], len(arrays))
         return ByteRanges(
             shard, offset + size // planes * first, size // planes * np.minimum(self._size[0], planes - first)
         )
 
-    def defer(self, work: Work) -> Deferred | None:
+    def for_device(self, *, spectrograms: bool) -> Collator:
         image = self.specs[0]["image"]
-        stored = self._volumes.dtype
+        stored = self.volumes.dtype
         # Interpolation and noise make new values of each voxel, and the host has the kernels for them.
         resampled = any(name in ("affine", "gaussian_noise") for name, _ in self._steps)
         if resampled or self._conversion.as_stored or stored.itemsize > image.dtype.itemsize:
-            return None
-        specs = self.specs[0] | {"image": image._replace(dtype=stored)}
-        conversion = self._conversion._replace(to_half=self._conversion.from_half, as_stored=True)
-        assemble = functools.partial(self._assemble, specs, conversion)
-        return Deferred([specs], assemble, deferred.finish(image.dtype, rescaled=self._rescaled))
+            return self
+        compact = copy.copy(self)
+        compact.specs = [self.specs[0] | {"image": image._replace(dtype=stored)}]
+        compact._conversion = self._conversion._replace(to_half=self._conversion.from_half, as_stored=True)
+        compact.device_stage = image_stage(image.dtype, rescaled=self._rescaled)
+        return compact
 
-    def graph_source(self) -> GraphSource:
-        from feedline.volume.graph import VolumeGraph
-
-        steps = [name for name, _ in self._steps]
-        return VolumeGraph(self._volumes, self.plan, self._sampler, self.specs[0], self._intensity, steps)
-
-    def _assemble(
-        self,
-        specs: dict[str, ArraySpec],
-        conversion: DtypeConversion,
-        draw: Draw,
-        allocate: Allocate,
-        enter: EnterStage,
-    ) -> Batch:
-        volumes = self._volumes
+    def collate(self, indices: BatchIndices, allocate: Allocate, enter: EnterStage) -> Batch:
+        specs = self.specs[0]
+        volumes = self.volumes
         files = self.store.files
-        rows, corners = self._sampler.locate(draw.rows, draw.epoch)
-        matrices, intensity = self._augmented(draw, rows, corners)
+        rows, corners = self.sampler.locate(indices.items, indices.epoch)
+        matrices, intensity = self._augmented(indices, rows, corners)
         batch: Batch = {
             "image": allocate(specs["image"]),
             "origin": corners.astype(_INT32),
@@ -149,35 +133,35 @@ class VolumeFeed(HostFeed):
             points = (points - matrices[:, None, :3, 3]) @ np.linalg.inv(matrices[:, :3, :3]).swapaxes(1, 2)
             batch["landmarks"] = np.where(present[:, :, None], points, 0).astype(_FLOAT32)
             batch["landmark_mask"] = present
-        if conversion.as_stored and self._rescaled:
-            batch |= deferred.intensity_arrays(matrices, batch["volume_shape"], self._size, intensity)
+        if self.device_stage and self._rescaled:
+            batch |= intensity_arrays(matrices, batch["volume_shape"], self._size, intensity)
 
         enter("warp" if any(name == "affine" for name, _ in self._steps) else "read")
         image = for_kernel(batch["image"])
-        self.store.check_read(cut_images(files, volumes.images, rows, matrices, intensity, conversion, image))
+        self.store.check_read(cut_images(files, volumes.images, rows, matrices, intensity, self._conversion, image))
         if "label" in specs:
             batch["label"] = allocate(specs["label"])
             self.store.check_read(cut_labels(files, volumes.labels, rows, matrices, batch["label"]))
         return batch
 
-    def _augmented(self, draw: Draw, rows: Rows, corners: Rows) -> tuple[augment.Numbers, IntensityTerms]:
+    def _augmented(self, indices: BatchIndices, rows: Rows, corners: Rows) -> tuple[augment.Numbers, IntensityTerms]:
         patches = augment.Patches(
             corners + (self._size - 1) / 2,
             np.repeat(np.eye(3)[None], len(rows), axis=0),
-            self._volumes.spacings[rows],
-            IntensityTerms(self._intensity.terms.copy(), self._intensity.seeds.copy()),
+            self.volumes.spacings[rows],
+            IntensityTerms(self.intensity.terms.copy(), self.intensity.seeds.copy()),
             self._deviation,
         )
         for number, (name, step) in enumerate(self._steps):
-            draws = uniforms((self.plan.order.seed, draw.epoch, AUGMENT, number), draw.rows, augment.DRAWS)
+            draws = uniforms((self.plan.order.seed, indices.epoch, AUGMENT, number), indices.items, augment.DRAWS)
             augment.STEPS[name](patches, step, draws)
         return patches.matrices(self._size), patches.intensity
 
 
-def _patch_size(volumes: StoredVolumes, settings: PipelineSettings) -> Rows:
+def _patch_size(volumes: StoredVolumes, settings: VolumePipelineSettings) -> Rows:
     """For whole volumes, one size that holds those of every split."""
     size: Rows = np.array(settings.patch.size) if settings.patch else volumes.shapes[:, :3].max(axis=0)
-    turned = sorted({axis for step in settings.augment if step.quarter_turn for axis in step.quarter_turn.axes})
+    turned = sorted({axis for step in settings.augment if step.name == "quarter_turn" for axis in step.settings.axes})
     if len(set(size[turned])) > 1:
         if settings.patch:
             raise ConfigError(
@@ -188,9 +172,8 @@ def _patch_size(volumes: StoredVolumes, settings: PipelineSettings) -> Rows:
     return size
 
 
-def _check_settings(volumes: StoredVolumes, settings: PipelineSettings) -> None:
+def _check_settings(volumes: StoredVolumes, settings: VolumePipelineSettings) -> None:
     folder = volumes.store.folder
-    settings.refuse_other_kinds("volumes", folder)
     rescaling = [
         *settings.changed("normalize"),
         *(s.name for s in settings.augment if s.name in augment.INTENSITY_STEPS),

@@ -4,14 +4,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from feedline.config.values import PerAxis, Positive, Probability, Proportion, Section, Switch, setting
+from feedline.config.pipeline import AugmentStep, PipelineSettings
+from feedline.config.schema import PreprocessSettings
+from feedline.config.values import Amount, PerAxis, Positive, Probability, Proportion, Section, Size, Switch, setting
 
 Axis = Annotated[int, Field(ge=0, le=2)]
-Extent = Annotated[Positive, Field(le=4096)]
-Amount = Annotated[float, Field(ge=0, le=1e6)]
 Spacing = Annotated[float, Field(ge=1e-6, le=1e6)]
 Percentile = Annotated[float, Field(ge=0, le=100)]
-Size = Annotated[tuple[Extent, Extent, Extent], PerAxis]
 
 
 class Intensity(Section):
@@ -80,9 +79,9 @@ class VolumeSettings(Section):
 class PatchSettings(Section):
     size: Size = Field(description="One number, or three.")
     sampling: Literal["random", "grid"] = setting("random", "Splits other than train always use the grid.")
-    foreground: Probability = setting(0, "The share of random patches that is centred on the foreground.")
+    foreground: Probability = setting(0, "The fraction of random patches that is centred on the foreground.")
     per_volume: Annotated[Positive, Field(le=1_000_000)] = setting(1, "Random patches of each volume in an epoch.")
-    overlap: Annotated[Proportion, Field(le=0.9)] = setting(0, "The least that neighbours in a grid share.")
+    overlap: Annotated[Proportion, Field(le=0.9)] = setting(0, "The least overlap between neighbours in a grid.")
 
     @model_validator(mode="after")
     def _check_sampling(self) -> Self:
@@ -132,3 +131,20 @@ class IntensityShift(Section):
 class GaussianNoise(Section):
     std: Amount = setting(0.1, "Its standard deviation.")
     probability: Probability = setting(1, "That a patch gets it.")
+
+
+class VolumePreprocessSettings(PreprocessSettings):
+    volume: VolumeSettings = setting(VolumeSettings(), "[What is done to volumes](#preprocessvolume).")
+
+
+class VolumeAugmentStep(AugmentStep):
+    flip: Flip | None = setting(None, "Mirrors the patch.")
+    quarter_turn: QuarterTurn | None = setting(None, "One to three turns.")
+    affine: Affine | None = setting(None, "About the patch's middle, and rigid in mm apart from the scale.")
+    intensity_scale: IntensityScale | None = setting(None, "Multiplies the values.")
+    intensity_shift: IntensityShift | None = setting(None, "Adds one amount to the values.")
+    gaussian_noise: GaussianNoise | None = setting(None, "Adds noise, whose tails end at 3.7 deviations.")
+
+
+class VolumePipelineSettings(PipelineSettings):
+    patch: PatchSettings | None = setting(None, "Cuts patches from the volumes.", unset="whole volumes")

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.batch import Batch, Finish, Ops
+from feedline.batch import Batch, DeviceStage, Ops
 from feedline.volume.patches import IntensityTerms
 
 _INSIDE = ("inside_x", "inside_y", "inside_z")
@@ -25,7 +25,7 @@ def intensity_arrays(
     return arrays
 
 
-def finish(dtype: np.dtype[Any], *, rescaled: bool) -> Finish:
+def image_stage(dtype: np.dtype[Any], *, rescaled: bool) -> DeviceStage:
     def compute(ops: Ops, arrays: dict[str, Any]) -> Any:
         image = ops.cast(arrays["image"], np.dtype(np.float32))
         if rescaled:
@@ -34,4 +34,4 @@ def finish(dtype: np.dtype[Any], *, rescaled: bool) -> Finish:
             image = image * arrays["gain"] + arrays["bias"] * inside
         return ops.cast(image, dtype)
 
-    return Finish("image", ("image", "gain", "bias", *_INSIDE) if rescaled else ("image",), compute)
+    return DeviceStage("image", ("image", "gain", "bias", *_INSIDE) if rescaled else ("image",), compute)

@@ -6,50 +6,33 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from feedline.batch import ArraySpec
-from feedline.errors import ConfigError
-from feedline.plan.plan import Plan
-from feedline.volume.patches import IntensityTerms
-from feedline.volume.sampling import Random, Sampler
-from feedline.volume.stored import StoredVolumes
+from feedline.volume.collator import VolumeCollator
+from feedline.volume.sampling import RandomSampler
 
 
-class VolumeGraph:
-    """A `feedline.batch.GraphSource` whose items are patches in the stored type, so that a volume is parsed once."""
+class VolumeGraphDecoder:
+    """A `GraphDecoder` whose items are patches in the stored type, so that a volume is parsed once."""
 
-    def __init__(
-        self,
-        volumes: StoredVolumes,
-        plan: Plan,
-        sampler: Sampler,
-        specs: dict[str, ArraySpec],
-        intensity: IntensityTerms,
-        steps: list[str],
-    ) -> None:
-        self._per_volume = sampler.settings.per_volume if isinstance(sampler, Random) else None
-        if refused := steps + ["patch.foreground"] * (isinstance(sampler, Random) and sampler.settings.foreground > 0):
-            raise ConfigError(
-                f"in_graph=True cuts plain patches, and cannot do `{refused[0]}`. "
-                "Remove it from `pipeline`, or leave in_graph out."
-            )
-        self.store = volumes.store
-        self.plan = plan
+    def __init__(self, collator: VolumeCollator) -> None:
+        volumes = collator.volumes
+        sampler = collator.sampler
+        specs = collator.specs[0]
+        self._per_volume = sampler.settings.per_volume if isinstance(sampler, RandomSampler) else None
         self._specs = specs
         self._dtypes = {"image": volumes.dtype} | ({"label": volumes.label_dtype} if "label" in specs else {})
         self._size = np.array(specs["image"].shape[1:4], np.int32)
-        self._gain, self._bias = intensity.terms[0, :2].astype(np.float32)
-        self.buckets = np.full(len(volumes.shapes), -1)
-        self.buckets[sampler.rows] = 0
+        self._gain, self._bias = collator.intensity.terms[0, :2].astype(np.float32)
         self.item_bytes = sum(math.prod(specs[key].shape[1:]) * dtype.itemsize for key, dtype in self._dtypes.items())
         self.filler = {"transform": np.eye(4)}
         self._shapes = tf.constant(volumes.shapes[:, :3], tf.int32)
         if not self._per_volume:
             rows, corners = sampler.locate(np.arange(sampler.count), 0)
             self._corners = tf.constant(corners, tf.int32)
-            self._bounds = tf.constant(np.searchsorted(rows, np.arange(len(self.buckets) + 1)))
+            self._bounds = tf.constant(np.searchsorted(rows, np.arange(len(volumes.shapes) + 1)))
         if "landmarks" in specs:
-            every = volumes.landmarks(np.arange(len(self.buckets)), specs["landmarks"].shape[1])
-            self._landmarks, self._present = map(tf.constant, every)
+            every = volumes.landmarks(np.arange(len(volumes.shapes)), specs["landmarks"].shape[1])
+            self._landmarks = tf.constant(every[0])
+            self._present = tf.constant(every[1])
 
     def items(self, record: Any, row: Any) -> Any:
         raw = tf.io.parse_single_example(record, dict.fromkeys(self._dtypes, tf.io.FixedLenFeature([], tf.string)))

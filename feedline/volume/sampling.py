@@ -1,6 +1,7 @@
-"""Where patches lie. The plan deals numbered patches, and these turn a number into a volume and a corner."""
+"""Where patches lie. The plan orders numbered patches, and a sampler turns a number into a row and a corner.
 
-from typing import Protocol
+The number -1, a filler, gives the row -1.
+"""
 
 import numpy as np
 
@@ -10,20 +11,7 @@ from feedline.volume.patches import pick_foreground
 from feedline.volume.stored import Rows, StoredVolumes
 
 
-class Sampler(Protocol):
-    count: int
-    """Patches in an epoch."""
-    rows: Rows
-    """The volumes that they come from, in order."""
-
-    def rows_of(self, numbers: Rows) -> Rows:
-        """The dataset row of each patch. The number -1 gives the row -1."""
-
-    def locate(self, numbers: Rows, epoch: int) -> tuple[Rows, Rows]:
-        """The same, and the corners, for which it may read the shards."""
-
-
-class Grid:
+class GridSampler:
     """The fewest evenly spaced patches that cover each volume with at least this overlap."""
 
     def __init__(self, volumes: StoredVolumes, rows: Rows, size: Rows, overlap: float) -> None:
@@ -46,7 +34,9 @@ class Grid:
         return rows, cell * self._slack[member] // np.maximum(counts - 1, 1)
 
 
-class Random:
+class RandomSampler:
+    """Patches at random corners, or around a voxel of the foreground, which it reads from the shards."""
+
     def __init__(self, volumes: StoredVolumes, rows: Rows, settings: PatchSettings, seed: int) -> None:
         self._volumes = volumes
         self.rows = rows

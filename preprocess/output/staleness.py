@@ -28,7 +28,7 @@ def staleness(config: Config) -> str | None:
 
 
 def changed_settings(manifest: Manifest, settings: PreprocessSettings) -> list[str]:
-    wanted, defaults = (recorded_settings(each, manifest.kind) for each in (settings, PreprocessSettings()))
+    wanted, defaults = (recorded_settings(each, manifest.kind) for each in (settings, type(settings)()))
     return list(_changes(manifest.settings, wanted, defaults, "preprocess"))
 
 

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.batch import EnterStage
-from feedline.config.schema import PreprocessSettings
 from feedline.config.source import SourceSettings
 from feedline.config.splits import TRAIN, Splits
 from feedline.errors import BadFile, ConfigError, DataError
@@ -33,6 +32,7 @@ from feedline.preprocess.series.transform import transformed
 from feedline.preprocess.sources.split_names import split_in_name
 from feedline.preprocess.sources.walk import Listing, describe_files
 from feedline.runtime.user_functions import Dropped, TransformError
+from feedline.series.config import SeriesPreprocessSettings
 from feedline.store.example import Example, Payload
 from feedline.utils.formatting import column_name
 
@@ -41,7 +41,7 @@ class SeriesPreprocessor(Preprocessor):
     kind = "series"
     needs_workers = False
 
-    def __init__(self, settings: PreprocessSettings) -> None:
+    def __init__(self, settings: SeriesPreprocessSettings) -> None:
         super().__init__(settings)
         self._settings = settings.series
         self._alone = len(settings.source) == 1

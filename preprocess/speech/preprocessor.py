@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.batch import EnterStage
-from feedline.config.schema import PreprocessSettings
 from feedline.config.source import SourceSettings
 from feedline.preprocess.preprocessor import Converted, Discovery, Fit, Preprocessor, Source, Totals, digest
 from feedline.preprocess.sources.walk import Listing
@@ -19,13 +18,14 @@ from feedline.preprocess.speech.files import tidy
 from feedline.preprocess.speech.fit import fit
 from feedline.preprocess.speech.sound import read_unit
 from feedline.preprocess.speech.tokens import given_vocabulary
+from feedline.speech.config import SpeechPreprocessSettings
 from feedline.speech.features.extractor import feature_keys
 
 
 class SpeechPreprocessor(Preprocessor):
     kind = "speech"
 
-    def __init__(self, settings: PreprocessSettings) -> None:
+    def __init__(self, settings: SpeechPreprocessSettings) -> None:
         super().__init__(settings)
         self._settings = settings.speech
         self._alone = len(settings.source) == 1

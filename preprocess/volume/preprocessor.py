@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.batch import EnterStage
-from feedline.config.schema import PreprocessSettings
 from feedline.config.source import SourceSettings
 from feedline.errors import ConfigError
 from feedline.preprocess.preprocessor import Converted, Discovery, Fit, Preprocessor, Source, Totals, digest
@@ -16,12 +15,13 @@ from feedline.preprocess.volume.cases import VolumeSource
 from feedline.preprocess.volume.discover import discover
 from feedline.preprocess.volume.scan import Scan
 from feedline.preprocess.volume.statistics import fit_statistics
+from feedline.volume.config import VolumePreprocessSettings
 
 
 class VolumePreprocessor(Preprocessor):
     kind = "volume"
 
-    def __init__(self, settings: PreprocessSettings) -> None:
+    def __init__(self, settings: VolumePreprocessSettings) -> None:
         super().__init__(settings)
         self._settings = settings.volume
         self.shard_settings = settings.volume.model_dump(exclude_defaults=True)

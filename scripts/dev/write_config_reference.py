@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticUndefined
 
-from feedline.config.schema import Config, kinds_with
+from feedline.config.compose import config_schema, kinds_with
 from feedline.config.values import UNSET, ByteSize, PerAxis, Proportion, Section, Switch
 
 PAGE = Path(__file__).resolve().parents[2] / "docs/config.md"
@@ -30,8 +30,8 @@ class Key(NamedTuple):
 def keys_of(section: type[Section], parents: tuple[str, ...] = (), preset: Any = None) -> Iterator[Key]:
     """`preset` is the section's default in its parent, which overrules the defaults of its own fields."""
     fields = section.model_fields
-    # Required keys first, and those of a base class last.
-    for name in sorted(fields, key=lambda name: (not fields[name].is_required(), name not in section.__annotations__)):
+    # Required keys first, and the `args` that sections inherit last.
+    for name in sorted(fields, key=lambda name: (not fields[name].is_required(), name == "args")):
         field = fields[name]
         default = getattr(preset, name) if isinstance(preset, section) else field.get_default(call_default_factory=True)
         yield Key((*parents, name), field, default)
@@ -78,7 +78,7 @@ def _as_yaml(value: Any) -> str:
 
 def _meaning(key: Key) -> str:
     if not key.field.description:
-        raise ValueError(f"`{'.'.join(key.path)}` has no description; give it one in feedline/config/")
+        raise ValueError(f"`{'.'.join(key.path)}` has no description; give it one where it is defined")
     parts = list(_parts(key.field.annotation))
     choices = [f"`{choice}`" for part in parts if get_origin(part) is Literal for choice in get_args(part)]
     if not choices:
@@ -105,9 +105,9 @@ def _place(key: Key, tables: list[str]) -> tuple[str, str]:
     raise ValueError(f"the page has no table for `{'.'.join(key.path)}`; add the marks of one")
 
 
-def with_tables(page: str, schema: type[Section] = Config) -> str:
+def with_tables(page: str, schema: type[Section] | None = None) -> str:
     rows: dict[str, list[str]] = {match[2]: [] for match in _TABLE.finditer(page)}
-    for key in keys_of(schema):
+    for key in keys_of(schema or config_schema()):
         table, name = _place(key, list(rows))
         rows[table].append(f"| `{name}` | {written_default(key)} | {_meaning(key)} |\n".replace("|  |", "| |"))
     if empty := [table for table in rows if not rows[table]]:

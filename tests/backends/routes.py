@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import feedline
-from feedline.backends import devices
-from feedline.batch import Work
+from feedline.runtime.backend import Backend
 from tests.support import needs, on_host
 
 MODULES = {"tf": "tensorflow", "keras": "tensorflow", "torch": "torch", "jax": "jax", "dali": "nvidia.dali"}
@@ -27,7 +26,8 @@ def through(backend, source, device="cpu", **options):
 
 def widen_on_the_cpu(monkeypatch):
     """Take the path of an accelerator, which gets stored types and finishes the batch itself."""
-    monkeypatch.setattr(devices, "work_for", lambda accelerator: Work.ARITHMETIC)
+    always = property(lambda backend: True, lambda backend, value: None)
+    monkeypatch.setattr(Backend, "runs_device_stage", always, raising=False)
 
 
 def assert_same(batches, expected, tolerance=0.0, narrowed=False):

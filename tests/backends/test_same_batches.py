@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import feedline
-from feedline.runtime import lane
+from feedline.runtime import loader
 from tests.backends.routes import DEVICES, MODULES, assert_same, filled_replay, through, widen_on_the_cpu
 from tests.support import as_bytes, build, epoch_of, needs, on_host, pipeline_for
 
@@ -86,16 +86,70 @@ def test_a_replay(scans, backend, device, shard_format):
     assert replay.due == 0
 
 
-@pytest.mark.parametrize("backend", ["torch", "jax", "keras", "dali"])
-def test_stored_types_cross_the_bus(stored, scans, monkeypatch, backend):
+@pytest.fixture
+def sent(monkeypatch):
+    """The host's batches, as they go to a backend that takes the path of an accelerator."""
     widen_on_the_cpu(monkeypatch)
-    sent, transfer = [], lane._transfer
+    batches, transfer = [], loader._transfer
 
     class Watched:
-        def __init__(self, carrier):
-            self.carry = lambda batch, finish: sent.append(batch) or carrier.carry(batch, finish)
+        def __init__(self, backend):
+            self.transfer = lambda batch, stage: batches.append(batch) or backend.transfer(batch, stage)
 
-    monkeypatch.setattr(lane, "_transfer", lambda host, carrier, *rest: transfer(host, Watched(carrier), *rest))
+    monkeypatch.setattr(loader, "_transfer", lambda host, backend, *rest: transfer(host, Watched(backend), *rest))
+    return batches
+
+
+def reverse_tokens(values):
+    return {"tokens": values["tokens"][..., ::-1], "width": np.sum(values["tokens"] > 0, axis=-1, dtype=np.int32)}
+
+
+@pytest.mark.parametrize("per", ["example", "batch"])
+@pytest.mark.parametrize("backend", ["torch", "jax", "keras", "dali"])
+def test_the_device_stage_follows_a_transform_of_other_keys(stored, sent, backend, per):
+    options = MASKED | {"normalize": "corpus"}
+    transform = {"function": reverse_tokens, "inputs": "tokens", "per": per}
+    if per == "batch":
+        transform["function"] = lambda batch: batch | reverse_tokens(batch)
+    expected = list(pipeline_for(stored(), **options))
+    for batch in expected:
+        batch["width"] = (batch["tokens"] > 0).sum(axis=1, dtype=np.int32)
+        for tokens, length in zip(batch["tokens"], batch["token_lengths"], strict=True):
+            part = tokens[:length] if per == "example" else tokens
+            part[:] = part[::-1]
+    assert_same(pipeline_for(stored(), transforms=transform, **options), expected)
+    batches = through(backend, pipeline_for(stored(), transforms=transform, **options))
+    assert_same(batches, expected, 1e-5, narrowed=backend == "jax")
+    assert {batch["features"].dtype for batch in sent} == {np.dtype(np.float16)}
+
+
+@pytest.mark.parametrize("per", ["example", "batch"])
+def test_what_a_transform_returns_is_sent_from_the_backends_own_memory(stored, sent, monkeypatch, per):
+    """That is pinned memory on a GPU."""
+    buffers = []
+
+    def new_memory(backend, size):
+        buffers.append(np.empty(size, np.uint8))
+        return memoryview(buffers[-1])
+
+    monkeypatch.setattr(loader.Backend, "new_memory", new_memory)
+    transform = {"function": lambda values: values | {"features": values["features"] * 2}, "per": per}
+    expected = [batch | {"features": batch["features"] * 2} for batch in pipeline_for(stored(), normalize=True)]
+    assert_same(through("torch", pipeline_for(stored(), transforms=transform, normalize=True)), expected)
+    assert len(sent) >= len(expected)
+    assert all(any(np.shares_memory(batch["features"], buffer) for buffer in buffers) for batch in sent)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"), [("token", "name 'token', which batches lack"), ("tokens", "returned 'features'.*`inputs`")]
+)
+def test_a_transform_keeps_to_its_inputs(stored, inputs, message):
+    with pytest.raises(feedline.FeedlineError, match=message):
+        pipeline_for(stored(), transforms={"function": lambda example: {"features": 1}, "inputs": inputs})
+
+
+@pytest.mark.parametrize("backend", ["torch", "jax", "keras", "dali"])
+def test_stored_types_cross_the_bus(stored, scans, sent, backend):
     for dataset, options, key, dtype in [
         (stored(), MASKED | {"normalize": "corpus"}, "features", np.float16),
         (stored("flac"), {"output": "audio"}, "audio", np.int16),

@@ -1,8 +1,8 @@
 import pytest
 from pydantic import TypeAdapter
 
+from feedline.config.compose import config_schema
 from feedline.config.document import Document
-from feedline.config.schema import Config
 from feedline.config.values import Section, setting
 from scripts.dev.write_config_reference import PAGE, keys_of, with_tables, written_default
 
@@ -15,7 +15,11 @@ def test_the_page_is_up_to_date():
 
 
 def test_each_default_on_the_page_can_be_pasted_into_a_config():
-    shown = [key for key in keys_of(Config) if written_default(key).startswith("`") and not key.field.json_schema_extra]
+    shown = [
+        key
+        for key in keys_of(config_schema())
+        if written_default(key).startswith("`") and not key.field.json_schema_extra
+    ]
     assert len(shown) > 100
     for key in shown:
         document = Document("page")

@@ -9,19 +9,23 @@ from hypothesis import strategies as st
 
 import feedline
 from feedline.plan.buckets import BatchLimit
+from feedline.plan.groups import GroupOrder
 from feedline.plan.plan import Order, Plan, Rank
 from tests.support import build, builder_for, epoch_of, pipeline_for, write_audio, write_librispeech
 
 
 def plan_of(lengths, shards, datasets, weights, window, size=4, buckets=3, rank=(0, 1), seed=0):
-    plan = Plan(np.arange(len(lengths)), np.array(lengths), BatchLimit(size), buckets, Order(seed, True), Rank(*rank))
-    plan.group([np.array(shards)[bucket.members] for bucket in plan.buckets], np.array(datasets), weights, window, {})
-    return plan
+    plan = Plan.of(
+        np.arange(len(lengths)), np.array(lengths), BatchLimit(size), buckets, Order(seed, True), Rank(*rank)
+    )
+    groups = [np.array(shards)[bucket.members] for bucket in plan.buckets]
+    return plan.with_groups(GroupOrder(plan.buckets, groups, np.array(datasets), weights, window, seed))
 
 
 def rows_of(plan, epoch):
     return [
-        [row for row in plan.draw(epoch * plan.steps + step).rows.tolist() if row >= 0] for step in range(plan.steps)
+        [row for row in plan.indices(epoch * plan.steps + step).items.tolist() if row >= 0]
+        for step in range(plan.steps)
     ]
 
 

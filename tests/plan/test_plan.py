@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import math
 
@@ -18,11 +19,11 @@ SHUFFLED = Order(shuffle=True)
 
 
 def make_plan(lengths, limit, buckets=4, order=SHUFFLED, rank=(0, 1)):
-    return Plan(np.arange(len(lengths)), np.array(lengths), limit, buckets, order, Rank(*rank))
+    return Plan.of(np.arange(len(lengths)), np.array(lengths), limit, buckets, order, Rank(*rank))
 
 
 def epoch_rows(plan, epoch=0):
-    return [plan.draw(epoch * plan.steps + step).rows.tolist() for step in range(plan.steps)]
+    return [plan.indices(epoch * plan.steps + step).items.tolist() for step in range(plan.steps)]
 
 
 def real(batches):
@@ -48,14 +49,14 @@ def test_ranks_share_each_example_once_in_equal_steps_and_shapes(lengths, limit,
     assert len(alone.buckets) <= buckets
     assert sorted(real(epoch_rows(alone, epoch))) == list(range(len(lengths)))
     for step in range(epoch * alone.steps, (epoch + 1) * alone.steps):
-        whole, parts = alone.draw(step), [plan.draw(step) for plan in ranks]
-        members, edge = real([whole.rows]), alone.buckets[whole.bucket].edge
-        assert sorted(real(part.rows for part in parts)) == sorted(members)
-        assert {(len(part.rows), part.bucket, part.global_count) for part in parts} == {
-            (math.ceil(len(whole.rows) / world), whole.bucket, len(members))
+        whole, parts = alone.indices(step), [plan.indices(step) for plan in ranks]
+        members, edge = real([whole.items]), alone.buckets[whole.bucket].edge
+        assert sorted(real(part.items for part in parts)) == sorted(members)
+        assert {(len(part.items), part.bucket, part.global_count) for part in parts} == {
+            (math.ceil(len(whole.items) / world), whole.bucket, len(members))
         }
         assert 0 < max(lengths[row] for row in members) <= edge
-        assert len(whole.rows) == limit.size if limit.size else len(whole.rows) * edge <= limit.seconds
+        assert len(whole.items) == limit.size if limit.size else len(whole.items) * edge <= limit.seconds
 
 
 @given(st.lists(st.integers(1, 12), min_size=1, max_size=40), LIMITS, st.integers(1, 4))
@@ -93,7 +94,7 @@ def test_a_batch_smaller_than_the_world_is_refused(limit, needed):
 
 def test_the_shuffle_is_uniform_over_epochs():
     plan = make_plan([1] * 5, BatchLimit(size=5))
-    orders = [tuple(plan.draw(epoch).rows) for epoch in range(6000)]
+    orders = [tuple(plan.indices(epoch).items) for epoch in range(6000)]
     counts = [orders.count(order) for order in itertools.permutations(range(5))]
     assert stats.chisquare(counts).pvalue > 0.001
 
@@ -128,7 +129,17 @@ def test_the_order_of_plan_version_1_is_frozen():
         [[6, 11], [7, 3, 8, 9, 0, 5, 10], [1], [2, 4]],
     ]
     large = make_plan(np.arange(100_000) * 7919 % 3301 + 1, BatchLimit(size=3), 4, Order(7, True))
-    assert ([bucket.edge for bucket in large.buckets], large.draw(10**6).rows.tolist()) == (
+    assert ([bucket.edge for bucket in large.buckets], large.indices(10**6).items.tolist()) == (
         [825, 1650, 2475, 3301],
         [54789, 28193, 51423],
     )
+
+
+def test_a_plan_is_never_changed():
+    plan = make_plan([3, 5, 8], BatchLimit(size=2))
+    identity = plan.identity()
+    assert plan.with_settings({"speed": 0.9}).identity() == identity | {"speed": 0.9}
+    assert plan.identity() == identity
+    for target, name in [(plan, "order"), (plan, "steps"), (plan.buckets[0], "members")]:
+        with pytest.raises(dataclasses.FrozenInstanceError):
+            setattr(target, name, None)

@@ -10,7 +10,7 @@ import pytest
 import feedline
 from feedline.batch import ArraySpec
 from feedline.runtime.buffers import BufferPool
-from feedline.speech.collator import SpeechFeed
+from feedline.speech.collator import SpeechCollator
 from tests.support import as_bytes, build, builder_for, epoch_of, eventually, pipeline_for, python
 
 AUGMENTED = {"augment": ["spec_augment"], "normalize": "corpus", "shortest_first": True}
@@ -108,8 +108,10 @@ def test_a_newer_or_broken_state_is_refused(stored, change, message):
 @pytest.mark.parametrize("split", ["train", "validation"])
 def test_threads_run_on_across_the_epoch_end_even_if_the_queue_is_longer_than_the_epoch(stored, monkeypatch, split):
     pipeline, made = pipeline_for(stored(), split, batch={"size": 16, "buckets": 1}, prefetch=6), []
-    assemble = SpeechFeed.small_arrays
-    monkeypatch.setattr(SpeechFeed, "small_arrays", lambda feed, *rest: made.append(feed) or assemble(feed, *rest))
+    collate = SpeechCollator.collate
+    monkeypatch.setattr(
+        SpeechCollator, "collate", lambda collator, *rest: made.append(collator) or collate(collator, *rest)
+    )
     for loops in (1, 2):
         assert len(list(pipeline)) == len(pipeline) <= 2
         eventually(lambda loops=loops: len(made) == loops * len(pipeline) + 6)

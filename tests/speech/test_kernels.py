@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import feedline
-from feedline.plan.plan import Draw
+from feedline.plan.plan import BatchIndices
 from feedline.speech import kernels
 from feedline.speech.audio import recording
 from feedline.speech.audio.samples import decode_stored_flac
@@ -54,7 +54,7 @@ def test_the_gather_normalises_and_masks(tmp_path, monkeypatch, mels, mapped):
         lengths[slot] = len(dataset[row]["features"])
         expected[slot, : lengths[slot]] = (dataset[row]["features"] - mean) * scale
     masks = MaskDrawer([SpecAugment(frequency_width=5), SpecAugment(frequency_width=3)], 0, fill)(
-        Draw(0, 0, rows, 3), lengths
+        BatchIndices(0, 0, rows, 3), lengths
     )
     apply_masks(in_place := expected.copy(), lengths, masks)
     hidden = ~(kept(masks.spans, 3003)[:, :, None] & kept(masks.bands, mels)[:, None])

@@ -1,24 +1,28 @@
-"""A stream as a `tf.data.Dataset`. Large arrays become tensors without a copy."""
+"""A loader as a `tf.data.Dataset`. Large arrays become tensors without a copy.
+
+This is the one way to a device that is not a `Backend`: tf.data accepts only host memory from Python, so the copy has
+to be its own.
+"""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from feedline.backends.selection import Layout
-from feedline.backends.tensorflow import devices as tf_devices
+from feedline.backends.selection import Selector
+from feedline.backends.tensorflow.devices import HOST, distribute
 from feedline.backends.tensorflow.graph import graph_batches
 from feedline.backends.tensorflow.threads import calls, guard_iterators
-from feedline.runtime.backend import Carrier
+from feedline.compat.tensorflow import map_inline, set_cardinality
+from feedline.runtime.backend import Backend
 from feedline.runtime.loader import Loader
 
 
 def to_dataset(
-    loader: Loader, layout: Layout, device: Any, *, in_graph: bool = False, carrier: Carrier | None = None
+    loader: Loader, selector: Selector, device: Any, *, in_graph: bool = False, backend: Backend | None = None
 ) -> Any:
-    """`device` is what `tf_devices.resolve` gave. A `carrier` must deliver NumPy arrays."""
+    """`device` is what `devices.resolve` gave. A `backend` must deliver NumPy arrays."""
     specs = _tensor_specs(loader)
     distributed = isinstance(device, tf.distribute.Strategy)
     options = tf.data.Options()
@@ -26,15 +30,15 @@ def to_dataset(
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
 
     def finish(batches: Any) -> Any:
-        batches = _map_inline(batches, layout.arrange) if layout.selects else batches
-        return (batches.prefetch(loader.depths.host) if in_graph else batches).with_options(options)
+        batches = map_inline(batches, selector.arrange) if selector.selects else batches
+        return (batches.prefetch(loader.settings.prefetch) if in_graph else batches).with_options(options)
 
-    with tf.device(tf_devices.HOST):
+    with tf.device(HOST):
         if in_graph:
-            batches = graph_batches(loader.graph_source(), loader.specs, loader.position // (loader.steps or 1))
+            batches = graph_batches(loader)
             batches = batches.map(lambda batch: {key: tf.ensure_shape(batch[key], specs[key].shape) for key in specs})
         else:
-            batches = _from_stream(loader, specs, carrier, hidden=device is not None)
+            batches = _from_loader(loader, specs, backend, hidden=device is not None)
             # Either would read ahead of the consumer on a thread of its own, so that an abandoned iterator could end
             # the epoch, and the garbage collector could free an iterator from the thread that its destructor waits for.
             options.experimental_optimization.inject_prefetch = False
@@ -43,13 +47,13 @@ def to_dataset(
         if not distributed:
             dataset = finish(batches)
     if distributed:
-        dataset = tf_devices.distribute(batches, finish, device, loader.rank, loader.depths.device)
-        dataset._cardinality = loader.steps or tf.data.UNKNOWN_CARDINALITY  # Else it counts each replica's slices.
+        dataset = distribute(batches, finish, device, loader.rank, loader.settings.device_prefetch)
+        set_cardinality(dataset, loader.steps)  # Else it counts each replica's slices.
         guard_iterators(dataset)
         return dataset
     if device is not None:
         # Anything after this, even options, would bring the batches back to the host.
-        dataset = dataset.apply(tf.data.experimental.prefetch_to_device(device, loader.depths.device))
+        dataset = dataset.apply(tf.data.experimental.prefetch_to_device(device, loader.settings.device_prefetch))
         guard_iterators(dataset)
     if loader.steps:
         # Those stages lose the count, and without one Keras cuts every epoch to the length of a resumed first one.
@@ -57,12 +61,12 @@ def to_dataset(
     return dataset
 
 
-def _from_stream(loader: Loader, specs: dict[str, Any], carrier: Carrier | None, *, hidden: bool) -> Any:
+def _from_loader(loader: Loader, specs: dict[str, Any], backend: Backend | None, *, hidden: bool) -> Any:
     def fetch(step_and_start: Any) -> list[Any]:
         with calls:
             step, start = step_and_start.tolist()
             try:
-                batch = loader.hand_over(step, start, carrier, hidden)
+                batch = loader.take_ahead(step, start, backend, hidden)
             except Exception as error:
                 if calls.exiting:  # Nobody will see this batch of weight 0, but TensorFlow would log an error.
                     return [np.zeros(*loader.specs[0][key]) for key in specs]
@@ -76,21 +80,11 @@ def _from_stream(loader: Loader, specs: dict[str, Any], carrier: Carrier | None,
             tensor.set_shape(spec.shape)
         return dict(zip(specs, tensors, strict=True))
 
-    return _map_inline(_steps(loader), to_batch)
-
-
-def _map_inline(dataset: Any, function: Callable[[Any], Any]) -> Any:
-    """`map` on the caller's thread. The hop to a pool and back costs 0.1 ms, and only a private class can avoid it."""
-    try:
-        from tensorflow.python.data.ops.map_op import _MapDataset
-
-        return _MapDataset(dataset, function, use_inter_op_parallelism=False)
-    except (ImportError, TypeError):
-        return dataset.map(function)
+    return map_inline(_steps(loader), to_batch)
 
 
 def _steps(loader: Loader) -> Any:
-    """[step, first step of the loop], from wherever the stream stands when an iterator starts."""
+    """[step, first step of the loop], from wherever the loader stands when an iterator starts."""
 
     def begin() -> Any:
         with calls:

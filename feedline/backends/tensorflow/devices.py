@@ -5,15 +5,14 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
 from feedline.backends import devices
-from feedline.batch import Batch, Finish
+from feedline.backends.tensorflow.ops import TensorFlowOps
+from feedline.batch import Batch, DeviceStage, Tensors
 from feedline.errors import ConfigError
 from feedline.plan.plan import Rank
-from feedline.runtime.backend import Carrier, Tensors
+from feedline.runtime.backend import Backend
 
 HOST = "/device:CPU:0"
 
@@ -68,21 +67,15 @@ def _sliced(parts: int, batch: dict[str, Any]) -> dict[str, Any]:
     return {key: split(key, tensor) for key, tensor in batch.items()}
 
 
-class EagerCarrier(Carrier):
+class EagerBackend(TensorFlowOps, Backend):
     """For a Python loop. Unlike tf.data's, its queue keeps filling between loops, which a replay needs."""
 
     def __init__(self, device: str) -> None:
         self._device = device
         self.destination = ("tf", device)
-        self.work = devices.work_for(accelerator="CPU" not in device)
+        self.runs_device_stage = "CPU" not in device
 
-    def carry(self, batch: Batch, finish: Finish | None) -> Tensors:
+    def transfer(self, batch: Batch, stage: DeviceStage | None) -> Tensors:
         with tf.device(self._device):
             tensors = {key: tf.identity(array) for key, array in batch.items()}
-            return finish.apply(tensors, functools.partial(finish.compute, self)) if finish else tensors
-
-    def cast(self, array: Any, dtype: np.dtype[Any]) -> Any:
-        return tf.cast(array, dtype)
-
-    def constant(self, array: NDArray[np.float32]) -> Any:
-        return tf.constant(array)
+            return stage.apply(self, tensors) if stage else tensors

@@ -5,24 +5,40 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from feedline.batch import ArraySpec, GraphSource
+from feedline.backends.tensorflow.ops import TensorFlowOps
+from feedline.batch import ArraySpec, Collator, GraphDecoder
 from feedline.errors import ConfigError
+from feedline.kind import kind_of
 from feedline.plan.order import STEP_ORDER, epoch_key
+from feedline.plan.plan import Plan
+from feedline.runtime.loader import Loader
 
 _SHUFFLE_BYTES = 256_000_000
 _SHARDS_AT_ONCE = 4
 _READ_BUFFER_BYTES = 4 << 20
 
 
-def graph_batches(source: GraphSource, specs: list[dict[str, ArraySpec]], epoch: int) -> Any:
+def graph_batches(loader: Loader) -> Any:
     """Every rank reads all shards in one order and decodes only its own rows, so ranks agree on steps and shapes."""
-    if source.store.manifest.format != "tfrecord":
+    collator = loader.collator
+    if not loader.steps:
+        raise ConfigError("a replay changes as it is filled, so it cannot run in a graph. Leave in_graph out.")
+    orders = loader.settings.changed("mix", "shuffle_window", "shortest_first") if loader.resumable else []
+    if refused := [*orders, *collator.not_in_graph]:
         raise ConfigError(
-            f"{source.store.folder} has Arrow shards, which TensorFlow's graph cannot read. "
+            f"in_graph=True cannot do `{refused[0]}`. Remove that from the config, or leave in_graph out."
+        )
+    decoder = kind_of(collator.store).graph_decoder(collator, TensorFlowOps())
+    epoch = loader.position // loader.steps
+    if collator.store.manifest.format != "tfrecord":
+        raise ConfigError(
+            f"{collator.store.folder} has Arrow shards, which TensorFlow's graph cannot read. "
             "Preprocess with `format: tfrecord`, or leave in_graph out."
         )
-    reader = _Reader(source, seed=int(epoch_key(source.plan.order.seed, epoch, STEP_ORDER)) % (2**31 - 1))
-    batcher = _Batcher(source, specs)
+    reader = _RecordReader(
+        collator, decoder, seed=int(epoch_key(collator.plan.order.seed, epoch, STEP_ORDER)) % (2**31 - 1)
+    )
+    batcher = _Batcher(collator.plan, decoder, loader.specs)
 
     @tf.function(autograph=False)  # type: ignore[untyped-decorator]
     def build() -> Any:
@@ -33,44 +49,50 @@ def graph_batches(source: GraphSource, specs: list[dict[str, ArraySpec]], epoch:
     return build()
 
 
-class _Reader:
-    def __init__(self, source: GraphSource, seed: int) -> None:
-        self._source = source
+class _RecordReader:
+    def __init__(self, collator: Collator, decoder: GraphDecoder, seed: int) -> None:
+        self._plan = collator.plan
+        self._decoder = decoder
         self._seed = seed
-        store = source.store
+        store = collator.store
+        buckets = np.full(len(store.index), -1)  # Stays -1 for the examples that the plan leaves out.
+        for number, bucket in enumerate(collator.plan.buckets):
+            buckets[collator.dataset_rows(bucket.members)] = number
         places = store.index.places(next(iter(store.manifest.arrays)))
         in_file_order = np.lexsort((places.offset, places.shard))
-        used = np.unique(places.shard[source.buckets >= 0])
+        used = np.unique(places.shard[buckets >= 0])
         store.keep_cached(np.flatnonzero(np.isin(store.index.numbers("shard"), used)))
         self._paths = [str(store.local_paths[shard]) for shard in used]
         self._firsts = np.searchsorted(places.shard[in_file_order], used)
         self._rows = tf.constant(in_file_order)
-        self.buckets = tf.constant(source.buckets)
+        self.buckets = tf.constant(buckets)
 
     def items(self) -> Any:
         """(item, row of the dataset)"""
         shards = tf.data.Dataset.from_tensor_slices((self._paths, self._firsts))
-        plan = self._source.plan
-        if not plan.order.shuffle:
+        if not self._plan.order.shuffle:
             return shards.flat_map(self._read)
         shards = shards.shuffle(len(self._paths), self._seed)
         items = shards.interleave(self._read, _SHARDS_AT_ONCE, num_parallel_calls=_SHARDS_AT_ONCE, deterministic=True)
-        return items.shuffle(min(_SHUFFLE_BYTES // max(self._source.item_bytes, 1) + 1, plan.examples), self._seed + 1)
+        return items.shuffle(
+            min(_SHUFFLE_BYTES // max(self._decoder.item_bytes, 1) + 1, self._plan.count), self._seed + 1
+        )
 
     def _read(self, path: Any, first: Any) -> Any:
         def items(place: Any, record: Any) -> Any:
             row = self._rows[place]
-            return self._source.items(record, row).map(lambda item: (item, row))
+            return self._decoder.items(record, row).map(lambda item: (item, row))
 
         records = tf.data.TFRecordDataset(path, buffer_size=_READ_BUFFER_BYTES).enumerate(first)
         return records.filter(lambda place, _: self.buckets[self._rows[place]] >= 0).flat_map(items)
 
 
 class _Batcher:
-    def __init__(self, source: GraphSource, specs: list[dict[str, ArraySpec]]) -> None:
-        self._source = source
+    def __init__(self, plan: Plan, decoder: GraphDecoder, specs: list[dict[str, ArraySpec]]) -> None:
+        self._rank = plan.rank
+        self._decoder = decoder
         self._specs = specs[0]
-        self._global_rows = tf.constant([bucket.global_rows for bucket in source.plan.buckets], tf.int64)
+        self._global_rows = tf.constant([bucket.global_rows for bucket in plan.buckets], tf.int64)
         keys = specs[0].keys() - {"global_weight"}
         self._shapes = {key: tf.constant([each[key].shape for each in specs], tf.int64) for key in sorted(keys)}
 
@@ -90,10 +112,9 @@ class _Batcher:
 
     def _batch(self, items: Any, rows: Any, bucket: Any) -> Any:
         def decode(item: Any, row: Any) -> dict[str, Any]:
-            return self._source.decode(item, row) | {"index": row, "weight": tf.constant(1.0)}
+            return self._decoder.decode(item, row) | {"index": row, "weight": tf.constant(1.0)}
 
-        rank = self._source.plan.rank
-        mine = tf.data.Dataset.from_tensor_slices((items, rows)).shard(rank.world_size, rank.number)
+        mine = tf.data.Dataset.from_tensor_slices((items, rows)).shard(self._rank.world_size, self._rank.number)
         shapes = {key: each[bucket] for key, each in self._shapes.items()}
         count = shapes["index"][0]
         filled = mine.map(decode).concatenate(tf.data.Dataset.from_tensors(self._filler()).repeat()).take(count)
@@ -102,7 +123,7 @@ class _Batcher:
 
     def _filler(self) -> dict[str, Any]:
         """Arrays are empty, and padding fills them with zeros."""
-        given = self._source.filler | {"index": -1}
+        given = self._decoder.filler | {"index": -1}
         return {
             key: np.asarray(given.get(key, np.zeros([0] * (len(self._specs[key].shape) - 1))), self._specs[key].dtype)
             for key in self._shapes

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from feedline.compiled import kernel
 from feedline.compiled.floats import store
 from feedline.plan.order import AUGMENT, below, epoch_key, mix
-from feedline.plan.plan import Draw
+from feedline.plan.plan import BatchIndices
 from feedline.speech.config import SpecAugment
 
 Ranges = NDArray[np.int64]
@@ -32,12 +32,12 @@ class MaskDrawer:
         self._seed = seed
         self.none = Masks(empty, empty, fill)
 
-    def __call__(self, draw: Draw, lengths: NDArray[np.int32]) -> Masks:
+    def __call__(self, indices: BatchIndices, lengths: NDArray[np.int32]) -> Masks:
         if not len(self._limits):
             return self.none
-        key = (self._seed, draw.epoch)
+        key = (self._seed, indices.epoch)
         fill = self.none.fill
-        return Masks(*_draw(self._limits, self._shares, key, draw.rows, lengths, len(fill)), fill)
+        return Masks(*_draw(self._limits, self._shares, key, indices.items, lengths, len(fill)), fill)
 
 
 def kept(ranges: Ranges, extent: int) -> NDArray[np.bool_]:

@@ -7,11 +7,10 @@ import numpy as np
 import soxr
 from numpy.typing import NDArray
 
-from feedline.config.schema import AugmentStep
 from feedline.errors import ConfigError
 from feedline.plan.order import AUGMENT, uniforms
 from feedline.speech.audio.samples import Samples, to_float
-from feedline.speech.config import Gain, Noise, Speed
+from feedline.speech.config import Gain, Noise, SpeechAugmentStep, Speed
 from feedline.speech.stored import StoredSpeech
 from feedline.store.reader import Store
 
@@ -19,7 +18,7 @@ Draws = NDArray[np.float64]
 
 
 class WaveformSteps:
-    def __init__(self, speech: StoredSpeech, augment: list[AugmentStep], seed: int) -> None:
+    def __init__(self, speech: StoredSpeech, augment: list[SpeechAugmentStep], seed: int) -> None:
         self._seed = seed
         self._rate = speech.feature_settings.sample_rate
         # A step's place in the whole list keys its randomness.
