@@ -25,7 +25,17 @@ if TYPE_CHECKING:
 class DatasetBuilder:
     """Builds the dataset that a config describes, and the pipelines that serve it.
 
-    `config` is the path of a YAML file, or a dict. `overrides` are `key.path=value` strings, as for `--set`.
+    Args:
+        config: The path of a YAML file, or a dict with the same keys.
+        overrides: `key.path=value` strings, as for `--set`.
+
+    Raises:
+        ConfigError: The config cannot be read, or has a wrong key or value.
+
+    Example:
+        >>> builder = feedline.DatasetBuilder("configs/librispeech.yaml", overrides=["pipeline.seed=1"])
+        >>> dataset = builder.prepare()
+        >>> pipeline = builder.pipeline("train")
     """
 
     def __init__(self, config: ConfigSource, *, overrides: Sequence[str] = ()) -> None:
@@ -42,9 +52,24 @@ class DatasetBuilder:
     ) -> Dataset:
         """Build the dataset if it is missing, and open it.
 
-        A stale one only draws a warning, so that a restarted trainer never finds its data changed; `update=True`
-        refreshes it. `workers` is the number of processes, by default one a core; with 0 this one does
-        the work, as for a debugger. `executor="ray"` sends it to a Ray cluster instead.
+        A stale dataset only draws a warning, so that a restarted trainer never finds its data changed.
+
+        Args:
+            update: Bring an existing dataset up to date with its sources and settings.
+            workers: The number of processes, by default one a core. With 0 this process does the work, which suits a
+                debugger.
+            executor: `"ray"` sends the work to a Ray cluster.
+
+        Returns:
+            The open dataset.
+
+        Raises:
+            ConfigError: There is no source to build from, or the settings do not fit it.
+            DataError: Too many files were rejected, or the dataset is damaged.
+            SetupError: The dataset cannot be written, or an extra is missing.
+
+        Example:
+            >>> dataset = builder.prepare()
         """
         from feedline.preprocess.output.staleness import staleness
 
@@ -65,13 +90,46 @@ class DatasetBuilder:
         return Dataset(self._store())
 
     def pipeline(self, split: str = TRAIN, *, rank: int | None = None, world_size: int | None = None) -> Pipeline:
-        """The batches of one split. `rank` and `world_size` default to the launcher's, else to 0 and 1."""
+        """Make the pipeline that serves one split in batches.
+
+        Args:
+            split: Its name. Only `train` is shuffled and augmented.
+            rank: This process's number. By default the launcher's, or else 0.
+            world_size: The number of processes. By default the launcher's, or else 1.
+
+        Returns:
+            A pipeline. Each loop over it is one epoch.
+
+        Raises:
+            ConfigError: The dataset or the split does not exist, or the `pipeline` settings do not fit the data.
+            DataError: The dataset is damaged.
+
+        Example:
+            >>> for batch in builder.pipeline("validation"):
+            ...     rows = batch["index"]
+        """
         return Pipeline(self._store(), self._config, split, resolve_rank(rank, world_size))
 
     def environment(
         self, split: str = TRAIN, *, rank: int | None = None, world_size: int | None = None
     ) -> "LandmarkEnvironment":
-        """Agents that seek a landmark in the volumes of one split, as the config's `environment` describes."""
+        """Make an environment in which agents seek a landmark, as the config's `environment` describes.
+
+        Args:
+            split: The split whose volumes they move in.
+            rank: This process's number. By default the launcher's, or else 0.
+            world_size: The number of processes. By default the launcher's, or else 1.
+
+        Returns:
+            A Gymnasium vector environment.
+
+        Raises:
+            ConfigError: The dataset does not hold volumes with that landmark.
+
+        Example:
+            >>> environment = builder.environment()
+            >>> observations, info = environment.reset()
+        """
         from feedline.agent.environment import LandmarkEnvironment
 
         settings = self._config.environment
@@ -79,25 +137,69 @@ class DatasetBuilder:
         return LandmarkEnvironment(self._volumes(), settings, split, seed, resolve_rank(rank, world_size))
 
     def replay(self, *, rank: int | None = None, world_size: int | None = None) -> "Replay":
-        """An empty replay for that environment's steps, as the config's `replay` describes."""
+        """Make a replay buffer for that environment's steps, as the config's `replay` describes.
+
+        Args:
+            rank: This process's number. By default the launcher's, or else 0.
+            world_size: The number of processes. By default the launcher's, or else 1.
+
+        Returns:
+            An empty replay buffer.
+
+        Raises:
+            ConfigError: The dataset does not hold volumes, or a batch has fewer rows than there are ranks.
+
+        Example:
+            >>> replay = builder.replay()
+        """
         from feedline.agent.replay import Replay
 
         return Replay(self._volumes(), self._config, resolve_rank(rank, world_size))
 
     def vocabulary(self) -> "Vocabulary":
-        """The vocabulary behind a speech batch's `tokens`."""
+        """Get the vocabulary behind a speech batch's `tokens`.
+
+        Returns:
+            The vocabulary that is stored with the dataset.
+
+        Raises:
+            ConfigError: The dataset does not hold transcribed speech.
+
+        Example:
+            >>> text = builder.vocabulary().decode(batch["tokens"][0])
+        """
         from feedline.speech.stored import StoredSpeech
 
         return StoredSpeech(self._store()).vocabulary()
 
     def feature_extractor(self) -> "LogMel":
-        """A function from one audio file to the features that this config's pipelines give, less augmentation."""
+        """Get the speech features of this config's pipelines as a function, for inference.
+
+        Returns:
+            A function from an audio file or array to the same features, without augmentation.
+
+        Raises:
+            ConfigError: The dataset does not hold speech.
+
+        Example:
+            >>> features = builder.feature_extractor()("clip.flac")
+        """
         from feedline.speech.stored import StoredSpeech
 
         return StoredSpeech(self._store()).feature_extractor(cast(SpeechPipelineSettings, self._config.pipeline))
 
     def scaler(self) -> "Scaler":
-        """What this config's pipelines do to each column of a series, and its inverse."""
+        """Get the scaling that this config's pipelines apply to each column of a series.
+
+        Returns:
+            A scaler, which can also undo it.
+
+        Raises:
+            ConfigError: The dataset does not hold series, or `pipeline.window` names an unknown column.
+
+        Example:
+            >>> targets = builder.scaler().unscale(batch["targets"])
+        """
         from feedline.series.stored import scaler_for
 
         return scaler_for(self._store(), cast(SeriesPipelineSettings, self._config.pipeline))

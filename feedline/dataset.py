@@ -13,9 +13,14 @@ from feedline.utils.url import Location, location_of
 
 
 class Dataset:
-    """A preprocessed dataset. Rows are sorted by id and span all splits; a batch's `index` holds these rows.
+    """Random access to the examples of a preprocessed dataset.
 
-    With `pipeline.mix`, the rows of the other datasets follow.
+    Rows are sorted by id and span all splits, and a batch's `index` holds these rows. With `pipeline.mix`, the rows of
+    the other datasets follow.
+
+    Example:
+        >>> dataset = builder.prepare()
+        >>> example = dataset[0]
     """
 
     def __init__(self, store: Store) -> None:
@@ -25,7 +30,21 @@ class Dataset:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Dataset":
-        """From a folder or a URL."""
+        """Open a dataset without a config.
+
+        Args:
+            path: Its folder or URL.
+
+        Returns:
+            The dataset.
+
+        Raises:
+            ConfigError: There is no dataset there.
+            DataError: It is damaged, or was written by a newer feedline.
+
+        Example:
+            >>> dataset = feedline.Dataset.open(builder.config["dataset"])
+        """
         return cls(Store(location_of(path)))
 
     @property
@@ -34,19 +53,41 @@ class Dataset:
         return dict(self._store.manifest.splits)
 
     def __len__(self) -> int:
+        """The number of examples in all splits."""
         return len(self._store.index)
 
     def __getitem__(self, key: SupportsIndex | str) -> dict[str, Any]:
-        """The example in a row, or the one with an id."""
+        """Read one example.
+
+        Args:
+            key: A row, or an id.
+
+        Returns:
+            Its `id`, its `split`, and its stored values and arrays.
+
+        Raises:
+            IndexError: There is no such row.
+            KeyError: There is no such id.
+            DataError: Its shard cannot be read.
+        """
         row = self._row(key)
         index = self._store.index
         split = self._store.manifest.shards[index.value("shard", row)].split
         return {"id": index.value("id", row), "split": split, **self._kind.read_example(self._store, row)}
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        """The examples, in the order of their rows."""
         return (self[row] for row in range(len(self)))
 
     def __contains__(self, example_id: object) -> bool:
+        """Look for an example.
+
+        Args:
+            example_id: Its id.
+
+        Returns:
+            Whether the dataset has it.
+        """
         return isinstance(example_id, str) and self._store.index.find(example_id) is not None
 
     def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:

@@ -27,7 +27,16 @@ def make_collator(store: Store, config: Config, name: str, rank: Rank) -> Collat
 
 
 class Pipeline(BatchSource):
-    """The batches of one split for one rank. Get one from `DatasetBuilder.pipeline`."""
+    """The batches of one split for one rank, as dicts of NumPy arrays. Get one from `DatasetBuilder.pipeline`.
+
+    Every batch has `index`, each row's place in the dataset; `weight`, which is 0 for the filler rows that complete a
+    short batch; and `global_weight`, the number of real rows on all ranks. The other keys depend on the kind of data.
+
+    Example:
+        >>> with builder.pipeline("train") as pipeline:
+        ...     for batch in pipeline:
+        ...         rows = batch["index"]
+    """
 
     def __init__(self, store: Store, config: Config, split: str, rank: Rank) -> None:
         collator = make_collator(store, config, split, rank)
@@ -43,10 +52,20 @@ class Pipeline(BatchSource):
         return self._loader.loop()
 
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
-        """The position, as a few JSON values. It counts consumed batches, never prefetched ones.
+        """Save the position. It counts consumed batches, never prefetched ones.
 
-        tf.data and Keras's `fit` read ahead unseen, so with them pass `step`: the steps trained since the very start,
-        through all epochs and restarts. `feedline.callbacks.Checkpoint` does that for you.
+        Args:
+            step: The steps trained since the very start, through all epochs and restarts. Give it with tf.data and
+                Keras's `fit`, which read ahead unseen; `feedline.callbacks.Checkpoint` does that for you.
+
+        Returns:
+            A few JSON values.
+
+        Raises:
+            ConfigError: `step` is negative.
+
+        Example:
+            >>> state = pipeline.state_dict()
         """
         loader = self._loader
         if step is None and loader.position_lags:
@@ -60,5 +79,15 @@ class Pipeline(BatchSource):
         return encode_state(position if loader.resumable else 0, len(self), self._identity)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go to a saved position without reading any data. The world size may differ from the one it was saved on."""
+        """Go to a saved position, without reading any data.
+
+        Args:
+            state: What `state_dict` returned, on any rank and with any world size.
+
+        Raises:
+            ConfigError: The state belongs to another dataset or order of batches, or to a newer feedline.
+
+        Example:
+            >>> pipeline.load_state_dict(pipeline.state_dict(step=100))
+        """
         self._loader.seek(decode_state(state, len(self), self._identity))

@@ -23,7 +23,16 @@ from feedline.volume.stored import StoredVolumes
 
 
 class Replay(BatchSource):
-    """Stores where agents were, and cuts their frames when a batch is made. Get one from `DatasetBuilder.replay`."""
+    """A replay buffer for the landmark environment. Get one from `DatasetBuilder.replay`.
+
+    It stores where agents were, and cuts their frames from the volumes when a batch is made.
+
+    Example:
+        >>> replay = builder.replay()
+        >>> replay.add(environment.step(environment.action_space.sample())[-1])
+        >>> for batch in replay:
+        ...     frames = batch["frames"]
+    """
 
     _loader: ReplayLoader
 
@@ -68,7 +77,18 @@ class Replay(BatchSource):
         return self._memory.ring.records.nbytes + (self._memory.tree.nodes.nbytes if self._memory.tree else 0)
 
     def add(self, info: Mapping[str, Any], *, reward: ArrayLike | None = None) -> None:
-        """Store a step, given the `info` that the environment's `step` returned. `reward` replaces its rewards."""
+        """Store one step of every agent.
+
+        Args:
+            info: The `info` that the environment's `step` returned.
+            reward: A reward for each agent, to replace the environment's.
+
+        Raises:
+            ConfigError: `info` is not from this config's environment, or a reward is not finite.
+
+        Example:
+            >>> replay.add(environment.step(environment.action_space.sample())[-1])
+        """
         step = info.get("transition") if isinstance(info, Mapping) else None
         agents = self._memory.ring.agents
         if not isinstance(step, np.ndarray) or step.dtype != TRANSITION or step.shape != (agents,):
@@ -80,22 +100,64 @@ class Replay(BatchSource):
             self._memory.add(step)
 
     def sample(self) -> Batch:
-        """One batch, due or not. It counts as an update."""
+        """Take one batch, whether it is due or not. It counts as an update.
+
+        Returns:
+            The batch.
+
+        Raises:
+            ConfigError: The replay holds no whole transition yet.
+
+        Example:
+            >>> batch = replay.sample()
+        """
         return self._loader.take()
 
     def update_priorities(self, transitions: ArrayLike, errors: ArrayLike) -> None:
-        """Give a batch's `transition` and each row's TD error. A uniform replay takes no notice."""
+        """Set the priorities of a batch's transitions. A uniform replay ignores them.
+
+        Args:
+            transitions: The batch's `transition`.
+            errors: Each row's TD error.
+
+        Raises:
+            ConfigError: There is not one finite error for each transition.
+
+        Example:
+            >>> replay.update_priorities(replay.sample()["transition"], model.td_errors)
+        """
         numbers = np.asarray(transitions, np.int64).reshape(-1)
         with self._loader.lock:
             self._memory.set_priorities(numbers, _finite(errors, len(numbers), "replay.update_priorities: errors"))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file, whole or not at all."""
+        """Write the replay to one file, whole or not at all.
+
+        Args:
+            path: The file.
+
+        Raises:
+            SetupError: It cannot be written.
+
+        Example:
+            >>> replay.save("replay.npz")
+        """
         with self._loader.lock:
             save_replay(self._loader, self._identity, self._sampling, Path(path))
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Replace the content with that of a saved replay, whose batches then go on exactly."""
+        """Replace the content with that of a saved replay, whose batches then go on exactly.
+
+        Args:
+            path: A file that `save` wrote.
+
+        Raises:
+            ConfigError: It belongs to another dataset or to other settings.
+            DataError: It is damaged.
+
+        Example:
+            >>> replay.load("replay.npz")
+        """
         with self._loader.lock:
             load_replay(self._loader, self._identity, self._sampling, Path(path))
 

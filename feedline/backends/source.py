@@ -15,7 +15,12 @@ from feedline.runtime.loader import Loader
 
 
 class DeviceBatches:
-    """Loops as its pipeline or replay does, and moves the same position."""
+    """The batches of a pipeline or replay on a device. Looping over them moves their source's position.
+
+    Example:
+        >>> batches = pipeline.as_torch()
+        >>> first = next(iter(batches))
+    """
 
     def __init__(self, loader: Loader, backend: Backend) -> None:
         self._loader = loader
@@ -23,14 +28,16 @@ class DeviceBatches:
         loader.queues_for(backend)
 
     def __len__(self) -> int:
+        """The steps in a loop."""
         return self._loader.loop_length
 
     def __iter__(self) -> Iterator[Tensors]:
+        """One loop, as over the pipeline or replay itself."""
         return self._loader.loop(self._backend)
 
 
 class BatchSource:
-    """Each `device` defaults to `pipeline.device`. It is `gpu`, `gpu:1`, `cpu`, `auto`, or the framework's own kind."""
+    """What `Pipeline` and `Replay` have in common."""
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
@@ -38,11 +45,24 @@ class BatchSource:
     def as_tf(
         self, device: Any = None, *, x: Selection | None = None, y: Selection | None = None, in_graph: bool = False
     ) -> Any:
-        """One loop as a `tf.data.Dataset` of the same dicts; iterate it again for the next.
+        """Serve the batches through tf.data.
 
-        With a `device` it is prefetched there, and with a `tf.distribute.Strategy` to its replicas. With `x` and `y` it
-        gives `(x, y, weight)` for Keras, and with `x` alone `(x,)`. Each is a key of the batch, a list of keys, or a
-        dict from the model's input names to keys. `in_graph` reads TFRecord shards with no Python, in another order.
+        Args:
+            device: `gpu`, `gpu:1`, `cpu`, `auto`, or a `tf.distribute.Strategy`. By default `pipeline.device`, or
+                else the host.
+            x: The model's input: a key of the batch, a list of keys, or a dict from input names to keys.
+            y: The target, likewise. With `x` and `y` each element is `(x, y, weight)`, and with `x` alone `(x,)`.
+            in_graph: Read TFRecord shards with no Python in the graph. The order then differs.
+
+        Returns:
+            A `tf.data.Dataset` of one loop, prefetched to the device. Iterate it again for the next.
+
+        Raises:
+            ConfigError: An argument is wrong.
+            SetupError: The framework or the device is missing.
+
+        Example:
+            >>> batches = pipeline.as_tf(x="features", y="tokens")
         """
         require_extra("tensorflow", "tensorflow", "as_tf()")
         from feedline.backends.tensorflow.dataset import to_dataset
@@ -51,41 +71,122 @@ class BatchSource:
         return to_dataset(self._loader, self._selector(x, y), resolve(self._device(device)), in_graph=in_graph)
 
     def as_torch(self, device: Any = None) -> DeviceBatches:
-        """The same dicts as torch tensors, some batches ahead on `device`, else on torch's default one."""
+        """Serve the batches as torch tensors.
+
+        Args:
+            device: `gpu`, `gpu:1`, `cpu`, `auto`, or a `torch.device`. By default `pipeline.device`, or else torch's
+                default.
+
+        Returns:
+            An iterable of dicts, prefetched to the device.
+
+        Raises:
+            ConfigError: An argument is wrong.
+            SetupError: The framework or the device is missing.
+
+        Example:
+            >>> batch = next(iter(pipeline.as_torch("auto")))
+        """
         return DeviceBatches(self._loader, framework_backend("torch", self._loader, self._device(device)))
 
     def as_jax(self, device: Any = None) -> DeviceBatches:
-        """The same dicts as JAX arrays, some batches ahead on `device` or a `NamedSharding`, else on JAX's default."""
+        """Serve the batches as JAX arrays.
+
+        Args:
+            device: `gpu`, `gpu:1`, `cpu`, `auto`, or a JAX device or `NamedSharding`. By default `pipeline.device`,
+                or else JAX's default.
+
+        Returns:
+            An iterable of dicts, prefetched to the device.
+
+        Raises:
+            ConfigError: An argument is wrong.
+            SetupError: The framework or the device is missing.
+
+        Example:
+            >>> batch = next(iter(pipeline.as_jax("auto")))
+        """
         return DeviceBatches(self._loader, framework_backend("jax", self._loader, self._device(device)))
 
     def as_dali(self, device: Any = None, *, to: Literal["tf", "torch", "jax", "numpy"] | None = None) -> DeviceBatches:
-        """The same dicts through DALI, on a GPU if there is one. `to` turns its tensors into a framework's."""
+        """Serve the batches through DALI, which can also compute their log-mels.
+
+        Args:
+            device: `gpu`, `gpu:1`, `cpu` or `auto`. By default `pipeline.device`, or else `auto`.
+            to: The framework whose tensors to give instead of DALI's.
+
+        Returns:
+            An iterable of dicts, prefetched to the device.
+
+        Raises:
+            ConfigError: An argument is wrong.
+            SetupError: The framework or the device is missing.
+
+        Example:
+            >>> batch = next(iter(pipeline.as_dali(to="torch")))
+        """
         return DeviceBatches(self._loader, dali_backend(self._loader, self._device(device), to))
 
     def as_keras(self, device: Any = None, *, x: Selection | None = None, y: Selection | None = None) -> Any:
-        """For `fit`, `evaluate` or a loop on any Keras backend, through `pipeline.backend`. `x` and `y` are as_tf's."""
+        """Serve the batches to Keras, on any of its backends, through `pipeline.backend`.
+
+        Args:
+            device: `gpu`, `gpu:1`, `cpu`, `auto`, or the framework's own kind. By default `pipeline.device`, or else
+                Keras's default.
+            x: The model's input: a key of the batch, a list of keys, or a dict from input names to keys.
+            y: The target, likewise. With `x` and `y` each element is `(x, y, weight)`, and with `x` alone `(x,)`.
+
+        Returns:
+            An object for `fit`, `evaluate` or a loop.
+
+        Raises:
+            ConfigError: An argument is wrong.
+            SetupError: The framework or the device is missing.
+
+        Example:
+            >>> batches = pipeline.as_keras(x="features", y="tokens")
+        """
         require_keras("as_keras()")
         from feedline.backends.keras import KerasBatches
 
         return KerasBatches(self._loader, self._selector(x, y), self._loader.settings.backend, self._device(device))
 
     def stats(self) -> Stats:
-        """Queue depth, wait and time per stage. Print it, or call `.to_dict()`. Safe from any thread."""
+        """Read the meters. This is safe from any thread.
+
+        Returns:
+            The depth of each queue, the wait for batches, and the time in each stage.
+
+        Example:
+            >>> print(pipeline.stats())
+        """
         return self._loader.meters.read()
 
     def record(self, folder: str | os.PathLike[str], *, name: str | None = None) -> Self:
         """Write the meters to a folder from now on, for `feedline report`, Prometheus and Perfetto.
 
-        The files are named after the split, or `name`.
+        Args:
+            folder: Where the files go.
+            name: What they are named after. By default the split.
+
+        Returns:
+            This object.
+
+        Raises:
+            SetupError: The folder cannot be written to.
+
+        Example:
+            >>> pipeline = builder.pipeline().record("runs/first")
         """
         self._loader.record(folder, name)
         return self
 
     def close(self) -> None:
-        """Stop the threads and free the buffers now; else that happens when this object is dropped."""
+        """Stop the threads and free the buffers now. Otherwise that happens when this object is dropped."""
         self._loader.close()
 
     def __enter__(self) -> Self:
+        """In a `with` block, this closes at the end, and unwraps feedline's errors from a framework's."""
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
