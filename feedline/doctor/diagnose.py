@@ -1,4 +1,4 @@
-"""`feedline.diagnose`"""
+"""`feedline.diagnose`: takes the measurements, and runs every check on them."""
 
 import contextlib
 import gc
@@ -7,25 +7,39 @@ from collections.abc import Iterator
 from typing import Any
 
 from feedline.backends.source import BatchSource
-from feedline.doctor import checks, loaders
-from feedline.doctor.case import Case
-from feedline.doctor.checks.input import judge_input
-from feedline.doctor.findings import Diagnosis, Finding, NotMade, first_line
-from feedline.doctor.snapshot import randomness_kept, state_kept
-from feedline.doctor.subject import FunctionSubject, Subject
+from feedline.doctor import checks, inputs
+from feedline.doctor.checks.input import input_verdict
+from feedline.doctor.findings import CheckSkipped, Diagnosis, Finding, first_line
+from feedline.doctor.measurements import Measurements
+from feedline.doctor.snapshot import random_state_restored, training_state_restored
+from feedline.doctor.workload import FunctionWorkload, Workload
 from feedline.errors import ConfigError
 from feedline.runtime.loader import live_loaders
 
 
 def diagnose(model: Any, data: Any, *, batch_size: int = 32) -> Diagnosis:
-    """Time the input, the step and both together, and look for the usual causes of a slow step. Print the result.
+    """Time the input, the step and both together, and look for the usual causes of a slow step.
 
-    `model` is a Keras model, which is trained if it is compiled and else only run, or a function that takes a batch.
-    `data` is a pipeline, any iterable of batches, or arrays, as `x` or `(x, y)`, to be cut into `batch_size` rows.
     Weights, optimisers and the positions of pipelines are left as they were. A generator loses the batches it gave.
+
+    Args:
+        model: A Keras model, which is trained if it is compiled and otherwise only run. Or a function that takes a
+            batch and runs one step, in any framework; the checks that need a model's layers are then skipped.
+        data: A pipeline, a replay, any iterable of batches, or arrays as `x` or `(x, y)`.
+        batch_size: The rows of a batch, if `data` is arrays.
+
+    Returns:
+        A `Diagnosis`. Print it to read the verdict and the findings.
+
+    Raises:
+        ConfigError: `model` is not callable, `data` gives no batch, or `batch_size` is not a positive integer.
+
+    Example:
+        >>> diagnosis = feedline.diagnose(model, builder.pipeline("train"))
+        >>> print(diagnosis)
     """
     keras = sys.modules.get("keras")
-    is_keras = bool(keras and isinstance(model, keras.Model))
+    is_keras = keras and isinstance(model, keras.Model)
     if not callable(model):
         raise ConfigError(f"diagnose takes a Keras model or a step function first, and got {type(model).__name__}")
     if not isinstance(batch_size, int) or batch_size < 1:
@@ -33,62 +47,62 @@ def diagnose(model: Any, data: Any, *, batch_size: int = 32) -> Diagnosis:
     if isinstance(data, BatchSource):
         # A replay's own loop would end once nothing is due.
         data = iter(data.sample, None) if hasattr(data, "sample") else data.as_keras() if is_keras else data
-    with borrowed(data) as data:
+    with position_restored(data) as data:
         if not is_keras:
-            return examine(FunctionSubject(model, data, batch_size))
-        from feedline.doctor.keras_subject import KerasSubject
+            return diagnose_workload(FunctionWorkload(model, data, batch_size))
+        from feedline.doctor.keras_workload import KerasWorkload
 
         options: dict[str, Any] = {}
-        if loaders.kind_of(data) == loaders.ARRAYS:
+        if inputs.kind_of(data) == inputs.ARRAYS:
             data, *others = data if isinstance(data, tuple) else (data,)
             options = dict(zip(("y", "sample_weight"), others, strict=False), batch_size=batch_size, shuffle=True)
         elif isinstance(data, list):
             data = iter(data * 1000)  # Keras would take a list for the inputs of one model.
-        return examine(KerasSubject(model, data, training=model.compiled, **options))
+        return diagnose_workload(KerasWorkload(model, data, training=model.compiled, **options))
 
 
 @contextlib.contextmanager
-def borrowed(data: Any) -> Iterator[Any]:
+def position_restored(data: Any) -> Iterator[Any]:
     """Afterwards an iterator is no longer in use, and every pipeline is back where it was."""
-    marks = [(stream, stream.meters.read().steps, stream.mark()) for stream in live_loaders]
-    loan = loaders.Borrowed(data) if isinstance(data, Iterator) else None
+    marks = [(loader, loader.meters.read().steps, loader.mark()) for loader in live_loaders]
+    iterator = inputs.DetachableIterator(data) if isinstance(data, Iterator) else None
     try:
-        yield loan or data
+        yield iterator or data
     finally:
-        if loan:
-            loan.give_back()
-        for stream, steps, go_back in marks:
-            if stream.meters.read().steps != steps:
-                go_back()
+        if iterator:
+            iterator.detach()
+        for loader, steps, rewind in marks:
+            if loader.meters.read().steps != steps:
+                rewind()
 
 
-def examine(subject: Subject) -> Diagnosis:
-    case = Case(subject)
+def diagnose_workload(workload: Workload) -> Diagnosis:
+    measured = Measurements(workload)
     findings: list[Finding] = []
     not_made = {}
-    with randomness_kept():
-        case.time_input()
-    subject.build(case.kept[0])
-    with state_kept():
-        case.time_step()
-        case.time_together()
+    with random_state_restored():
+        measured.time_input()
+    workload.build(measured.samples[0])
+    with training_state_restored():
+        measured.time_step()
+        measured.time_together()
         for code, check in checks.CHECKS.items():
             try:
-                findings += [Finding(code, *found) for found in check(case)]
-            except NotMade as reason:
+                findings += [Finding(code, *found) for found in check(measured)]
+            except CheckSkipped as reason:
                 not_made[code] = str(reason)
-            except Exception as error:  # A model may refuse a probe in any way, and the other checks still count.
+            except Exception as error:  # A model may break a check in any way, and the other checks still count.
                 not_made[code] = f"it failed with {first_line(error)}"
     gc.collect()  # Abandoned iterators end their threads now, while their datasets still exist.
-    verdict, wait = judge_input(case)
-    step = case.step.seconds
+    verdict, wait = input_verdict(measured)
+    step = measured.step.seconds
     return Diagnosis(
-        verdict,
-        sorted(findings, key=lambda finding: -finding.cost_seconds),
-        not_made,
-        case.input.seconds if case.input else None,
-        step,
-        case.together.seconds if case.together else None,
-        None if wait is None else wait / (step + wait),
-        None if wait is None else (step + wait) / step,
+        verdict=verdict,
+        findings=sorted(findings, key=lambda finding: -finding.cost_seconds),
+        not_made=not_made,
+        input_seconds=measured.input.seconds if measured.input else None,
+        step_seconds=step,
+        together_seconds=measured.together.seconds if measured.together else None,
+        wait_fraction=None if wait is None else wait / (step + wait),
+        most_speedup=None if wait is None else (step + wait) / step,
     )

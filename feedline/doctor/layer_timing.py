@@ -3,22 +3,22 @@
 import json
 import math
 import os
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from subprocess import DEVNULL, SubprocessError, check_output
 from typing import Any, NamedTuple
 
 import keras
 from keras import ops
 
-from feedline.doctor.timing import seconds_of
+from feedline.doctor.timing import best_time
 
 
-class Probe(NamedTuple):
+class LayerBenchmark(NamedTuple):
     layer: Any
     shape: tuple[int, ...]
     gradients: int
-    """0, 1 for the weights', or 2 for the input's too."""
+    """How many gradients to compute: 0, 1 (of the weights) or 2 (of the input too)."""
 
 
 def machine_limits(*, large: bool) -> tuple[float, float]:
@@ -26,8 +26,8 @@ def machine_limits(*, large: bool) -> tuple[float, float]:
     width = 4096 if large else 768
     matrix = ops.ones((width, width))
     vector = ops.ones((8 * width * width,))
-    rate = 2 * width**3 / seconds_of(lambda: ops.matmul(matrix, matrix)[0, 0])
-    return rate, 4 * 8 * width**2 / seconds_of(lambda: ops.sum(vector))
+    rate = 2 * width**3 / best_time(lambda: ops.matmul(matrix, matrix)[0, 0])
+    return rate, 4 * 8 * width**2 / best_time(lambda: ops.sum(vector))
 
 
 def cost_of(layer: Any, shape: tuple[int, ...]) -> tuple[float, float]:
@@ -39,34 +39,33 @@ def cost_of(layer: Any, shape: tuple[int, ...]) -> tuple[float, float]:
     return 2 * weights * math.prod(sliding) / channels, 4 * (math.prod(shape) + math.prod(output) + weights)
 
 
-def time_alone(probe: Probe, *, jit: bool) -> tuple[float, float]:
+def time_alone(benchmark: LayerBenchmark, *, jit: bool) -> tuple[float, float]:
     """The seconds forward and backward."""
-    layer, shape, gradients = probe
+    layer, shape, gradients = benchmark
     inputs = keras.random.normal(shape, dtype=layer.compute_dtype, seed=0)
     forward, both = _PASSES[keras.backend.backend()](layer, gradients > 1, jit)
-    seconds = seconds_of(lambda: forward(inputs))
-    return seconds, max(seconds_of(lambda: both(inputs)) - seconds, 0.0) if gradients else 0.0
+    seconds = best_time(lambda: forward(inputs))
+    return seconds, max(best_time(lambda: both(inputs)) - seconds, 0.0) if gradients else 0.0
 
 
-def time_elsewhere(probes: Sequence[Probe], environment: dict[str, str], timeout: float) -> list[float] | None:
-    """Both ways, in a process with settings that this one can no longer change. None if that does not work."""
+def time_in_subprocess(benchmarks: Sequence[LayerBenchmark], env: dict[str, str], timeout: float) -> list[float] | None:
+    """The seconds forward plus backward, under settings that this process can no longer change. None if that fails."""
     try:
-        described = json.dumps([(keras.layers.serialize(layer), *rest) for layer, *rest in probes])
-        result = subprocess.run(
-            [sys.executable, "-P", "-m", __name__],
-            input=described,
-            env=os.environ | {"KERAS_BACKEND": keras.backend.backend()} | environment,
-            capture_output=True,
-            text=True,
-            timeout=timeout,
-            check=True,
-        )
-        return list(json.loads(result.stdout.splitlines()[-1]))
-    except (subprocess.SubprocessError, ValueError, TypeError, IndexError):
+        described = json.dumps([(keras.layers.serialize(layer), *rest) for layer, *rest in benchmarks])
+        command = [sys.executable, "-P", "-m", __name__]
+        env = os.environ | {"KERAS_BACKEND": keras.backend.backend()} | env
+        output = check_output(command, input=described.encode(), env=env, stderr=DEVNULL, timeout=timeout)
+        return list(json.loads(output.splitlines()[-1]))
+    except (SubprocessError, ValueError, TypeError, IndexError):
         return None
 
 
 Passes = tuple[Callable[[Any], Any], Callable[[Any], Any]]
+
+
+def _gradient_sources(layer: Any, inputs: Any, of_input: bool) -> list[Any]:
+    weights = [weight.value for weight in layer.trainable_weights]
+    return [*weights, inputs] if of_input else weights
 
 
 def _tensorflow_passes(layer: Any, of_input: bool, jit: bool) -> Passes:
@@ -76,8 +75,7 @@ def _tensorflow_passes(layer: Any, of_input: bool, jit: bool) -> Passes:
         with tf.GradientTape() as tape:
             tape.watch(inputs)
             outputs = layer(inputs)
-        sources = [weight.value for weight in layer.trainable_weights] + [inputs] * of_input
-        return tape.gradient(outputs, sources, outputs)
+        return tape.gradient(outputs, _gradient_sources(layer, inputs, of_input), outputs)
 
     return tf.function(lambda inputs: tf.reduce_sum(layer(inputs)), jit_compile=jit), tf.function(both, jit_compile=jit)
 
@@ -85,9 +83,8 @@ def _tensorflow_passes(layer: Any, of_input: bool, jit: bool) -> Passes:
 def _jax_passes(layer: Any, of_input: bool, jit: bool) -> Passes:
     import jax
 
-    weights, fixed = (
-        [each.value for each in part] for part in (layer.trainable_variables, layer.non_trainable_variables)
-    )
+    weights = [variable.value for variable in layer.trainable_variables]
+    fixed = [variable.value for variable in layer.non_trainable_variables]
 
     def loss(weights: Any, inputs: Any) -> Any:
         return (layer.stateless_call(weights, fixed, inputs)[0] ** 2).sum()
@@ -103,9 +100,7 @@ def _torch_passes(layer: Any, of_input: bool, jit: bool) -> Passes:
     def both(inputs: Any) -> Any:
         inputs = inputs.detach().requires_grad_(of_input)
         outputs = layer(inputs)
-        return torch.autograd.grad(
-            outputs, [weight.value for weight in layer.trainable_weights] + [inputs] * of_input, outputs
-        )
+        return torch.autograd.grad(outputs, _gradient_sources(layer, inputs, of_input), outputs)
 
     return layer, both
 
@@ -113,7 +108,6 @@ def _torch_passes(layer: Any, of_input: bool, jit: bool) -> Passes:
 _PASSES = {"tensorflow": _tensorflow_passes, "jax": _jax_passes, "torch": _torch_passes}
 
 if __name__ == "__main__":
-    given = [
-        Probe(keras.layers.deserialize(layer), tuple(shape), count) for layer, shape, count in json.load(sys.stdin)
-    ]
-    print(json.dumps([sum(time_alone(probe, jit=False)) for probe in given]))
+    described = json.load(sys.stdin)
+    given = [LayerBenchmark(keras.layers.deserialize(layer), tuple(shape), count) for layer, shape, count in described]
+    print(json.dumps([sum(time_alone(benchmark, jit=False)) for benchmark in given]))

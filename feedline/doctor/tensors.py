@@ -28,13 +28,13 @@ def arrays(value: Any) -> list[Any]:
     return list(filter(is_array, leaves(value)))
 
 
-def map_arrays(change: Callable[[Any], Any], value: Any) -> Any:
+def map_arrays(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: map_arrays(change, part) for key, part in value.items()}
+        return {key: map_arrays(function, part) for key, part in value.items()}
     if isinstance(value, list | tuple):
-        parts = [map_arrays(change, part) for part in value]
+        parts = [map_arrays(function, part) for part in value]
         return parts if isinstance(value, list) else tuple(parts)
-    return change(value) if is_array(value) else value
+    return function(value) if is_array(value) else value
 
 
 def shapes_of(batch: Any) -> Shapes:
@@ -53,7 +53,7 @@ def to_numpy(array: Any) -> NDArray[Any]:
     return np.asarray(array)
 
 
-def completion(result: Any) -> Callable[[], Any]:
+def waiter_for(result: Any) -> Callable[[], Any]:
     """A function that waits until the device has done the work that gave `result`, and no later work."""
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
@@ -64,7 +64,7 @@ def completion(result: Any) -> Callable[[], Any]:
 
     def wait() -> None:
         if hasattr(smallest, "block_until_ready"):
-            if not smallest.is_deleted():  # A later step may have taken it over.
+            if not smallest.is_deleted():  # It may have been donated to a later step.
                 smallest.block_until_ready()
         elif "GPU" in getattr(smallest, "backing_device", ""):
             smallest.numpy()

@@ -24,7 +24,7 @@ def read_gpus() -> list[Gpu]:
     ]
 
 
-def driver_fault() -> str | None:
+def driver_error() -> str | None:
     """What is wrong, if a driver is installed and does not start."""
     return _start()[1]
 

@@ -2,14 +2,14 @@ import gc
 
 import pytest
 
-from feedline.doctor import case
+from feedline.doctor import measurements
 from feedline.doctor.checks import accelerator
 from feedline.metrics.gpus import Gpu
 
 
 @pytest.fixture(autouse=True)
-def _short_turns(monkeypatch):
-    monkeypatch.setattr(case, "_TURN_SECONDS", 0.2)
+def _short_rounds(monkeypatch):
+    monkeypatch.setattr(measurements, "_ROUND_SECONDS", 0.2)
 
 
 @pytest.fixture(autouse=True)

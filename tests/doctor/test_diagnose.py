@@ -43,16 +43,16 @@ def test_the_wait_is_within_five_points_of_planted_delays(load, step, prefetch):
     assert found.wait_fraction == pytest.approx(truth, abs=0.05)
     assert found.most_speedup == pytest.approx(1 / (1 - found.wait_fraction))
     assert (found.verdict, codes(found)) == (("input-bound", ["input-bound"]) if truth > 0.2 else ("compute-bound", []))
-    assert ("take turns" in str(found)) == (truth > 0.2 and not prefetch)
+    assert ("do not overlap" in str(found)) == (truth > 0.2 and not prefetch)
 
 
 def test_checks_that_cannot_be_made_say_so_and_the_rest_stand(monkeypatch):
-    monkeypatch.setitem(checks.CHECKS, "padding", lambda case: 1 / 0)
+    monkeypatch.setitem(checks.CHECKS, "padding", lambda measured: 1 / 0)
     found = feedline.diagnose(sleeping(0.005), slow_batches(0.01))
     assert [finding.code for finding in found.findings] == ["input-bound"]
     assert "ZeroDivisionError" in found.not_made["padding"]
     assert {"not-compiled", "no-cudnn", "cpu-fallback", "slow-op", "call-overhead"} < found.not_made.keys()
-    assert "Checks not made" in str(found)
+    assert "Skipped checks" in str(found)
     assert json.loads(json.dumps(found.to_dict(), allow_nan=False))["findings"][0]["code"] == "input-bound"
 
 
@@ -103,7 +103,7 @@ LENGTHS = np.arange(50) < RANDOM.integers(5, 16, (200, 1))
 
 
 @pytest.mark.parametrize(
-    ("batch", "share"),
+    ("batch", "fraction"),
     [
         (RANDOM.integers(1, 99, (200, 50)) * LENGTHS, 1 - LENGTHS.mean()),
         (np.where(LENGTHS[..., None], RANDOM.random((200, 50, 3)), -1), 1 - LENGTHS.mean()),
@@ -113,8 +113,8 @@ LENGTHS = np.arange(50) < RANDOM.integers(5, 16, (200, 1))
     ],
     ids=["tokens", "padded with -1", "one-hot", "bag of words", "fake data"],
 )
-def test_padding_is_told_from_sparse_data(batch, share):
-    assert padding._share([batch * 1]) == pytest.approx(share)
+def test_padding_is_told_from_sparse_data(batch, fraction):
+    assert padding._padded_fraction([batch * 1]) == pytest.approx(fraction)
 
 
 def test_a_card_without_a_driver(tmp_path):
@@ -122,7 +122,7 @@ def test_a_card_without_a_driver(tmp_path):
     (card / "class").write_text("0x030200\n")
     for vendor, present in (("0x8086\n", False), ("0x10de\n", True)):
         (card / "vendor").write_text(vendor)
-        assert accelerator._card_on_the_bus() == present
+        assert accelerator._has_nvidia_pci_device() == present
 
 
 def test_a_torch_loop_is_left_as_it_was():

@@ -9,14 +9,14 @@ from unittest import mock
 import pytest
 
 from feedline.doctor.checks import accelerator
-from feedline.doctor.diagnose import borrowed, examine
+from feedline.doctor.diagnose import diagnose_workload, position_restored
 from feedline.metrics.gpus import Gpu
 from tests.support import cli, needs, on_a_busy_machine
 
 tf = needs("tensorflow")
 keras = needs("keras")
 
-from feedline.doctor.keras_subject import KerasSubject  # noqa: E402
+from feedline.doctor.keras_workload import KerasWorkload  # noqa: E402
 
 SLOW = Path(__file__).parent / "slow"
 pytestmark = pytest.mark.skipif(bool(tf.config.list_physical_devices("GPU")), reason="the scripts are sized for a CPU")
@@ -32,8 +32,8 @@ def diagnosis_of(name, *arguments):
         def instead(training):
             def intercept(model, x, y=None, epochs=None):
                 patch.undo()
-                with borrowed(x) as data:
-                    raise Diagnosed(examine(KerasSubject(model, data, training=training, y=y)))
+                with position_restored(x) as data:
+                    raise Diagnosed(diagnose_workload(KerasWorkload(model, data, training=training, y=y)))
 
             return intercept
 

@@ -1,12 +1,9 @@
-"""One module a code. A check yields (cost in seconds a step, evidence, fix) for each finding, or raises NotMade."""
+"""The doctor's checks, one module for each code. A check yields its findings, or raises CheckSkipped."""
 
-from collections.abc import Callable, Iterable
-
-from feedline.doctor.case import Case
 from feedline.doctor.checks import accelerator, compiling, cudnn, input, overhead, padding, placement, shapes, slow_op
 
 # The quick ones first, since the rest may run out of time.
-CHECKS: dict[str, Callable[[Case], Iterable[tuple[float, str, str]]]] = {
+CHECKS = {
     "input-bound": input.check,
     "no-accelerator": accelerator.check,
     "recompiles": shapes.check,

@@ -1,14 +1,15 @@
-"""`no-cudnn`"""
+"""`no-cudnn`: a recurrent layer has settings, or gets a mask, that rule out the fused cuDNN kernel."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from feedline.doctor.case import Case
+from feedline.doctor.findings import CheckResults
+from feedline.doctor.measurements import Measurements
 from feedline.doctor.tensors import leaves, to_numpy
 
-_NEEDED = {
+_REQUIRED = {
     "activation": "tanh",
     "recurrent_activation": "sigmoid",
     "recurrent_dropout": 0,
@@ -18,40 +19,37 @@ _NEEDED = {
 }
 
 
-def check(case: Case) -> Iterator[tuple[float, str, str]]:
-    subject = case.keras
-    import keras
+def check(measured: Measurements) -> CheckResults:
+    workload = measured.keras
+    from keras import layers
 
-    kinds = keras.layers
-    backend = keras.backend.backend()
-    on_gpu = subject.device.startswith("gpu")
-    faults: list[tuple[str, str]] = []
-    for layer in subject.layers(kinds.RNN):
-        if isinstance(layer, kinds.LSTM | kinds.GRU):
-            faults += [(f"{layer.name!r} has {wrong}", f"set {right}") for wrong, right in _wrong_settings(layer)]
-            if on_gpu and backend == "jax" and isinstance(layer, kinds.GRU):
-                faults.append((f"{layer.name!r} is a GRU on JAX", "use an LSTM, or Keras on torch or TensorFlow"))
-        elif type(layer.cell) in (kinds.LSTMCell, kinds.GRUCell):
+    problems: list[tuple[str, str]] = []
+    for layer in workload.layers(layers.RNN):
+        if isinstance(layer, layers.LSTM | layers.GRU):
+            problems += [(f"{layer.name!r} has {wrong}", f"set {right}") for wrong, right in _wrong_settings(layer)]
+            if workload.on_gpu and workload.backend == "jax" and isinstance(layer, layers.GRU):
+                problems.append((f"{layer.name!r} is a GRU on JAX", "use an LSTM, or Keras on torch or TensorFlow"))
+        elif type(layer.cell) in (layers.LSTMCell, layers.GRUCell):
             name = type(layer.cell).__name__.removesuffix("Cell")
-            faults.append((f"{layer.name!r} is RNN({name}Cell)", f"use keras.layers.{name}"))
-    fused = subject.layers(kinds.LSTM | kinds.GRU)
+            problems.append((f"{layer.name!r} is RNN({name}Cell)", f"use keras.layers.{name}"))
+    fused = workload.layers(layers.LSTM | layers.GRU)
     try:
-        for layer, _, mask in subject.calls(fused, case.cached[0]) if fused else ():
-            if fault := _mask_fault(leaves(mask)[0], backend):
-                faults.append((f"{layer.name!r} gets {fault[0]}", fault[1]))
+        for layer, _, mask in workload.calls(fused, measured.cached[0]) if fused else ():
+            if problem := _mask_problem(leaves(mask)[0], workload.backend):
+                problems.append((f"{layer.name!r} gets {problem[0]}", problem[1]))
     except Exception:
-        if not faults:  # Else the settings are worth telling without the masks.
+        if not problems:  # Otherwise the wrong settings are worth reporting without the masks.
             raise
-    if faults:
-        causes, fixes = (list(dict.fromkeys(column)) for column in zip(*faults, strict=True))
-        effect = "" if on_gpu else " That costs nothing on this CPU, but several times the layer's time on a GPU."
+    if problems:
+        causes, fixes = (list(dict.fromkeys(column)) for column in zip(*problems, strict=True))
+        cpu_note = " That costs nothing on this CPU, but several times the layer's time on a GPU."
         fix = "; ".join(fixes)
-        evidence = f"The fused cuDNN kernel cannot run: {'; '.join(causes)}.{effect}"
-        yield case.step.seconds * on_gpu, evidence, f"{fix[0].upper()}{fix[1:]}."
+        evidence = f"The fused cuDNN kernel cannot run: {'; '.join(causes)}.{'' if workload.on_gpu else cpu_note}"
+        yield measured.step.seconds if workload.on_gpu else 0.0, evidence, f"{fix[0].upper()}{fix[1:]}."
 
 
 def _wrong_settings(layer: Any) -> Iterator[tuple[str, str]]:
-    for name, needed in _NEEDED.items():
+    for name, needed in _REQUIRED.items():
         value = getattr(layer, name, needed)
         value = getattr(value, "__name__", value)
         if value != needed:
@@ -60,7 +58,7 @@ def _wrong_settings(layer: Any) -> Iterator[tuple[str, str]]:
         yield "use_cudnn=False", "use_cudnn='auto'"
 
 
-def _mask_fault(mask: Any, backend: str) -> tuple[str, str] | None:
+def _mask_problem(mask: Any, backend: str) -> tuple[str, str] | None:
     if mask is None:
         return None
     if backend != "tensorflow":

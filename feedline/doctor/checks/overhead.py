@@ -1,84 +1,76 @@
-"""`call-overhead`"""
+"""`call-overhead`: the work of a call is so small that starting it takes most of the time."""
 
+import contextlib
 import itertools
-from collections.abc import Iterator
 
 import numpy as np
 
-from feedline.doctor import loaders
-from feedline.doctor.case import Case
-from feedline.doctor.findings import NotMade, first_line
+from feedline.doctor import inputs
+from feedline.doctor.findings import CheckResults, CheckSkipped, first_line
+from feedline.doctor.measurements import Measurements
 from feedline.doctor.tensors import arrays, map_arrays, size_of, to_numpy
-from feedline.doctor.timing import Stopwatch, seconds_of
+from feedline.doctor.timing import Stopwatch, best_time
 from feedline.utils.formatting import counted, duration
 
-_FEW_EXAMPLES = 4
+_FEW_ROWS = 4
 _BATCH_ROWS = 256
-_MOST_BATCH_ELEMENTS = 4_000_000
-_SECONDS_THAT_MATTER = 0.002
+_MAX_BATCH_ELEMENTS = 4_000_000
+_MIN_GAIN_SECONDS = 0.002
 # A longer step has enough work for any device.
 _SMALL_STEP = 0.02
-_CPU_GAIN = 1.5
+_CPU_SPEEDUP = 1.5
 _COMPILE_SECONDS = 6
 
 
-def check(case: Case) -> Iterator[tuple[float, str, str]]:
-    subject = case.keras
-    if not subject.training and subject.loader == loaders.ARRAYS and arrays(subject.x)[0].shape[0] <= _FEW_EXAMPLES:
-        yield from _predict_on_a_few(case)
-    if subject.on_accelerator and case.step.seconds < _SMALL_STEP:
-        yield from _quicker_on_the_cpu(case)
+def check(measured: Measurements) -> CheckResults:
+    workload = measured.keras
+    if not workload.training and workload.input_kind == inputs.ARRAYS and arrays(workload.x)[0].shape[0] <= _FEW_ROWS:
+        yield from _predict_on_few_examples(measured)
+    if workload.on_accelerator and measured.step.seconds < _SMALL_STEP:
+        yield from _faster_on_cpu(measured)
 
 
-def _predict_on_a_few(case: Case) -> Iterator[tuple[float, str, str]]:
+def _predict_on_few_examples(measured: Measurements) -> CheckResults:
     import keras
 
-    model = case.keras.model
-    examples = map_arrays(to_numpy, case.keras.x)
+    model = measured.keras.model
+    examples = map_arrays(to_numpy, measured.keras.x)
     rows = len(arrays(examples)[0])
-    case.need(_COMPILE_SECONDS + 10 * case.step.seconds)
-    predict = seconds_of(lambda: keras.Model.predict(model, examples, verbose=0))
-    compiled = seconds_of(lambda: model.predict_on_batch(examples), repeats=20)
-    if predict < max(3 * compiled, compiled + _SECONDS_THAT_MATTER):
+    measured.require_time(_COMPILE_SECONDS + 10 * measured.step.seconds)
+    predict = best_time(lambda: keras.Model.predict(model, examples, verbose=0))
+    compiled = best_time(lambda: model.predict_on_batch(examples), repeats=20)
+    if predict < max(3 * compiled, compiled + _MIN_GAIN_SECONDS):
         return
-    evidence = (
-        f"`predict` on {counted(rows, 'example')} takes {duration(predict)}, and a compiled call {duration(compiled)}."
-    )
-    copies = max(min(_BATCH_ROWS // rows, _MOST_BATCH_ELEMENTS // max(size_of(examples), 1)), 2)
+    few = counted(rows, "example")
+    evidence = f"`predict` on {few} takes {duration(predict)}, and a compiled call {duration(compiled)}."
+    copies = max(min(_BATCH_ROWS // rows, _MAX_BATCH_ELEMENTS // max(size_of(examples), 1)), 2)
     many = map_arrays(lambda array: np.concatenate([array] * copies), examples)
-    try:
-        each = seconds_of(lambda: model.predict_on_batch(many)) / (copies * rows)
+    with contextlib.suppress(Exception):  # A stateful model has one batch size.
+        each = best_time(lambda: model.predict_on_batch(many)) / (copies * rows)
         evidence += f" In a batch of {copies * rows}, an example takes {duration(each)}."
-    except Exception:  # A stateful model has one batch size.
-        pass
     yield predict - compiled, evidence, "Call predict_on_batch, or gather the examples and call predict once."
 
 
-def _quicker_on_the_cpu(case: Case) -> Iterator[tuple[float, str, str]]:
+def _faster_on_cpu(measured: Measurements) -> CheckResults:
     import keras
 
-    from feedline.doctor.keras_subject import KerasSubject
-
-    subject = case.keras
-    model = case.keras.model
-    case.need(_COMPILE_SECONDS + 2)
-    batch = map_arrays(to_numpy, case.cached[len(case.cached) // 2])
-    with keras.device("cpu" if keras.backend.backend() == "torch" else "cpu:0"):
+    workload = measured.keras
+    measured.require_time(_COMPILE_SECONDS + 2)
+    batch = map_arrays(to_numpy, measured.cached[len(measured.cached) // 2])
+    with keras.device("cpu" if workload.backend == "torch" else "cpu:0"):
         try:
-            twin = keras.models.clone_model(model)
-            if subject.training:
-                twin.compile_from_config(model.get_compile_config())
+            cpu_model = keras.models.clone_model(workload.model)
+            if workload.training:
+                cpu_model.compile_from_config(workload.model.get_compile_config())
         except Exception as error:
-            raise NotMade(f"the model cannot be copied to the CPU: {first_line(error)}") from None
-        copy = KerasSubject(twin, itertools.repeat(batch), training=subject.training)
-        first = next(copy.batches())
-        copy.build(first)
-        copy.run_cached([first], stopwatch := Stopwatch(0.7, 9, 2))
+            raise CheckSkipped(f"the model cannot be copied to the CPU: {first_line(error)}") from None
+        cpu_workload = type(workload)(cpu_model, itertools.repeat(batch), training=workload.training)
+        first = next(cpu_workload.batches())
+        cpu_workload.build(first)
+        cpu_workload.run_cached([first], stopwatch := Stopwatch(0.7, 9, 2))
     on_cpu = stopwatch.read()
-    if on_cpu and case.step.seconds > _CPU_GAIN * on_cpu.seconds:
-        yield (
-            case.step.seconds - on_cpu.seconds,
-            f"The step is too small to keep {subject.device} busy: it takes {duration(case.step.seconds)} there, and "
-            f"{duration(on_cpu.seconds)} on the CPU.",
-            "Use larger batches, raise compile's steps_per_execution, or train on the CPU.",
-        )
+    if on_cpu and measured.step.seconds > _CPU_SPEEDUP * on_cpu.seconds:
+        times = f"it takes {duration(measured.step.seconds)} there, and {duration(on_cpu.seconds)} on the CPU"
+        evidence = f"The step is too small to keep {workload.device} busy: {times}."
+        fix = "Use larger batches, raise compile's steps_per_execution, or train on the CPU."
+        yield measured.step.seconds - on_cpu.seconds, evidence, fix

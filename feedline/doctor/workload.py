@@ -2,58 +2,54 @@
 
 import inspect
 import itertools
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
-from feedline.doctor import loaders
+from feedline.doctor import inputs
 from feedline.doctor.timing import Stopwatch
 
 
-class Subject(ABC):
-    loader: str
-    """One of the kinds in `loaders`."""
-    no_input: str | None = None
+class Workload(Protocol):
+    input_kind: str
+    """One of the kinds in `inputs`."""
+    why_no_input: str | None = None
     """Why there is no input to time, if there is none."""
 
-    @abstractmethod
     def batches(self) -> Generator[Any, None, None]:
         """One pass over the input."""
 
-    def build(self, batch: Any) -> None:  # noqa: B027
+    def build(self, batch: Any) -> None:
         """Create the weights that the first step would, without taking it."""
 
-    @abstractmethod
     def run_cached(self, batches: Sequence[Any], stopwatch: Stopwatch) -> None:
-        """Step on these batches, over and over."""
+        """Run steps on these batches, repeating them until the stopwatch is done."""
 
-    @abstractmethod
-    def run_fed(self, stopwatch: Stopwatch) -> None:
-        """Step on the input, as training does."""
+    def run_with_input(self, stopwatch: Stopwatch) -> None:
+        """Run steps on the real input, as training does."""
 
 
-class FunctionSubject(Subject):
+class FunctionWorkload(Workload):
     def __init__(self, step: Callable[..., Any], data: Any, batch_size: int) -> None:
         self._data = data
         self._batch_size = batch_size
-        self.loader = loaders.kind_of(data)
+        self.input_kind = inputs.kind_of(data)
         self._step = step
-        self._takes_parts = _required_arguments(step) > 1
+        self._unpacks_batch = _required_arguments(step) > 1
 
     def batches(self) -> Generator[Any, None, None]:
-        yield from loaders.in_batches(self._data, self._batch_size) if self.loader == loaders.ARRAYS else self._data
+        yield from inputs.in_batches(self._data, self._batch_size) if self.input_kind == inputs.ARRAYS else self._data
 
     def run_cached(self, batches: Sequence[Any], stopwatch: Stopwatch) -> None:
         self._run(itertools.cycle(batches), stopwatch)
 
-    def run_fed(self, stopwatch: Stopwatch) -> None:
+    def run_with_input(self, stopwatch: Stopwatch) -> None:
         while self._run(self.batches(), stopwatch) and not stopwatch.done:
             stopwatch.begin_pass()
 
     def _run(self, batches: Iterator[Any], stopwatch: Stopwatch) -> bool:
         stepped = False
         for batch in batches:
-            stopwatch.tick(self._step(*batch) if self._takes_parts else self._step(batch))
+            stopwatch.tick(self._step(*batch) if self._unpacks_batch else self._step(batch))
             stepped = True
             if stopwatch.done:
                 break

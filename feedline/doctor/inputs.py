@@ -1,5 +1,6 @@
-"""What kind of input a diagnosis was given."""
+"""The kinds of input that the doctor takes."""
 
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -8,28 +9,23 @@ from feedline.doctor.tensors import is_array, leaves, map_arrays
 from feedline.errors import ConfigError
 
 ARRAYS = "arrays"
-ONE_SHOT = "generator"
+GENERATOR = "generator"
 OTHER = "iterable"
 TF_DATA = "tf.data"
+# These three are names of base classes, which are recognised without importing their frameworks.
 DATA_LOADER = "DataLoader"
 PY_DATASET = "PyDataset"
 ADAPTER = "DataAdapter"
 
-_BY_CLASS_NAME = {
-    "DatasetV2": TF_DATA,
-    "DistributedDatasetInterface": TF_DATA,
-    "DataLoader": DATA_LOADER,
-    "PyDataset": PY_DATASET,
-    "DataAdapter": ADAPTER,
-}
-
 
 def kind_of(data: Any) -> str:
+    if (tf := sys.modules.get("tensorflow")) and isinstance(data, (tf.data.Dataset, tf.distribute.DistributedDataset)):
+        return TF_DATA
     for parent in type(data).__mro__:
-        if parent.__name__ in _BY_CLASS_NAME:
-            return _BY_CLASS_NAME[parent.__name__]
+        if parent.__name__ in (DATA_LOADER, PY_DATASET, ADAPTER):
+            return parent.__name__
     if isinstance(data, Iterator):
-        return ONE_SHOT
+        return GENERATOR
     parts = [part for part in leaves(data) if part is not None]
     if parts and not isinstance(data, list) and all(is_array(part) and len(part.shape) for part in parts):
         return ARRAYS
@@ -47,8 +43,8 @@ def in_batches(data: Any, size: int) -> Iterator[Any]:
         yield map_arrays(lambda array: array[start : start + size], data)  # noqa: B023  # It is called at once.
 
 
-class Borrowed(Iterator[Any]):
-    """Someone's iterator. A framework's thread may go on reading from it, but not after `give_back`."""
+class DetachableIterator(Iterator[Any]):
+    """Wraps the user's iterator. A framework's thread may go on reading, but gets nothing after `detach`."""
 
     def __init__(self, items: Iterator[Any]) -> None:
         self._items = items
@@ -58,6 +54,6 @@ class Borrowed(Iterator[Any]):
         with self._lock:
             return next(self._items)
 
-    def give_back(self) -> None:
+    def detach(self) -> None:
         with self._lock:
             self._items = iter(())

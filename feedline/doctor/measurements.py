@@ -1,0 +1,142 @@
+"""Times the input alone, the step alone and both together, and holds what else the checks work from."""
+
+import contextlib
+import time
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, cast
+
+from feedline.doctor import inputs
+from feedline.doctor.findings import CheckSkipped
+from feedline.doctor.tensors import Shapes, shapes_of, size_of
+from feedline.doctor.timing import Stopwatch, Timing, median_timing
+from feedline.doctor.workload import FunctionWorkload, Workload
+from feedline.errors import ConfigError
+from feedline.metrics.stats import Stats
+from feedline.runtime.loader import live_loaders
+
+if TYPE_CHECKING:
+    from feedline.doctor.keras_workload import KerasWorkload
+
+MAX_SHAPES = 64
+
+# The limit of a whole diagnosis, for steps of up to a second. For slower steps it is this many times a step.
+_ALLOWED_SECONDS = 48.0
+_MAX_SAMPLES = 12
+_MAX_SAMPLE_ELEMENTS = 100_000_000
+# A generator may be short, and the batches that go on timing the input alone are lost to the other timings.
+_GENERATOR_BATCHES = 12
+_MIN_STEPS_WITH_INPUT = 6
+_ROUNDS = 3
+_ROUND_SECONDS = 0.8
+_ALL_ROUNDS_SECONDS = 9.0
+
+
+@dataclass
+class Measurements:
+    workload: Workload
+    started: float = field(default_factory=time.monotonic)
+    samples: list[Any] = field(default_factory=list)
+    """The first few batches."""
+    cached: list[Any] = field(default_factory=list)
+    """The samples that the step is timed on: one, or a small, a medium and a large one."""
+    shapes: list[Shapes] = field(default_factory=list)
+    """The shapes of the first batches of the first pass."""
+    pipeline: Stats | None = None
+    """The stats of a feedline pipeline behind the input, while it ran alone."""
+    planned_padding: float | None = None
+    planned_shapes: int | None = None
+    input: Timing | None = None
+    step: Timing = Timing(0.0, 0.0, 0)  # noqa: RUF009
+    together: Timing | None = None
+    new_shape_seconds: float | None = None
+    """How much longer the first step on a new shape takes than a later one."""
+
+    @property
+    def keras(self) -> "KerasWorkload":
+        """The workload, for a check that needs a Keras model. With a step function the check is skipped."""
+        if isinstance(self.workload, FunctionWorkload):
+            raise CheckSkipped("a step function does not show its layers; pass a Keras model")
+        return cast("KerasWorkload", self.workload)
+
+    @property
+    def seconds_left(self) -> float:
+        return self.started + _ALLOWED_SECONDS * max(self.step.seconds, 1) - time.monotonic()
+
+    def require_time(self, seconds: float) -> None:
+        """Skips the check unless there is time for a measurement of about this length."""
+        if seconds > self.seconds_left:
+            raise CheckSkipped("it would take too long; fix the other findings first")
+
+    def time_input(self) -> None:
+        before = {loader: loader.meters.read() for loader in live_loaders}
+        stopwatch = Stopwatch(_ROUND_SECONDS, min_steps=24, max_seconds=6)
+        single_pass = self.workload.input_kind == inputs.GENERATOR or self.workload.why_no_input
+        while self._one_pass(stopwatch):
+            if stopwatch.done or single_pass:
+                break
+        if not self.samples:
+            raise ConfigError("diagnose got no batch from the data. Check that it is not empty or used up.")
+        self.input = None if self.workload.why_no_input else stopwatch.read()
+        for loader, earlier in before.items():
+            if (stats := loader.meters.read().since(earlier)).steps:
+                self.pipeline = stats
+                self.planned_padding = loader.origin.padding
+                self.planned_shapes = len(loader.specs)
+        by_size = sorted(self.samples, key=size_of)
+        # Of two shapes, the second is usually only the short last batch.
+        varied = len(set(map(shapes_of, self.samples))) > 2
+        self.cached = [by_size[len(by_size) * sixths // 6] for sixths in (1, 3, 5)] if varied else self.samples[:1]
+
+    def time_step(self) -> None:
+        if len(self.cached) > 1:
+            *_, first, again = map(self._one_step, [*self.cached, self.cached[-1]])
+            self.new_shape_seconds = first - again
+        self.step = self.time_cached()
+
+    def time_cached(self) -> Timing:
+        self.workload.run_cached(self.cached, stopwatch := Stopwatch(_ROUND_SECONDS, min_steps=9, max_seconds=3))
+        return cast(Timing, stopwatch.read(drop_stalls=True))
+
+    def time_together(self) -> None:
+        """The machine's speed drifts, so where the input may matter, the loops with and without it alternate."""
+        with_input = []
+        cached = [self.step]
+        started = time.monotonic()
+        for _ in range(_ROUNDS if self.input else 0):
+            stopwatch = Stopwatch(_ROUND_SECONDS, min_steps=24, max_seconds=min(max(9 * self.step.seconds, 3), 9))
+            self.workload.run_with_input(stopwatch)
+            timing = stopwatch.read()
+            if not (timing and self.input and (stopwatch.done or timing.steps >= _MIN_STEPS_WITH_INPUT)):
+                break
+            with_input.append(timing)
+            if not 0.03 * self.step.seconds < self.input.seconds < 30 * self.step.seconds:
+                break
+            cached.append(self.time_cached())
+            if time.monotonic() - started > _ALL_ROUNDS_SECONDS:
+                break
+        self.step = median_timing(cached)
+        self.together = median_timing(with_input) if with_input else None
+
+    def _one_pass(self, stopwatch: Stopwatch) -> bool:
+        """Whether the input gave any batch."""
+        first_pass = not self.samples
+        stopwatch.begin_pass()
+        count = 0
+        with contextlib.closing(self.workload.batches()) as batches:
+            for count, batch in enumerate(batches, 1):
+                if first_pass and count <= MAX_SHAPES:
+                    self.shapes.append(shapes_of(batch))
+                    if count <= _MAX_SAMPLES and (count == 1 or count * size_of(batch) <= _MAX_SAMPLE_ELEMENTS):
+                        self.samples.append(batch)
+                    if self.workload.input_kind == inputs.GENERATOR:
+                        stopwatch.max_steps = MAX_SHAPES if len(set(self.shapes)) > 3 else _GENERATOR_BATCHES
+                stopwatch.tick()
+                if stopwatch.done:
+                    break
+        return count > 0
+
+    def _one_step(self, batch: Any) -> float:
+        started = time.perf_counter()
+        self.workload.run_cached([batch], stopwatch := Stopwatch(0, min_steps=1, max_seconds=0))
+        stopwatch.read()
+        return time.perf_counter() - started
