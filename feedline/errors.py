@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import io
+import os
 import sys
 import warnings
 from collections.abc import Iterator
@@ -12,29 +13,74 @@ from feedline.utils.formatting import printable
 
 
 class FeedlineError(Exception):
-    """Base of every expected failure. `exit_status` is what a command exits with."""
+    """The base class of every expected failure. Its message names the file, the cause and the way out.
+
+    Attributes:
+        exit_status: The status that a command exits with.
+
+    Example:
+        >>> try:
+        ...     builder.prepare()
+        ... except feedline.FeedlineError as error:
+        ...     print(error)
+    """
 
     exit_status = 1
 
 
 class DataError(FeedlineError):
-    """A fault in source files or in a stored dataset."""
+    """Source files or a stored dataset are missing, damaged or malformed.
+
+    Attributes:
+        exit_status: 1.
+
+    Example:
+        >>> try:
+        ...     batch = next(iter(pipeline))
+        ... except feedline.DataError as error:
+        ...     print("check the data:", error)
+    """
 
 
 class ConfigError(FeedlineError, ValueError):
-    """A wrong config or a wrong call."""
+    """A config, or the arguments of a call, are wrong. It is also a `ValueError`.
+
+    Attributes:
+        exit_status: 2.
+
+    Example:
+        >>> try:
+        ...     builder.pipeline("no-such-split")
+        ... except feedline.ConfigError as error:
+        ...     print(error)
+    """
 
     exit_status = 2
 
 
 class SetupError(FeedlineError):
-    """A fault in the environment: the disk, permissions or a missing extra."""
+    """The machine is at fault: a full disk, missing permissions, or an extra that is not installed.
+
+    Attributes:
+        exit_status: 3.
+
+    Example:
+        >>> try:
+        ...     batches = pipeline.as_dali()
+        ... except feedline.SetupError:
+        ...     batches = pipeline.as_torch()
+    """
 
     exit_status = 3
 
 
 class FeedlineWarning(UserWarning):
-    """Something that works, but perhaps not as intended."""
+    """The category of feedline's warnings: something works, but perhaps not as intended.
+
+    Example:
+        >>> import warnings
+        >>> warnings.simplefilter("error", feedline.FeedlineWarning)
+    """
 
 
 class BadFile(DataError):
@@ -55,17 +101,31 @@ def warn(message: str) -> None:
     level = 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("feedline."):
         frame = frame.f_back
-        level = level + 1
+        level += 1
     warnings.warn(message, FeedlineWarning, stacklevel=level)
+
+
+@contextlib.contextmanager
+def os_errors_explained(action: str, way_out: str) -> Iterator[None]:
+    """Turn an OSError into a SetupError that reads "cannot ACTION: the cause. WAY OUT"."""
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(f"cannot {action}: {os.strerror(error.errno) if error.errno else error}. {way_out}") from None
+
+
+def check_format_version(path: object, found: int, latest: int) -> None:
+    """Raise a DataError if a newer feedline wrote the file."""
+    if found > latest:
+        raise DataError(f"{path} has format version {found}, and this feedline reads up to {latest}. Upgrade feedline.")
 
 
 def require_extra(extra: str, module: str, purpose: str) -> None:
     """Raise a SetupError with the install command unless `module` is installed."""
     parent = module.partition(".")[0]
     if importlib.util.find_spec(parent) is None or importlib.util.find_spec(module) is None:
-        raise SetupError(
-            f"{purpose} needs {module}, which is not installed. Install it with: pip install 'feedline[{extra}]'"
-        )
+        command = f"pip install 'feedline[{extra}]'"
+        raise SetupError(f"{purpose} needs {module}, which is not installed. Install it with: {command}")
 
 
 def require_keras(purpose: str) -> None:
@@ -85,7 +145,20 @@ def require_keras(purpose: str) -> None:
 
 @contextlib.contextmanager
 def plain_errors() -> Iterator[None]:
-    """For a script's `main`: show feedline's errors and warnings as plain messages, and exit with their status."""
+    """Show feedline's errors and warnings as plain messages on stderr, without a traceback.
+
+    It is meant for a script's `main`. Other exceptions and warnings pass through unchanged.
+
+    Returns:
+        A context manager, which also works as a decorator.
+
+    Raises:
+        SystemExit: With the `exit_status` of a `FeedlineError`, or with 130 after Ctrl-C.
+
+    Example:
+        >>> with feedline.plain_errors():
+        ...     feedline.DatasetBuilder("speech.yaml").prepare()
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The terminal may not have every character of a transcript.
     show_others = warnings.showwarning

@@ -4,53 +4,65 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import keras
 
 from feedline.compat.keras import INITIAL_EPOCH
-from feedline.errors import ConfigError, DataError, SetupError
+from feedline.errors import ConfigError, DataError, check_format_version, os_errors_explained
 from feedline.pipeline import Pipeline
 from feedline.store.atomic import commit
 
 _FORMAT_VERSION = 1
 _RECORD = "checkpoint.json"
-_AFRESH = "To start afresh, give Checkpoint another folder."
+_START_OVER = "To start afresh, give Checkpoint another folder."
 
 
 class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
     """Saves the model, its optimizer and the pipeline's position together, and restores them when `fit` starts.
 
-    It saves at the end of each epoch, and also after `every` steps if that is given. Only rank 0 writes.
+    It saves at the end of each epoch. Only rank 0 writes.
+
+    Args:
+        folder: Where the checkpoint is kept. Only the latest one is.
+        pipeline: The train split's pipeline itself, not the result of `as_keras` or `as_tf`.
+        every: Also save within an epoch, after this many steps.
+
+    Raises:
+        ConfigError: `pipeline` cannot resume, or `every` is not a positive integer. From `fit`, if the folder's
+            checkpoint belongs to another model or pipeline.
+        DataError: From `fit`, if the checkpoint is damaged.
+        SetupError: From `fit`, if the folder cannot be written.
+
+    Example:
+        >>> checkpoint = feedline.callbacks.Checkpoint("checkpoints", pipeline, every=500)
+        >>> model.fit(pipeline.as_keras(), epochs=10, callbacks=[checkpoint])
     """
 
     def __init__(self, folder: str | os.PathLike[str], pipeline: Pipeline, *, every: int | None = None) -> None:
         super().__init__()
         if not isinstance(pipeline, Pipeline) or not pipeline._loader.resumable:
-            raise ConfigError(
-                "Checkpoint takes the train split's pipeline itself, as builder.pipeline('train') gives it"
-            )
+            raise ConfigError("Checkpoint takes the train split's pipeline itself, from builder.pipeline('train')")
         if every is not None and (not isinstance(every, int) or every < 1):
             raise ConfigError(f"Checkpoint: every is {every!r}; give a number of steps, or leave it out")
         self._folder = Path(folder).expanduser()
         self._pipeline = pipeline
         self._every = every
         self._loader = pipeline._loader
-        self._step = self._saved_step = self._epoch = self._first_batch = 0
 
     def on_train_begin(self, logs: Any = None) -> None:
         if keras.backend.backend() == "torch" and self._every and self.model.steps_per_execution > 1:
             raise ConfigError(
-                "on torch, Keras cannot take up an epoch midway with steps_per_execution above 1. "
+                "on torch, Keras cannot resume an epoch midway with steps_per_execution above 1. "
                 "Set that to 1, or leave out Checkpoint's `every`."
             )
         with self._writing():  # Now, so that hours of training are not lost to a bad path.
             self._folder.mkdir(parents=True, exist_ok=True)
         if (self._folder / _RECORD).exists():
             self._restore(self._folder / _RECORD)
-        self._step = self._saved_step = self._loader.position
+        self._step = self._loader.position
+        self._saved_step = self._step
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch = epoch
@@ -91,10 +103,10 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         }
         # The record names the weights and is replaced last, so a kill at any point leaves a whole checkpoint.
         with self._writing():
-            model.save_weights(draft := self._folder / ".draft.weights.h5")
-            commit(draft, self._folder / name)
-            (draft := self._folder / ".draft.json").write_text(json.dumps(record, default=list))
-            commit(draft, self._folder / _RECORD)
+            model.save_weights(temporary := self._folder / ".draft.weights.h5")
+            commit(temporary, self._folder / name)
+            (temporary := self._folder / ".draft.json").write_text(json.dumps(record, default=list))
+            commit(temporary, self._folder / _RECORD)
             for older in self._folder.glob("step-*.weights.h5"):
                 if older.name != name:
                     older.unlink()
@@ -105,7 +117,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         try:
             self._pipeline.load_state_dict(record["pipeline"])
         except ConfigError as error:
-            raise ConfigError(f"{path}: {error} {_AFRESH}") from None
+            raise ConfigError(f"{path}: {error} {_START_OVER}") from None
         weights = self._folder / record["weights"]
         try:
             with getattr(getattr(model, "distribute_strategy", None), "scope", contextlib.nullcontext)():
@@ -117,32 +129,23 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             for state, values in zip(_seed_states(model), record["seeds"], strict=True):
                 state.assign(keras.ops.convert_to_tensor(values, state.dtype))
         except OSError:
-            raise DataError(f"{weights} is missing or damaged. Copy it again. {_AFRESH}") from None
+            raise DataError(f"{weights} is missing or damaged. Copy it again. {_START_OVER}") from None
         except ValueError as error:
             cause = str(error).splitlines()[0]
-            raise ConfigError(f"{weights} belongs to another model or optimizer: {cause} {_AFRESH}") from None
-        if not self._loader.rank.number:  # Other ranks keep streams of their own.
+            raise ConfigError(f"{weights} belongs to another model or optimizer: {cause} {_START_OVER}") from None
+        if not self._loader.rank.number:  # Other ranks keep random states of their own.
             for module, state in zip(_torch_generators(), record["torch_seeds"], strict=False):
                 module.set_rng_state(sys.modules["torch"].ByteTensor(state))
         setattr(model, INITIAL_EPOCH, record["epoch"])
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            cause = os.strerror(error.errno) if error.errno else error
-            raise SetupError(f"cannot write to {self._folder}: {cause}. Check its space and permissions.") from None
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        return os_errors_explained(f"write to {self._folder}", "Check its space and permissions.")
 
 
 def _read_record(path: Path) -> dict[str, Any]:
     try:
         record = json.loads(path.read_bytes())
-        if record["format_version"] > _FORMAT_VERSION:
-            raise DataError(
-                f"{path} has format version {record['format_version']}, and this feedline reads up to "
-                f"{_FORMAT_VERSION}. Upgrade feedline."
-            )
+        check_format_version(path, record["format_version"], _FORMAT_VERSION)
         return {
             "epoch": int(record["epoch"]),
             "pipeline": record["pipeline"],
@@ -152,7 +155,7 @@ def _read_record(path: Path) -> dict[str, Any]:
             "weights": Path(record["weights"]).name,
         }
     except (OSError, ValueError, KeyError, TypeError):
-        raise DataError(f"{path} is damaged, or is not a feedline checkpoint. {_AFRESH}") from None
+        raise DataError(f"{path} is damaged, or is not a feedline checkpoint. {_START_OVER}") from None
 
 
 def _as_shapes(config: Any) -> Any:
@@ -163,7 +166,7 @@ def _as_shapes(config: Any) -> Any:
 
 
 def _seed_states(model: Any) -> list[Any]:
-    """Those of dropout and the like, which Keras leaves out of a model's weights."""
+    """The random states of dropout and the like, which Keras leaves out of a model's weights."""
     weights = set(map(id, model.weights))
     return [variable for variable in model.variables if id(variable) not in weights]
 

@@ -8,9 +8,19 @@ from feedline.errors import ConfigError
 
 
 class InputMeters(keras.callbacks.Callback):  # type: ignore[misc]
-    """Adds this epoch's `input_wait`, a share of the time, and each queue's mean depth to the logs.
+    """Adds this epoch's wait for input, and the mean depth of each queue, to Keras's logs.
 
-    `source` is a pipeline, a replay or what `watch` returned. List it before TensorBoard, which logs what it finds.
+    The keys are `input_wait`, a fraction of the time, and `host_queue` and so on. List it before TensorBoard, which
+    logs what it finds.
+
+    Args:
+        source: A pipeline, a replay, or what `feedline.watch` returned.
+
+    Raises:
+        ConfigError: `source` has no `stats()`.
+
+    Example:
+        >>> model.fit(pipeline.as_keras(), callbacks=[feedline.callbacks.InputMeters(pipeline)])
     """
 
     def __init__(self, source: Any) -> None:

@@ -144,12 +144,9 @@ class KerasWorkload(Workload):
     def _run(self, adapter: Any, stopwatch: Stopwatch) -> None:
         one_pass = self.input_kind == inputs.GENERATOR and adapter is self._adapter
         timer = _StepTimer(self.model, stopwatch, one_pass=one_pass)
-        fresh = {
-            "history": vars(self.model).get("history"),
-            keras_compat.INITIAL_EPOCH: None,
-            "stop_training": False,
-        }
-        with attributes_set(self.model, **fresh), warnings.catch_warnings(action="ignore"):
+        # Each of these is put back afterwards.
+        reset = {"history": vars(self.model).get("history"), keras_compat.INITIAL_EPOCH: None, "stop_training": False}
+        with attributes_set(self.model, **reset), warnings.catch_warnings(action="ignore"):
             if self.training:
                 # Swapping in the moving average would, on JAX, leave two variables with one buffer for the next run.
                 with attributes_set(self.model.optimizer or timer, finalize_variable_values=lambda variables: None):
@@ -197,9 +194,6 @@ class _StepTimer(keras.callbacks.CallbackList):  # type: ignore[misc]
 
 class _CachedBatches(keras_compat.DataAdapter):  # type: ignore[misc]
     num_batches = None
-    batch_size = None
-    has_partial_batch = None
-    partial_batch_size = None
 
     def __init__(self, batches: Any) -> None:
         self._batches = batches

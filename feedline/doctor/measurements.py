@@ -12,12 +12,16 @@ from feedline.doctor.timing import Stopwatch, Timing, median_timing
 from feedline.doctor.workload import FunctionWorkload, Workload
 from feedline.errors import ConfigError
 from feedline.metrics.stats import Stats
-from feedline.runtime.loader import live_loaders
+from feedline.runtime.loader import Loader, live_loaders
 
 if TYPE_CHECKING:
     from feedline.doctor.keras_workload import KerasWorkload
 
 MAX_SHAPES = 64
+# A guess at how long compiling a step takes, for `require_time`.
+COMPILE_SECONDS = 6
+# A smaller saving in a call is not worth a finding.
+MIN_GAIN_SECONDS = 0.002
 
 # The limit of a whole diagnosis, for steps of up to a second. For slower steps it is this many times a step.
 _ALLOWED_SECONDS = 48.0
@@ -43,8 +47,8 @@ class Measurements:
     """The shapes of the first batches of the first pass."""
     pipeline: Stats | None = None
     """The stats of a feedline pipeline behind the input, while it ran alone."""
-    planned_padding: float | None = None
-    planned_shapes: int | None = None
+    loader: Loader | None = None
+    """That pipeline's loader, which knows its padding and its shapes."""
     input: Timing | None = None
     step: Timing = Timing(0.0, 0.0, 0)  # noqa: RUF009
     together: Timing | None = None
@@ -71,17 +75,15 @@ class Measurements:
         before = {loader: loader.meters.read() for loader in live_loaders}
         stopwatch = Stopwatch(_ROUND_SECONDS, min_steps=24, max_seconds=6)
         single_pass = self.workload.input_kind == inputs.GENERATOR or self.workload.why_no_input
-        while self._one_pass(stopwatch):
-            if stopwatch.done or single_pass:
-                break
+        while self._one_pass(stopwatch) and not (stopwatch.done or single_pass):
+            stopwatch.begin_pass()
         if not self.samples:
             raise ConfigError("diagnose got no batch from the data. Check that it is not empty or used up.")
         self.input = None if self.workload.why_no_input else stopwatch.read()
         for loader, earlier in before.items():
             if (stats := loader.meters.read().since(earlier)).steps:
                 self.pipeline = stats
-                self.planned_padding = loader.origin.padding
-                self.planned_shapes = len(loader.specs)
+                self.loader = loader
         by_size = sorted(self.samples, key=size_of)
         # Of two shapes, the second is usually only the short last batch.
         varied = len(set(map(shapes_of, self.samples))) > 2
@@ -120,7 +122,6 @@ class Measurements:
     def _one_pass(self, stopwatch: Stopwatch) -> bool:
         """Whether the input gave any batch."""
         first_pass = not self.samples
-        stopwatch.begin_pass()
         count = 0
         with contextlib.closing(self.workload.batches()) as batches:
             for count, batch in enumerate(batches, 1):

@@ -20,6 +20,7 @@ class Workload(Protocol):
 
     def build(self, batch: Any) -> None:
         """Create the weights that the first step would, without taking it."""
+        return None
 
     def run_cached(self, batches: Sequence[Any], stopwatch: Stopwatch) -> None:
         """Run steps on these batches, repeating them until the stopwatch is done."""
@@ -43,16 +44,17 @@ class FunctionWorkload(Workload):
         self._run(itertools.cycle(batches), stopwatch)
 
     def run_with_input(self, stopwatch: Stopwatch) -> None:
-        while self._run(self.batches(), stopwatch) and not stopwatch.done:
+        while self._run(self.batches(), stopwatch):
             stopwatch.begin_pass()
 
     def _run(self, batches: Iterator[Any], stopwatch: Stopwatch) -> bool:
+        """Whether another pass is worth starting: this one gave a batch, and the stopwatch wants more."""
         stepped = False
         for batch in batches:
             stopwatch.tick(self._step(*batch) if self._unpacks_batch else self._step(batch))
             stepped = True
             if stopwatch.done:
-                break
+                return False
         return stepped
 
 

@@ -41,16 +41,16 @@ def over_time(label: str, ends: Sequence[float], series: Mapping[str, Sequence[f
 
 
 def bars(rows: Sequence[tuple[str, float, str]]) -> str:
-    """Each row is a name, a share and a figure."""
+    """Each row is a name, a fraction and a figure."""
     cells = (
-        f'<tr><th scope="row">{escape(name)}</th><td class="bar"><i style="width:{min(share, 1):.1%}"></i></td>'
+        f'<tr><th scope="row">{escape(name)}</th><td class="bar"><i style="width:{min(fraction, 1):.1%}"></i></td>'
         f'<td class="number">{escape(figure)}</td></tr>'
-        for name, share, figure in rows
+        for name, fraction, figure in rows
     )
     return f"<table>{''.join(cells)}</table>"
 
 
-def _ticks(top: float, most: int, *, beyond: bool) -> list[float]:
-    power = 10 ** math.floor(math.log10(top / most))
-    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor * most >= top)
+def _ticks(top: float, max_count: int, *, beyond: bool) -> list[float]:
+    power = 10 ** math.floor(math.log10(top / max_count))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor * max_count >= top)
     return [step * number for number in range((math.ceil if beyond else math.floor)(top / step) + 1)]

@@ -9,19 +9,17 @@ import pynvml
 class Gpu(NamedTuple):
     name: str
     utilization: float | None
-    """The share of the last moment in which a kernel ran. MIG devices do not report it."""
+    """The fraction of the last sample period in which a kernel ran. MIG devices do not report it."""
     memory_bytes: int | None
 
 
 def read_gpus() -> list[Gpu]:
-    return [
-        Gpu(
-            name,
-            _ask(lambda handle: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100, handle),
-            _ask(lambda handle: pynvml.nvmlDeviceGetMemoryInfo(handle).used, handle),
-        )
-        for name, handle in _start()[0]
-    ]
+    return [_read_gpu(name, handle) for name, handle in _start()[0]]
+
+
+def _read_gpu(name: str, handle: Any) -> Gpu:
+    utilization = _query(lambda gpu: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100, handle)
+    return Gpu(name, utilization, _query(lambda gpu: pynvml.nvmlDeviceGetMemoryInfo(gpu).used, handle))
 
 
 def driver_error() -> str | None:
@@ -33,14 +31,14 @@ def driver_error() -> str | None:
 def _start() -> tuple[list[tuple[str, Any]], str | None]:
     try:
         pynvml.nvmlInit()
-        handles = [_ask(pynvml.nvmlDeviceGetHandleByIndex, number) for number in range(pynvml.nvmlDeviceGetCount())]
+        handles = [_query(pynvml.nvmlDeviceGetHandleByIndex, number) for number in range(pynvml.nvmlDeviceGetCount())]
         return [(str(pynvml.nvmlDeviceGetName(handle)), handle) for handle in handles if handle is not None], None
     except pynvml.NVMLError as error:
         return [], None if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND else str(error)
 
 
-def _ask(question: Any, subject: Any) -> Any:
+def _query(function: Any, argument: Any) -> Any:
     try:
-        return question(subject)
+        return function(argument)
     except pynvml.NVMLError:
         return None

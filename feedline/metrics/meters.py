@@ -4,21 +4,18 @@ import threading
 import time
 from collections.abc import Callable
 
-from feedline.metrics.stats import QueueStats, StageStats, Stats
+from feedline.metrics.stats import QueueStats, StageStats, Stats, add_stages
 from feedline.metrics.trace import Trace
 
-Clock = Callable[[], float]
-
 # A pause between two loops counts as the consumer's time up to this long. A longer one is something else, such as
-# evaluation or an idle notebook, and would water down every share.
+# evaluation or an idle notebook, and would dilute every fraction.
 LONGEST_PAUSE = 1.0
 
 
 class StageTimer:
     """Where one producing thread spends its time. Only that thread calls `enter` and `finish`."""
 
-    def __init__(self, clock: Clock, meters: "Meters") -> None:
-        self._clock = clock
+    def __init__(self, meters: "Meters") -> None:
         self._meters = meters
         self._seconds: dict[str, float] = {}
         self._current: tuple[str | None, float] = (None, 0.0)
@@ -26,7 +23,7 @@ class StageTimer:
 
     def enter(self, stage: str | None) -> None:
         previous, since = self._current
-        now = self._clock()
+        now = self._meters.clock()
         self._current = (stage, now)
         if previous is not None:
             self._seconds[previous] = self._seconds.get(previous, 0.0) + now - since
@@ -37,24 +34,24 @@ class StageTimer:
         self.enter(None)
         self.batches += 1
 
-    def read(self) -> dict[str, float]:
+    def read(self) -> dict[str, StageStats]:
         seconds = self._seconds.copy()
         stage, since = self._current
         if stage is not None:
-            seconds[stage] = seconds.get(stage, 0.0) + self._clock() - since
-        return seconds
+            seconds[stage] = seconds.get(stage, 0.0) + self._meters.clock() - since
+        return {name: StageStats(spent, self.batches) for name, spent in seconds.items()}
 
 
-class _Level:
+class _TimeHistogram:
     """How long a whole number has spent at each of its values."""
 
     def __init__(self, highest: int) -> None:
-        self.highest = highest
+        self._seconds = [0.0] * (highest + 1)
         self._value = 0
-        self.restart(0.0)
+        self._since = 0.0
 
     def restart(self, now: float) -> None:
-        self._seconds = [0.0] * (self.highest + 1)
+        self._seconds = [0.0] * len(self._seconds)
         self._since = now
 
     def set(self, value: int, now: float) -> None:
@@ -70,19 +67,18 @@ class _Level:
 class Meters:
     """The meters of one pipeline. They run from the delivery of the first batch, while a loop is open."""
 
-    def __init__(self, capacities: dict[str, int], clock: Clock = time.perf_counter) -> None:
-        self._clock = clock
+    def __init__(self, capacities: dict[str, int], clock: Callable[[], float] = time.perf_counter) -> None:
+        self.clock = clock
         self.trace: Trace | None = None
         # Re-entrant, because the garbage collector may close an abandoned loop at any point.
         self._lock = threading.RLock()
-        self._queues = {name: _Level(capacity) for name, capacity in capacities.items()}
+        self._queues = {name: _TimeHistogram(capacity) for name, capacity in capacities.items()}
         self._hidden: dict[str, int] = {}
-        self._waiting = _Level(1)
+        self._waiting = _TimeHistogram(1)
         self._timers: list[StageTimer] = []
         self._retired: dict[str, StageStats] = {}
         self._steps = 0
         self._origin = clock()
-        self._paused_at = 0.0
         self._paused: Stats | None = None
         self.pause()
 
@@ -93,52 +89,52 @@ class Meters:
         self.trace = None
 
     def stage_timer(self) -> StageTimer:
-        self._timers.append(timer := StageTimer(self._clock, self))
+        self._timers.append(timer := StageTimer(self))
         return timer
 
     def retire(self, timer: StageTimer) -> None:
-        """Its thread has ended. A run of days may see many do so."""
+        """Folds the timer of an ended thread into the totals, so that a run of days does not pile up timers."""
         with self._lock:
-            _add_stages(self._retired, timer)
+            self._retired = add_stages(self._retired, timer.read())
             self._timers.remove(timer)
 
     def set_queues(self, capacities: dict[str, int], hidden: dict[str, int]) -> None:
-        """The queues that batches pass from now on. The `hidden` ones belong to a framework."""
+        """Sets the queues that batches pass from now on. The `hidden` ones are a framework's, and only estimated."""
         with self._lock:
             for name in capacities.keys() - self._queues.keys():
-                self._queues[name] = _Level(capacities[name])
+                self._queues[name] = _TimeHistogram(capacities[name])
                 self._queues[name].restart(self._now())
             self._queues = {name: self._queues[name] for name in capacities}
             self._hidden = hidden
 
     def set_depth(self, queue: str, depth: int) -> None:
         with self._lock:
-            if level := self._queues.get(queue):
-                level.set(depth, self._now())
+            if histogram := self._queues.get(queue):
+                histogram.set(depth, self._now())
                 if self.trace:
-                    self.trace.depth(queue, depth, self._clock())
+                    self.trace.depth(queue, depth, self.clock())
 
     def set_waiting(self, waiting: bool) -> None:
         with self._lock:
             self._waiting.set(waiting, self._now())
             if self.trace:
-                self.trace.waiting(waiting, self._clock())
+                self.trace.waiting(waiting, self.clock())
 
     def requested(self) -> None:
         if self.trace:
-            self.trace.requested(self._clock())
+            self.trace.requested(self.clock())
         if self._paused is None:
             return
         with self._lock:
             now = self._now()
-            self._origin = self._clock() - now
+            self._origin = self.clock() - now
             self._paused = None
             if not self._steps:
                 self._restart(now)
 
     def delivered(self, step: int = 0) -> None:
         if self.trace:
-            self.trace.delivered(step, self._clock(), counts=self._steps > 0)
+            self.trace.delivered(step, self.clock(), counts=self._steps > 0)
         self._steps += 1
         if self._steps == 1:
             # Nothing can prefetch the first batch, so the wait for it says nothing about the run.
@@ -160,30 +156,24 @@ class Meters:
             working, waiting = self._waiting.read(now)
             stages = self._retired.copy()
             for timer in self._timers:
-                _add_stages(stages, timer)
-            queues = {name: _summarise(level.read(now)) for name, level in self._queues.items()}
+                stages = add_stages(stages, timer.read())
+            queues = {name: _summarise(histogram.read(now)) for name, histogram in self._queues.items()}
             for name, capacity in self._hidden.items():
                 # A framework asks only when its queue has room. The worst case is that the queue is empty by then.
                 queues[name] = _summarise([waiting, *[0.0] * (capacity - 1), working], estimate=True)
             return Stats(self._steps, working + waiting, waiting, stages, queues)
 
     def _now(self) -> float:
-        now = self._clock() - self._origin
+        now = self.clock() - self._origin
         return now if self._paused is None else min(now, self._paused_at + LONGEST_PAUSE)
 
     def _restart(self, now: float) -> None:
-        for level in (self._waiting, *self._queues.values()):
-            level.restart(now)
-
-
-def _add_stages(stages: dict[str, StageStats], timer: StageTimer) -> None:
-    for stage, seconds in timer.read().items():
-        others = stages.get(stage, StageStats(0.0, 0))
-        stages[stage] = StageStats(others.seconds + seconds, others.batches + timer.batches)
+        for histogram in (self._waiting, *self._queues.values()):
+            histogram.restart(now)
 
 
 def _summarise(seconds_at_depth: list[float], *, estimate: bool = False) -> QueueStats:
     total = sum(seconds_at_depth) or 1.0
-    shares = [seconds / total for seconds in seconds_at_depth]
-    mean = sum(depth * share for depth, share in enumerate(shares))
-    return QueueStats(len(shares) - 1, mean, shares[0], shares[-1], estimate)
+    fractions = [seconds / total for seconds in seconds_at_depth]
+    mean = sum(depth * fraction for depth, fraction in enumerate(fractions))
+    return QueueStats(len(fractions) - 1, mean, fractions[0], fractions[-1], estimate)

@@ -18,7 +18,7 @@ def prometheus_text(source: str, total: Stats, latest: Stats, gpus: Sequence[Gpu
         ("stage_seconds_total", "Time of the prefetch threads in each stage.", stages),
         ("queue_depth", "Mean number of items ready.", {key: queue.mean_depth for key, queue in queues.items()}),
         ("queue_capacity", "Most items that a queue holds.", {key: queue.capacity for key, queue in queues.items()}),
-        ("gpu_utilization_ratio", "Share of the time in which a kernel ran.", busy),
+        ("gpu_utilization_ratio", "Fraction of the time in which a kernel ran.", busy),
     ]
     lines = []
     for name, meaning, samples in families:

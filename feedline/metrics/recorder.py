@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from feedline.errors import ConfigError, SetupError, warn
+from feedline.errors import ConfigError, os_errors_explained, warn
 from feedline.metrics.gpus import read_gpus
 from feedline.metrics.meters import Meters
 from feedline.metrics.prometheus import prometheus_text
@@ -24,15 +24,15 @@ LONGEST_WAITS = 5
 # Intervals grow with the run, so that a short one has enough points and a long one a small file.
 _SHORTEST_INTERVAL = 0.1
 _LONGEST_INTERVAL = 10.0
-_INTERVAL_SHARE = 0.01
+_INTERVAL_FRACTION = 0.01
 _TRACE_EVERY = 300.0
 _EXAMPLES_NAMED = 8
 
-_recording: set["Recorder"] = set()
+_running: dict[Meters, "Recorder"] = {}
 
 
 class Origin(NamedTuple):
-    """What a recording can say of its batches. It must not refer to the stream, which would then never be dropped."""
+    """What a recording can say of its batches. It must not refer to the loader, which would then never be dropped."""
 
     name: str
     rank: Rank
@@ -47,27 +47,25 @@ class Recorder:
         self, owner: object, meters: Meters, origin: Origin, folder: str | os.PathLike[str], name: str | None
     ) -> None:
         if name is not None and not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII):
-            raise ConfigError(f"record: the name {name!r} becomes a file's; use letters, digits, _, . and -")
+            raise ConfigError(f"record: the name {name!r} becomes a file name; use letters, digits, _, . and -")
         if meters.trace:
             raise ConfigError("record: this is being recorded already; call it once")
         self._meters = meters
         self._origin = origin
         self._folder = Path(folder).expanduser().absolute()
         self._name = (name or origin.name) + (f"-rank{origin.rank.number}" if origin.rank.world_size > 1 else "")
-        try:
+        with os_errors_explained(f"record to {self._folder}", "Give another folder."):
             self._folder.mkdir(parents=True, exist_ok=True)
-            self._end_last_line(self._folder / f"{self._name}.jsonl")
-        except OSError as error:
-            raise SetupError(f"cannot record to {self._folder}: {error.strerror}. Give another folder.") from None
+            self._append("")  # So that a folder that cannot be written fails now.
         self._previous = meters.read()
         self._longest = [0.0] * LONGEST_WAITS
-        self._warned = False
-        self._trace = meters.trace = Trace()
+        self._trace = Trace()
+        meters.trace = self._trace
         self._stopping = threading.Event()
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._run, name="feedline-record", daemon=True)
         self._thread.start()
-        _recording.add(self)
+        _running[meters] = self
         weakref.finalize(owner, self._stopping.set)  # The thread then writes the rest.
 
     def close(self) -> None:
@@ -76,21 +74,23 @@ class Recorder:
             self._thread.join()
 
     def _run(self) -> None:
-        started = traced = time.monotonic()
+        started = time.monotonic()
+        traced = started
+        warned = False
         stopping = False
         while not stopping:
-            interval = (time.monotonic() - started) * _INTERVAL_SHARE
+            interval = (time.monotonic() - started) * _INTERVAL_FRACTION
             stopping = self._stopping.wait(min(max(interval, _SHORTEST_INTERVAL), _LONGEST_INTERVAL))
             try:
                 self._sample()
                 if stopping or time.monotonic() - traced > _TRACE_EVERY:
                     traced = time.monotonic()
-                    self._replace("trace.json", self._trace.pieces(self._name))
+                    self._replace("trace.json", self._trace.json_chunks(self._name))
             except OSError as error:
-                if not self._warned:
-                    self._warned = True
+                if not warned:
+                    warned = True
                     warn(f"cannot record to {self._folder}: {error.strerror}. Training goes on; check the disk.")
-        _recording.discard(self)
+        _running.pop(self._meters, None)
 
     def _sample(self) -> None:
         total = self._meters.read()
@@ -99,11 +99,11 @@ class Recorder:
             return
         gpus = read_gpus()
         longest = self._trace.take_longest_wait()
-        facts = latest.to_dict()
+        summary = latest.to_dict()
         line: dict[str, Any] = {
             "format_version": RUN_VERSION,
             "time": round(time.time(), 3),
-            **{key: facts[key] for key in ("steps", "seconds", "wait_fraction", "queues")},
+            **{key: summary[key] for key in ("steps", "seconds", "wait_fraction", "queues")},
             "stages": {name: stage._asdict() for name, stage in latest.stages.items()},
             "longest_wait": longest._asdict(),
             "padding": self._origin.padding,
@@ -112,31 +112,34 @@ class Recorder:
         if self._origin.examples_at and longest.seconds > self._longest[0]:
             self._longest = sorted([longest.seconds, *self._longest[1:]])
             line["longest_wait"]["examples"] = self._origin.examples_at(longest.step)[:_EXAMPLES_NAMED]
-        path = self._folder / f"{self._name}.jsonl"
-        self._end_last_line(path)
-        with path.open("a") as file:
-            file.write(json.dumps(line) + "\n")
+        self._append(json.dumps(line) + "\n")
         self._previous = total
         self._replace("prom", [prometheus_text(self._name, total, latest, gpus)])
 
-    def _replace(self, suffix: str, pieces: Iterable[str]) -> None:
-        draft = self._folder / f".{self._name}.{self._thread.native_id}"
+    def _replace(self, suffix: str, chunks: Iterable[str]) -> None:
+        temporary = self._folder / f".{self._name}.{self._thread.native_id}"
         try:
-            with draft.open("w") as file:
-                file.writelines(pieces)
-            os.replace(draft, self._folder / f"{self._name}.{suffix}")
+            with temporary.open("w") as file:
+                file.writelines(chunks)
+            os.replace(temporary, self._folder / f"{self._name}.{suffix}")
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
-    @staticmethod
-    def _end_last_line(path: Path) -> None:
-        """A kill or a full disk may have left half of one."""
-        with path.open("ab+") as file:
+    def _append(self, text: str) -> None:
+        with (self._folder / f"{self._name}.jsonl").open("ab+") as file:
+            # A kill or a full disk may have left half a line.
             if file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
                 file.write(b"\n")
+            file.write(text.encode())
+
+
+def stop_recording(meters: Meters) -> None:
+    """Writes the rest of the recording of these meters, if there is one."""
+    if recorder := _running.get(meters):
+        recorder.close()
 
 
 @atexit.register
 def _close_all() -> None:
-    for recorder in list(_recording):
+    for recorder in list(_running.values()):
         recorder.close()

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from html import escape
 
 from feedline.metrics import charts
-from feedline.metrics.run import Recording
-from feedline.metrics.stats import Stats
+from feedline.metrics.run import SourceLog
 from feedline.utils.formatting import counted, duration, printable
 
 _STYLE = """
@@ -36,63 +35,55 @@ _TITLES = {
     "compute-bound": "The input keeps up",
     "unknown": "Too few steps to tell",
 }
+_LOOK_AT_THE_STEP = "Faster input would gain next to nothing. `feedline doctor SCRIPT` looks at the step itself."
 
 
-def report_page(title: str, recordings: Sequence[Recording]) -> str:
-    """The first recording gives the verdict."""
-    total = recordings[0].total
-    advice = total.advice or (
-        "Faster input would gain next to nothing. `feedline doctor SCRIPT` looks at the step itself."
-        if total.verdict == "compute-bound"
-        else "Record a longer run."
-    )
-    ended = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(max(recording.ended for recording in recordings)))
+def report_page(title: str, logs: Sequence[SourceLog]) -> str:
+    """The first log gives the verdict."""
+    total = logs[0].total
+    advice = total.advice or (_LOOK_AT_THE_STEP if total.verdict == "compute-bound" else "Record a longer run.")
+    ended = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(max(log.ended for log in logs)))
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
         f"<title>{_text(title)}: {total.verdict}</title><style>{_STYLE}</style>"
         f'<header class="{total.verdict}"><h1>{_TITLES[total.verdict]}</h1><p>{_prose(total.headline)}</p>'
         f'<p>{_prose(advice)}</p></header><p class="note">{_text(title)}, recorded until {ended}</p>'
-        f"{''.join(_section(recording, alone=len(recordings) == 1) for recording in recordings)}</html>\n"
+        f"{''.join(_section(log, alone=len(logs) == 1) for log in logs)}</html>\n"
     )
 
 
-def _section(recording: Recording, *, alone: bool) -> str:
-    total = recording.total
-    intervals = recording.intervals
+def _section(log: SourceLog, *, alone: bool) -> str:
+    total = log.total
+    intervals = log.intervals
     ends = list(itertools.accumulate(interval.stats.seconds for interval in intervals))
-    parts = [f"<h2>{_text(recording.name)}</h2>", "" if alone else f"<p>{_prose(total.headline)}</p>"]
-    if recording.unreadable_lines:
-        parts.append(f'<p class="note">Left out as damaged: {counted(recording.unreadable_lines, "line")}.</p>')
+    parts = [f"<h2>{_text(log.name)}</h2>", "" if alone else f"<p>{_prose(total.headline)}</p>"]
+    if log.unreadable_lines:
+        parts.append(f'<p class="note">Left out as damaged: {counted(log.unreadable_lines, "line")}.</p>')
 
     def add(heading: str, note: str, content: str) -> None:
         parts.append(f'<h3>{heading}</h3><p class="note">{note}</p>{content}')
 
-    depths = {
-        f"{name}, holds {queue.capacity}{' (estimate)' * queue.estimate}": [
-            _depth(interval.stats, name) for interval in intervals
-        ]
-        for name, queue in total.queues.items()
-    }
+    def add_chart(heading: str, note: str, series: dict[str, list[float]], top: float = 0) -> None:
+        add(heading, note, charts.over_time(heading, ends, series, top))
+
+    depths = {}
+    for name, queue in total.queues.items():
+        label = f"{name}, holds {queue.capacity}{' (estimate)' if queue.estimate else ''}"
+        depths[label] = [each.stats.queues[name].mean_depth if name in each.stats.queues else 0 for each in intervals]
     if depths:
-        top = max(queue.capacity for queue in total.queues.values())
-        add(
-            "Queue depth", "Batches ready. At zero the model waits.", charts.over_time("Queue depth", ends, depths, top)
-        )
+        capacity = max(queue.capacity for queue in total.queues.values())
+        add_chart("Queue depth", "Batches ready. At zero the model waits.", depths, capacity)
     waits = {
         "mean wait": [1000 * each.stats.wait_seconds / max(each.stats.steps, 1) for each in intervals],
         "longest wait": [1000 * each.longest_wait for each in intervals],
     }
     rest = duration((total.seconds - total.wait_seconds) / max(total.steps, 1))
-    add(
-        "Wait per step",
-        f"In milliseconds. The rest of a step takes {rest}.",
-        charts.over_time("Wait per step", ends, waits),
-    )
+    add_chart("Wait per step", f"In milliseconds. The rest of a step takes {rest}.", waits)
     stages = total.to_dict()["stages"]
     rows = [(name, stage["share"], f"{stage['ms_per_batch']:,.2f} ms") for name, stage in stages.items()]
     add("Time per stage", "For each batch. Stages on several threads overlap.", charts.bars(rows))
-    if (padding := recording.padding) is None:
+    if (padding := log.padding) is None:
         add("Padding", "Not measured: only a feedline pipeline knows its lengths.", "")
     else:
         rows = [("data", 1 - padding, f"{1 - padding:.1%}"), ("padding", padding, f"{padding:.1%}")]
@@ -102,15 +93,15 @@ def _section(recording: Recording, *, alone: bool) -> str:
             f"GPU {gpu}": [100 * each.gpu_seconds.get(gpu, 0) / each.stats.seconds for each in intervals]
             for gpu in gpus
         }
-        add("GPU utilisation", "In percent, as NVML reports it.", charts.over_time("GPU utilisation", ends, busy, 100))
-    if recording.longest_waits:
-        add("Longest waits", "With the first examples of each batch.", _longest_waits(recording))
+        add_chart("GPU utilisation", "In percent, as NVML reports it.", busy, 100)
+    if log.longest_waits:
+        add("Longest waits", "With the first examples of each batch.", _longest_waits(log))
     return "".join(parts)
 
 
-def _longest_waits(recording: Recording) -> str:
+def _longest_waits(log: SourceLog) -> str:
     rows = []
-    for wait in recording.longest_waits:
+    for wait in log.longest_waits:
         examples = "".join(
             f"<li><b><bdi>{_text(example.get('id', ''))}</bdi></b> <bdi>{_text(example.get('text', ''))}</bdi></li>"
             for example in wait.examples
@@ -118,10 +109,6 @@ def _longest_waits(recording: Recording) -> str:
         cells = f'<td class="short">{duration(wait.seconds)}</td><td class="short">{wait.step:,}</td>'
         rows.append(f"<tr>{cells}<td><ul>{examples}</ul></td></tr>")
     return f'<table class="rows"><tr><th>wait</th><th>step</th><th>examples</th></tr>{"".join(rows)}</table>'
-
-
-def _depth(stats: Stats, queue: str) -> float:
-    return stats.queues[queue].mean_depth if queue in stats.queues else 0.0
 
 
 def _text(text: str) -> str:

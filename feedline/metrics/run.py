@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
-from feedline.errors import ConfigError, DataError, SetupError
+from feedline.errors import ConfigError, SetupError, check_format_version
 from feedline.metrics.gpus import Gpu
 from feedline.metrics.recorder import LONGEST_WAITS, RUN_VERSION
 from feedline.metrics.stats import QueueStats, StageStats, Stats
 
-_MOST_POINTS = 600
+_MAX_INTERVALS = 600
 
 Amount = Annotated[float, Field(ge=0, le=1e15)]
 
@@ -23,9 +23,7 @@ class LongestWait(BaseModel):
     examples: list[dict[str, str]] = Field(default_factory=list)
 
 
-class _Line(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
-
+class _Line(BaseModel, allow_inf_nan=False):
     time: Annotated[float, Field(ge=0, le=1e11)]
     steps: Annotated[int, Field(ge=0, le=2**53)]
     seconds: Annotated[Amount, Field(gt=0)]
@@ -51,14 +49,16 @@ class Interval:
 
 
 @dataclass
-class Recording:
+class SourceLog:
+    """What one .jsonl file says of one pipeline, replay or watched loader."""
+
     name: str
     intervals: list[Interval] = field(default_factory=list)
     longest_waits: list[LongestWait] = field(default_factory=list)
     padding: float | None = None
     ended: float = 0.0
     unreadable_lines: int = 0
-    _least_seconds: float = 0.0
+    _min_seconds: float = 0.0
 
     @property
     def total(self) -> Stats:
@@ -67,12 +67,12 @@ class Recording:
     def add(self, line: _Line) -> None:
         stats = Stats(line.steps, line.seconds, line.seconds * line.wait_fraction, line.stages, line.queues)
         gpus = enumerate(Gpu(**gpu).utilization for gpu in line.gpus)
-        busy = {number: share * line.seconds for number, share in gpus if share is not None}
+        busy = {number: fraction * line.seconds for number, fraction in gpus if fraction is not None}
         self._append(Interval(stats, line.longest_wait.seconds, busy))
-        while len(self.intervals) > _MOST_POINTS:
+        while len(self.intervals) > _MAX_INTERVALS:
+            self._min_seconds = 2 * self.total.seconds / _MAX_INTERVALS
             finer = self.intervals
             self.intervals = []
-            self._least_seconds = 2 * self.total.seconds / _MOST_POINTS
             for interval in finer:
                 self._append(interval)
         if line.longest_wait.seconds:
@@ -84,37 +84,33 @@ class Recording:
     def _append(self, interval: Interval) -> None:
         # An interval without a step has no wait per step, so it joins the next.
         last = self.intervals[-1].stats if self.intervals else None
-        if last and (last.seconds < self._least_seconds or not last.steps):
+        if last and (last.seconds < self._min_seconds or not last.steps):
             self.intervals[-1] += interval
         else:
             self.intervals.append(interval)
 
 
-def read_run(run: Path) -> list[Recording]:
+def read_run(run: Path) -> list[SourceLog]:
     """`run` is a folder, or one of its .jsonl files. Those that waited longest come first."""
     try:
         paths = [run] if run.is_file() else sorted(path for path in run.glob("*.jsonl") if path.is_file())
-        recordings = [recording for recording in map(_read, paths) if recording.intervals]
+        logs = [log for log in map(_read, paths) if log.intervals]
     except OSError as error:
         raise SetupError(f"{error.filename} cannot be read ({error.strerror}). Check its permissions.") from None
-    if not recordings:
+    if not logs:
         cause = "holds no recorded step" if run.exists() else "does not exist"
         raise ConfigError(f"{run} {cause}. Give the folder of pipeline.record(FOLDER) or `feedline bench --record`.")
-    return sorted(recordings, key=lambda recording: -recording.total.wait_seconds)
+    return sorted(logs, key=lambda log: -log.total.wait_seconds)
 
 
-def _read(path: Path) -> Recording:
-    recording = Recording(path.stem)
+def _read(path: Path) -> SourceLog:
+    log = SourceLog(path.stem)
     with path.open("rb") as file:
         for text in filter(bytes.strip, file):
             try:
                 content = json.loads(text)
-                if content["format_version"] > RUN_VERSION:
-                    raise DataError(
-                        f"{path} has format version {content['format_version']}, and this feedline reads up to "
-                        f"{RUN_VERSION}. Upgrade feedline."
-                    )
-                recording.add(_Line(**content))
+                check_format_version(path, content["format_version"], RUN_VERSION)
+                log.add(_Line(**content))
             except (ValueError, KeyError, TypeError, RecursionError):
-                recording.unreadable_lines += 1
-    return recording
+                log.unreadable_lines += 1
+    return log

@@ -14,8 +14,8 @@ LOADER_STAGE = "loader"
 USER_STAGE = "user:"
 """Begins the name of a stage that runs the user's own code."""
 STEPS_BEFORE_VERDICT = 5
-# Below this share of the time, even instant input would gain next to nothing.
-WAIT_THAT_MATTERS = 0.05
+# Below this fraction of the time, even instant input would gain next to nothing.
+_INPUT_BOUND_FRACTION = 0.05
 
 _ADVICE = {
     "plan": "The batches are tiny; make them larger.",
@@ -35,6 +35,19 @@ _ADVICE = {
 
 @dataclass(frozen=True)
 class QueueStats:
+    """How full one queue has been. Every figure is weighted by time.
+
+    Attributes:
+        capacity: The most batches that the queue holds.
+        mean_depth: The mean number of batches that were ready.
+        empty_fraction: The fraction of the time in which none was ready.
+        full_fraction: The fraction of the time in which the queue was full.
+        estimate: True if the queue belongs to a framework, so that the figures are the worst case, not measured.
+
+    Example:
+        >>> print(pipeline.stats().queues["host"].mean_depth)
+    """
+
     capacity: int
     mean_depth: float
     empty_fraction: float
@@ -43,12 +56,39 @@ class QueueStats:
 
 
 class StageStats(NamedTuple):
+    """The work of one stage, such as reading or decoding, summed over its threads.
+
+    Attributes:
+        seconds: The time spent in the stage.
+        batches: The number of batches that those threads finished.
+
+    Example:
+        >>> seconds, batches = pipeline.stats().stages["read"]
+    """
+
     seconds: float
     batches: int
 
 
 @dataclass(frozen=True)
 class Stats:
+    """One reading of the meters, as `stats()` returns it. Print it for the queue report.
+
+    The meters run from the first batch on, while a loop is open.
+
+    Attributes:
+        steps: The number of batches delivered.
+        seconds: The time spent in loops over the batches.
+        wait_seconds: The part of that time in which the loop waited for a batch.
+        stages: The work of each stage, by name.
+        queues: The depth of each queue, by name.
+
+    Example:
+        >>> for batch in pipeline:
+        ...     model.train_on_batch(batch)
+        >>> print(pipeline.stats())
+    """
+
     steps: int
     seconds: float
     wait_seconds: float
@@ -57,17 +97,19 @@ class Stats:
 
     @property
     def wait_fraction(self) -> float:
+        """The fraction of the time in which the loop waited for a batch."""
         return min(self.wait_seconds / self.seconds, 1.0) if self.seconds else 0.0
 
     @property
     def verdict(self) -> str:
+        """`input-bound` if the loop waited 5% of the time or more, else `compute-bound`; `unknown` before 5 steps."""
         if self.steps < STEPS_BEFORE_VERDICT:
             return "unknown"
-        return "input-bound" if self.wait_fraction >= WAIT_THAT_MATTERS else "compute-bound"
+        return "input-bound" if self.wait_fraction >= _INPUT_BOUND_FRACTION else "compute-bound"
 
     @property
     def slow_stage(self) -> str | None:
-        """Some stage is always the slowest; it is named only when the consumer waits for it."""
+        """The name of the stage that holds the loop up, or None unless the verdict is `input-bound`."""
         if self.verdict != "input-bound":
             return None
         host = self.queues.get(HOST_QUEUE)
@@ -83,46 +125,50 @@ class Stats:
             return "That is your own code. Use `per: batch`, or do its work once, in `preprocess.transforms`."
         return _ADVICE.get(self.slow_stage or "")
 
-    @property
-    def _wait_is_upper_bound(self) -> bool:
-        return DEVICE_QUEUE in self.queues and self.queues[DEVICE_QUEUE].estimate
-
     def since(self, earlier: "Stats") -> "Stats":
-        """The reading of the time between the two."""
-        return self._combined(earlier, -1) if earlier.steps else self
+        """Subtract an earlier reading, to see one epoch or interval alone.
 
-    def __add__(self, other: "Stats") -> "Stats":
-        return other._combined(self, 1)
+        Args:
+            earlier: An earlier result of the same source's `stats()`.
 
-    def _combined(self, other: "Stats", sign: int) -> "Stats":
-        seconds = max(self.seconds + sign * other.seconds, 0.0)
-        nothing = StageStats(0.0, 0)
+        Returns:
+            The reading of the time between the two.
 
-        def mean(own: float, others: float, top: float) -> float:
-            return (
-                min(max((own * self.seconds + sign * others * other.seconds) / seconds, 0.0), top) if seconds else own
-            )
+        Example:
+            >>> before = pipeline.stats()
+            >>> model.fit(pipeline.as_keras())
+            >>> print(pipeline.stats().since(before))
+        """
+        return self._add_or_subtract(earlier, -1) if earlier.steps else self
+
+    def __add__(self, later: "Stats") -> "Stats":
+        return later._add_or_subtract(self, 1)
+
+    def _add_or_subtract(self, earlier: "Stats", sign: int) -> "Stats":
+        seconds = max(self.seconds + sign * earlier.seconds, 0.0)
+
+        def mean(queue: str, figure: str, limit: float) -> float:
+            now: float = getattr(self.queues[queue], figure)
+            before = getattr(earlier.queues.get(queue), figure, now)
+            weighted = now * self.seconds + sign * before * earlier.seconds
+            return min(max(weighted / seconds, 0.0), limit) if seconds else now
 
         queues = {}
-        for name, own in self.queues.items():
-            others = other.queues.get(name, own)
-            queues[name] = replace(
-                own,
-                mean_depth=mean(own.mean_depth, others.mean_depth, own.capacity),
-                empty_fraction=mean(own.empty_fraction, others.empty_fraction, 1.0),
-                full_fraction=mean(own.full_fraction, others.full_fraction, 1.0),
-            )
-        stages = {}
-        for name in other.stages | self.stages:
-            mine = self.stages.get(name, nothing)
-            theirs = other.stages.get(name, nothing)
-            stages[name] = StageStats(
-                max(mine.seconds + sign * theirs.seconds, 0.0), mine.batches + sign * theirs.batches
-            )
-        waited = max(self.wait_seconds + sign * other.wait_seconds, 0.0)
-        return Stats(self.steps + sign * other.steps, seconds, waited, stages, queues)
+        for name, queue in self.queues.items():
+            limits = {"mean_depth": queue.capacity, "empty_fraction": 1.0, "full_fraction": 1.0}
+            means: dict[str, Any] = {figure: mean(name, figure, limit) for figure, limit in limits.items()}
+            queues[name] = replace(queue, **means)
+        stages = add_stages(earlier.stages, self.stages, sign)
+        waited = max(self.wait_seconds + sign * earlier.wait_seconds, 0.0)
+        return Stats(self.steps + sign * earlier.steps, seconds, waited, stages, queues)
 
     def to_dict(self) -> dict[str, Any]:
+        """Convert to plain values, ready for JSON.
+
+        Returns:
+            `steps`, `seconds`, `wait_fraction`, `verdict`, `slow_stage`, `queues` and `stages`. Each stage has
+            `ms_per_batch`, and `share`, its fraction of the time of all stages.
+        """
         return {
             "steps": self.steps,
             "seconds": self.seconds,
@@ -145,26 +191,31 @@ class Stats:
         span = f"{counted(self.steps, 'step')} in {duration(self.seconds)}"
         if self.verdict == "unknown":
             return f"unknown: {span}; a verdict needs {STEPS_BEFORE_VERDICT}."
-        bound = "at most " if self._wait_is_upper_bound else ""
+        bound = "at most " if DEVICE_QUEUE in self.queues and self.queues[DEVICE_QUEUE].estimate else ""
         headline = f"{self.verdict}: {bound}{self.wait_fraction:.1%} of the time went on waiting for input ({span})."
         return f"{headline} The slow stage is `{self.slow_stage}`." if self.slow_stage else headline
 
     def __str__(self) -> str:
-        queues = [
-            (
-                f"{name} (estimate)" if queue.estimate else name,
-                queue.capacity,
-                f"{queue.mean_depth:.2f}",
-                f"{queue.empty_fraction:.0%}",
-                f"{queue.full_fraction:.0%}",
-            )
-            for name, queue in self.queues.items()
-        ]
+        """The queue report: the verdict, advice, and a table each of the queues and the stages."""
+        queues = []
+        for name, queue in self.queues.items():
+            figures = (f"{queue.mean_depth:.2f}", f"{queue.empty_fraction:.0%}", f"{queue.full_fraction:.0%}")
+            queues.append((f"{name} (estimate)" if queue.estimate else name, queue.capacity, *figures))
         stages = [(name, f"{row['ms_per_batch']:.3f}", f"{row['share']:.0%}") for name, row in self._stages().items()]
         opening = f"{self.headline}\n{self.advice}" if self.advice else self.headline
         parts = [opening, table(("queue", "capacity", "mean depth", "empty", "full"), queues)]
         if stages:
-            parts.append(table(("stage", "ms a batch", "share"), stages))
+            parts.append(table(("stage", "ms a batch", "fraction"), stages))
         return "\n\n".join(parts)
 
     __repr__ = __str__
+
+
+def add_stages(earlier: dict[str, StageStats], later: dict[str, StageStats], sign: int = 1) -> dict[str, StageStats]:
+    """The work of both, or with a `sign` of -1 that of `later` less that of `earlier`."""
+    total = {}
+    for name in earlier | later:
+        first = earlier.get(name, StageStats(0.0, 0))
+        second = later.get(name, StageStats(0.0, 0))
+        total[name] = StageStats(max(second.seconds + sign * first.seconds, 0.0), second.batches + sign * first.batches)
+    return total

@@ -18,7 +18,8 @@ class Trace:
     def __init__(self) -> None:
         # A span has a thread and a length, and a queue's depth has no thread.
         self._events = deque[tuple[str, str | None, float, float]](maxlen=MOST_EVENTS)
-        self._waiting_since = self._waited = 0.0
+        self._waiting_since = 0.0
+        self._waited = 0.0
         self._delivered_at: float | None = None
         self._longest = Wait(0.0, 0)
 
@@ -47,13 +48,13 @@ class Trace:
             self._longest = Wait(self._waited, step)
 
     def take_longest_wait(self) -> Wait:
-        """Since the last call."""
+        """The longest wait since the last call."""
         longest = self._longest
         self._longest = Wait(0.0, 0)
         return longest
 
-    def pieces(self, process: str) -> Iterator[str]:
-        """Of the JSON text. One call of `json.dumps` for it all would hold the GIL against the trainer."""
+    def json_chunks(self, process: str) -> Iterator[str]:
+        """The trace as JSON text, in chunks. One `json.dumps` of it all would hold the GIL against the trainer."""
         threads: dict[str, int] = {}
         yield '{"traceEvents": [\n'
         for name, thread, start, value in self._events.copy():

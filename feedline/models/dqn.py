@@ -14,10 +14,25 @@ _ACTIONS = 6
 
 @keras.saving.register_keras_serializable("feedline")
 class DQN(keras.Model):  # type: ignore[misc]
-    """Takes a replay's batch as it is, and brings its own loss: `compile(optimizer)`, then `train_on_batch(batch)`.
+    """A Conv3D deep Q-network with a target network. It takes a replay's batch as it is, and has its own loss.
 
-    `config` is `builder.config`. `network` maps observations to the values of the six moves, and is a plain Keras model
-    that loads without feedline. `td_errors` holds those of the last batch, for `replay.update_priorities`.
+    Args:
+        config: `builder.config`, of which it reads the `dqn` and `environment` sections.
+        **options: Passed to `keras.Model`, such as `name`.
+
+    Attributes:
+        network: Maps observations to the values of the six moves. It is a plain Keras model, and loads without
+            feedline.
+        updates: A variable that counts the training steps.
+        td_errors: A variable with the temporal-difference errors of the last batch, for `replay.update_priorities`.
+
+    Raises:
+        ConfigError: `environment.crop` is too small for the convolutions.
+
+    Example:
+        >>> model = feedline.models.DQN(builder.config)
+        >>> model.compile("adam")
+        >>> loss = model.train_on_batch(replay.sample())
     """
 
     def __init__(self, config: Mapping[str, Any], **options: Any) -> None:
@@ -37,6 +52,14 @@ class DQN(keras.Model):  # type: ignore[misc]
         )
 
     def call(self, batch: dict[str, Any]) -> Any:
+        """Compute the Q-values of a batch's observations, from before their actions.
+
+        Args:
+            batch: A replay's batch.
+
+        Returns:
+            The value of each move, as [rows, 6].
+        """
         return self.network(batch["frames"][:, : self._environment.history])
 
     def compute_loss(
@@ -44,17 +67,17 @@ class DQN(keras.Model):  # type: ignore[misc]
     ) -> Any:
         """Huber loss of the TD errors, weighted, and divided by the rows of the global batch."""
         if training:
-            self._follow_network()
-        following = x["frames"][:, -self._environment.history :]
-        values = self.target(following)
-        best = ops.argmax(self.network(following) if self.settings.double else values, axis=1)
-        wanted = ops.stop_gradient(x["reward"] + x["discount"] * _value_of(values, best))
-        errors = wanted - _value_of(y_pred, x["action"])
+            self._update_target()
+        next_frames = x["frames"][:, -self._environment.history :]
+        values = self.target(next_frames)
+        best = ops.argmax(self.network(next_frames) if self.settings.double else values, axis=1)
+        td_targets = ops.stop_gradient(x["reward"] + x["discount"] * _value_of(values, best))
+        errors = td_targets - _value_of(y_pred, x["action"])
         self.td_errors.assign(errors)
         huber = keras.losses.huber(ops.zeros_like(errors)[:, None], errors[:, None])
         return ops.sum(huber * x["weight"]) / x["global_weight"]
 
-    def _follow_network(self) -> None:
+    def _update_target(self) -> None:
         """Inside the step, so that `fit` needs no callback."""
         due = self.updates % self.settings.target_every == 0
         for target, source in zip(self.target.weights, self.network.weights, strict=True):
@@ -72,7 +95,7 @@ def _value_of(values: Any, actions: Any) -> Any:
 
 def _q_network(settings: DQNSettings, environment: EnvironmentSettings, name: str) -> Any:
     frames = keras.Input((environment.history, *environment.crop), dtype="uint8")
-    # Frames arrive first, which is the quick way to cut them, and become channels here, on the device.
+    # The frames are on the first axis, where they are quickest to crop, and become channels here, on the device.
     hidden = layers.Permute((2, 3, 4, 1))(layers.Rescaling(1 / 255)(frames))
     for level, (filters, size) in enumerate(zip(settings.filters, settings.kernels, strict=True)):
         needed = (size if settings.padding == "valid" else 1) * (2 if level else 1)

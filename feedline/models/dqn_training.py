@@ -15,7 +15,19 @@ if TYPE_CHECKING:
 
 
 class Progress(NamedTuple):
-    """Since the last report. A mean over no episode is NaN."""
+    """What `train_dqn` reports.
+
+    Attributes:
+        updates: The model's training steps so far.
+        epsilon: The current probability of a random move.
+        loss: The mean loss since the last report.
+        episodes: How many episodes have ended since the last report.
+        final_mm: The median distance from the landmark at which they ended, or NaN if none did.
+
+    Example:
+        >>> for progress in feedline.models.train_dqn(model, environment, replay):
+        ...     print(progress.updates, progress.final_mm)
+    """
 
     updates: int
     epsilon: float
@@ -27,7 +39,24 @@ class Progress(NamedTuple):
 def train_dqn(
     model: DQN, environment: "LandmarkEnvironment", replay: "Replay", *, report_every: int = 500, seed: int = 0
 ) -> Iterator[Progress]:
-    """Act epsilon-greedily and learn until the model has had `dqn.updates` updates. Loop over it to make it run."""
+    """Act epsilon-greedily and learn, until the model has had `dqn.updates` updates.
+
+    This is a generator: nothing happens until you loop over it.
+
+    Args:
+        model: A compiled `DQN`. One that has been trained before goes on from its `updates`.
+        environment: The result of `builder.environment("train")`.
+        replay: The result of `builder.replay()`.
+        report_every: The number of updates between reports.
+        seed: Seeds the random moves.
+
+    Yields:
+        A `Progress` after every `report_every` updates, and after the last.
+
+    Example:
+        >>> for progress in feedline.models.train_dqn(model, builder.environment("train"), builder.replay()):
+        ...     print(progress)
+    """
     settings = model.settings
     random = np.random.default_rng(seed)
     batches = replay.as_keras()
@@ -64,9 +93,19 @@ def train_dqn(
 def final_errors(
     q_values: Callable[[NDArray[np.uint8]], Any], environment: "LandmarkEnvironment", *, repeats: int = 1
 ) -> NDArray[np.float64]:
-    """Millimetres from the landmark at the end of `repeats` greedy episodes in each volume, in episode order.
+    """Run greedy episodes in every volume, and measure how far from the landmark they end.
 
-    `q_values` is usually `model.network.predict_on_batch`. The environment must be that of a single rank.
+    Args:
+        q_values: Maps observations to the values of the six moves, as `model.network.predict_on_batch` does.
+        environment: An environment with a `world_size` of 1.
+        repeats: The number of episodes in each volume.
+
+    Returns:
+        The distances in millimetres, in the order of the episodes.
+
+    Example:
+        >>> environment = builder.environment("validation", world_size=1)
+        >>> errors = feedline.models.final_errors(model.network.predict_on_batch, environment)
     """
     errors = np.full(repeats * environment.num_volumes, np.nan)
     observations, info = environment.reset()

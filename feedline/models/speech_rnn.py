@@ -13,10 +13,27 @@ _CELLS = {"gru": layers.GRU, "lstm": layers.LSTM}
 
 @keras.saving.register_keras_serializable("feedline")
 class SpeechRNN(keras.Model):  # type: ignore[misc]
-    """Takes a speech batch as it is, and brings its own loss: `compile(optimizer)`, then `fit(pipeline.as_tf())`.
+    """A recurrent CTC speech recogniser. It takes a speech batch as it is, and has its own loss.
 
-    Returns `logits` [rows, frames, vocabulary] and their true `lengths`. `stride` must equal the config's
-    `pipeline.ctc_stride`. A row's result does not depend on how far it is padded.
+    A row's result does not depend on how far it is padded.
+
+    Args:
+        vocabulary_size: `len(builder.vocabulary())`.
+        cell: `gru` or `lstm`.
+        units: The width of the convolution, and of each recurrent layer in each direction.
+        depth: The number of recurrent layers.
+        bidirectional: Whether each layer also reads backwards.
+        stride: How many input frames make one output frame. It must equal the config's `pipeline.ctc_stride`.
+        dropout: The dropout rate after each recurrent layer.
+        **options: Passed to `keras.Model`, such as `name` or `dtype`.
+
+    Raises:
+        ConfigError: `cell` is unknown, a size is below 1, or `dropout` is not from 0 to below 1.
+
+    Example:
+        >>> model = feedline.models.SpeechRNN(len(builder.vocabulary()), units=128)
+        >>> model.compile("adam")
+        >>> model.fit(builder.pipeline("train").as_keras(), epochs=10)
     """
 
     def __init__(
@@ -49,9 +66,9 @@ class SpeechRNN(keras.Model):  # type: ignore[misc]
             return [_CELLS[cell](units, return_sequences=True) for _ in range(count)]
 
         # Fixed padding, because "same" shifts the window by an amount that depends on the padded length.
-        reach = max(stride, 2)
-        self.pad = layers.ZeroPadding1D(reach)
-        self.convolution = layers.Conv1D(units, 2 * reach + 1, strides=stride, activation="relu")
+        half_window = max(stride, 2)
+        self.pad = layers.ZeroPadding1D(half_window)
+        self.convolution = layers.Conv1D(units, 2 * half_window + 1, strides=stride, activation="relu")
         self.forward_layers = recurrent(depth)
         self.backward_layers = recurrent(depth if bidirectional else 0)
         self.drop = layers.Dropout(dropout)
@@ -66,6 +83,15 @@ class SpeechRNN(keras.Model):  # type: ignore[misc]
         self.classifier.build((None, None, width))
 
     def call(self, batch: dict[str, Any], training: bool = False) -> dict[str, Any]:
+        """Compute the logits of a batch.
+
+        Args:
+            batch: A dict with `features` and `feature_lengths`.
+            training: Whether dropout applies.
+
+        Returns:
+            `logits` as [rows, frames, vocabulary], and their `lengths` without padding.
+        """
         hidden = self.convolution(self.pad(ops.cast(batch["features"], self.compute_dtype)))
         lengths = (ops.cast(batch["feature_lengths"], "int32") + self.stride - 1) // self.stride
         # A mask turns cuDNN off on JAX and torch. None is needed while padding comes last, so the backward direction

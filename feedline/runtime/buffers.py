@@ -38,11 +38,11 @@ class BufferPool:
     """
 
     def __init__(self, sizes: Iterable[int], most_free: int, new: Callable[[int], Memory] = new_memory) -> None:
-        """`sizes` has the most bytes that each array of a batch takes, and `most_free` counts batches."""
+        """`sizes` has the most bytes of each array of a batch. Free buffers are kept for up to `most_free` batches."""
         self._new = new
         rounded = Counter(-(-size // _HUGE_PAGE) * _HUGE_PAGE if size >= _HUGE_PAGE else size for size in sizes)
         self._free = {size: deque[Memory](maxlen=most_free * rounded[size]) for size in sorted(rounded)}
-        self._lent: dict[int, tuple[weakref.ref[Any], Memory]] = {}
+        self._in_use: dict[int, tuple[weakref.ref[Any], Memory]] = {}
         self._returned = deque[weakref.ref[Any]]()
 
     def allocate(self, spec: ArraySpec) -> NDArray[Any]:
@@ -51,26 +51,26 @@ class BufferPool:
         size = next((size for size in self._free if size >= count * spec.dtype.itemsize), 0)
         if not size:  # Larger than any array of the batch, as what a transform is given may be.
             return np.empty(spec.shape, spec.dtype)
-        self._take_back()
+        self._reclaim()
         try:
             buffer = self._free[size].pop()
         except IndexError:
             buffer = self._new(size)
         # Every view of this array has it as its base, because its own base is not an array.
-        lease = np.frombuffer(buffer, spec.dtype, count)
+        array = np.frombuffer(buffer, spec.dtype, count)
         # The callback must run no Python code, or a Ctrl-C that came during the step would be raised in it, and lost.
-        watch = weakref.ref(lease, self._returned.append)
-        self._lent[id(watch)] = watch, buffer
-        return lease.reshape(spec.shape)
+        reference = weakref.ref(array, self._returned.append)
+        self._in_use[id(reference)] = reference, buffer
+        return array.reshape(spec.shape)
 
     def release(self) -> None:
         """Give free buffers back to the system, and those in use once they are dropped."""
         for free in self._free.values():
             free.clear()
-        self._lent.clear()
+        self._in_use.clear()
 
-    def _take_back(self) -> None:
+    def _reclaim(self) -> None:
         with contextlib.suppress(IndexError, KeyError):  # Another thread may empty either first.
             while self._returned:
-                _, buffer = self._lent.pop(id(self._returned.popleft()))
+                _, buffer = self._in_use.pop(id(self._returned.popleft()))
                 self._free[len(buffer)].append(buffer)

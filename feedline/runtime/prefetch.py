@@ -6,6 +6,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from feedline.batch import EnterStage, Tensors
 from feedline.errors import ConfigError
@@ -21,26 +22,19 @@ class ClosedError(ConfigError):
         super().__init__("the pipeline is closed; make another with builder.pipeline()")
 
 
+@dataclass(eq=False)
 class Prefetcher:
     """`make(step)` is pure, so any thread may make any step, and a jump to another step needs no handshake."""
 
-    def __init__(
-        self,
-        make: Callable[[int, EnterStage], Tensors],
-        name: str,
-        capacity: int,
-        threads: int,
-        meters: Meters,
-        *,
-        last: bool,
-    ) -> None:
-        """Only the `last` queue counts steps and waiting, since another queue takes from the others."""
-        self._name = name
-        self._last = last
-        self._make = make
-        self._capacity = capacity
-        self._thread_count = threads
-        self._meters = meters
+    make: Callable[[int, EnterStage], Tensors]
+    name: str
+    capacity: int
+    threads: int
+    meters: Meters
+    last: bool = field(kw_only=True)
+    """Whether the training loop takes from this queue, and not another queue. Only then are steps and waits counted."""
+
+    def __post_init__(self) -> None:
         self._stopped = False
         self._reset()
         _running.add(self)
@@ -50,33 +44,33 @@ class Prefetcher:
         self._batch_ready = threading.Condition(lock)
         self._room = threading.Condition(lock)
         self._one_consumer = threading.Lock()
-        self._threads: list[threading.Thread] = []
+        self._workers: list[threading.Thread] = []
         self._ready: dict[int, Tensors | BaseException] = {}
         self._claims: dict[int, object] = {}
-        self._unclaimed = self._claim_limit = 0
-        self.head = 0
+        self._start_at(0)
 
     def take(self, step: int) -> Tensors:
         with self._one_consumer, self._batch_ready:
-            if self._last:
-                self._meters.requested()
+            if self.last:
+                self.meters.requested()
             if step != self.head:
                 self._jump(step)
             if step not in self._ready:
                 self._wait_for(step)
             result = self._ready.pop(step)
             if isinstance(result, BaseException):
-                self._jump(step)  # The threads rest until the caller, having fixed the cause, asks again.
+                self._jump(step)  # The threads idle until the caller, having fixed the cause, asks again.
                 raise result
             self.head += 1
             self._claim_limit += 1
-            if self._last:
-                self._meters.delivered(step)
+            if self.last:
+                self.meters.delivered(step)
             self._report_depth()
             self._room.notify()
             return result
 
     def rest(self) -> None:
+        """Drops the batches made ahead, and idles the threads until the next `take`."""
         with self._one_consumer, self._room:
             self._jump(self.head)
 
@@ -89,18 +83,18 @@ class Prefetcher:
 
     def join(self, deadline: float | None = None) -> None:
         deadline = deadline or time.monotonic() + _STOP_SECONDS
-        for thread in self._threads:
+        for thread in self._workers:
             thread.join(max(deadline - time.monotonic(), 0))
 
     def _wait_for(self, step: int) -> None:
         self._set_waiting(True)
         try:
-            while len(self._threads) < self._thread_count and not self._stopped:
+            while len(self._workers) < self.threads and not self._stopped:
                 thread = threading.Thread(target=self._work, name="feedline-prefetch", daemon=True)
                 thread.start()
-                self._threads.append(thread)
+                self._workers.append(thread)
             if self._claim_limit == step:
-                self._claim_limit += self._capacity
+                self._claim_limit += self.capacity
                 self._room.notify_all()
             while step not in self._ready:
                 if self._stopped:
@@ -110,28 +104,33 @@ class Prefetcher:
             self._set_waiting(False)
 
     def _set_waiting(self, waiting: bool) -> None:
-        if self._last:
-            self._meters.set_waiting(waiting)
+        if self.last:
+            self.meters.set_waiting(waiting)
 
     def _jump(self, step: int) -> None:
         self._ready.clear()
         self._claims.clear()
-        self.head = self._unclaimed = self._claim_limit = step
+        self._start_at(step)
         self._report_depth()
+
+    def _start_at(self, step: int) -> None:
+        self.head = step
+        self._unclaimed = step
+        self._claim_limit = step
 
     def _report_depth(self) -> None:
         # A batch behind a missing one is no use to the consumer yet.
         depth = 0
         while self.head + depth in self._ready:
             depth += 1
-        self._meters.set_depth(self._name, depth)
+        self.meters.set_depth(self.name, depth)
 
     def _work(self) -> None:
-        timer = self._meters.stage_timer()
+        timer = self.meters.stage_timer()
         result: Tensors | BaseException
         while (step := self._claim(timer)) is not None:
             try:
-                result = self._make(step, timer.enter)
+                result = self.make(step, timer.enter)
             except BaseException as error:  # Raised again by `take`, as itself.
                 result = error
             timer.finish()
@@ -143,7 +142,7 @@ class Prefetcher:
                     if step == self.head:
                         self._batch_ready.notify()
                 del result  # Else this thread would hold the buffer while it sleeps.
-        self._meters.retire(timer)
+        self.meters.retire(timer)
 
     def _claim(self, owner: object) -> int | None:
         with self._room:
@@ -152,7 +151,7 @@ class Prefetcher:
             if self._stopped:
                 return None
             step = self._unclaimed
-            self._unclaimed = self._unclaimed + 1
+            self._unclaimed += 1
             self._claims[step] = owner
             return step
 
@@ -163,7 +162,7 @@ def stop_all() -> None:
     prefetchers = list(_running)
     for prefetcher in prefetchers:
         prefetcher.stop()
-        prefetcher._meters.pause()  # A loop left open would do so when the modules are already gone.
+        prefetcher.meters.pause()  # A loop left open would do so when the modules are already gone.
     deadline = time.monotonic() + _STOP_SECONDS
     for prefetcher in prefetchers:
         prefetcher.join(deadline)
@@ -173,7 +172,7 @@ def _forget_threads() -> None:
     """A forked child inherits the queue, but not the threads that fill it."""
     for prefetcher in _running:
         prefetcher._reset()
-        prefetcher._meters.after_fork()
+        prefetcher.meters.after_fork()
 
 
 os.register_at_fork(after_in_child=_forget_threads)

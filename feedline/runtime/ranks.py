@@ -15,7 +15,7 @@ def resolve_rank(rank: int | None, world_size: int | None) -> Rank:
     if world_size == 1 and rank is None:
         rank = 0
     if rank is None or world_size is None:
-        launched = _launched()
+        launched = _from_launcher()
         if launched is None and world_size is not None:
             raise ConfigError(f"world_size is {world_size} but no launcher gave a rank; pass rank= as well")
         launched = launched or Rank()
@@ -29,18 +29,18 @@ def resolve_rank(rank: int | None, world_size: int | None) -> Rank:
 
 def local_rank() -> int | None:
     """This process's number on its own machine."""
-    found = _variables("LOCAL_RANK") or _variables("SLURM_LOCALID", "SLURM_STEP_NUM_TASKS")
+    found = _from_environ("LOCAL_RANK") or _from_environ("SLURM_LOCALID", "SLURM_STEP_NUM_TASKS")
     return found[0] if found else None
 
 
-def _launched() -> Rank | None:
+def _from_launcher() -> Rank | None:
     """A running framework knows best. SLURM comes last, because it often only starts the others."""
     found = (
         _from_frameworks()
-        or _variables("RANK", "WORLD_SIZE")
+        or _from_environ("RANK", "WORLD_SIZE")
         or _from_tf_config()
         # SLURM_NTASKS is also set in a batch script, which is one process; SLURM_STEP_NUM_TASKS only under srun.
-        or _variables("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+        or _from_environ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
     )
     return Rank(*found) if found else None
 
@@ -55,15 +55,14 @@ def _from_frameworks() -> tuple[int, int] | None:
     return None
 
 
-def _variables(*names: str) -> tuple[int, ...] | None:
+def _from_environ(*names: str) -> tuple[int, ...] | None:
     if not all(os.environ.get(name) for name in names):
         return None
     try:
         return tuple(int(os.environ[name]) for name in names)
     except ValueError:
-        raise ConfigError(
-            f"the environment's {' and '.join(names)} must be whole numbers; correct that, {_WAY_OUT}"
-        ) from None
+        listed = " and ".join(names)
+        raise ConfigError(f"the environment's {listed} must be whole numbers; correct that, {_WAY_OUT}") from None
 
 
 def _from_tf_config() -> tuple[int, int] | None:
@@ -80,6 +79,5 @@ def _from_tf_config() -> tuple[int, int] | None:
             return 0, 1
         return first + int(task.get("index", 0)), chiefs + len(cluster.get("worker", ()))
     except (ValueError, KeyError, TypeError, AttributeError):
-        raise ConfigError(
-            f"the environment's TF_CONFIG is not JSON with a `cluster` and a `task`; correct it, {_WAY_OUT}"
-        ) from None
+        cause = "the environment's TF_CONFIG is not JSON with a `cluster` and a `task`"
+        raise ConfigError(f"{cause}; correct it, {_WAY_OUT}") from None

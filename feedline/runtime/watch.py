@@ -1,4 +1,4 @@
-"""The meters around someone else's loader."""
+"""Meters around any loader, such as a torch DataLoader."""
 
 import itertools
 import os
@@ -8,22 +8,45 @@ from typing import Any, Generic, Self, TypeVar
 from feedline.batch import EnterStage
 from feedline.errors import ConfigError
 from feedline.metrics.meters import Meters
-from feedline.metrics.recorder import Origin, Recorder
+from feedline.metrics.recorder import Origin, Recorder, stop_recording
 from feedline.metrics.stats import HOST_QUEUE, LOADER_STAGE, Stats
 from feedline.runtime.prefetch import Prefetcher
 from feedline.runtime.ranks import resolve_rank
 
 Item = TypeVar("Item")
 
-_END: Any = object()
-
 
 def watch(loader: Iterable[Item], *, prefetch: int = 0) -> "Watched[Item]":
-    """Loop over the result instead of the loader, and read its `stats()`. `prefetch` runs the loader on a thread."""
+    """Measure how long a training loop waits for any loader.
+
+    Args:
+        loader: Anything to loop over, such as a `DataLoader`, a `tf.data.Dataset` or a generator.
+        prefetch: How many batches to load ahead on a thread, up to 1024. With 0 the loop itself calls the loader.
+
+    Returns:
+        A `Watched`. Loop over it instead of the loader, and read its `stats()`.
+
+    Raises:
+        ConfigError: `loader` cannot be looped over, or `prefetch` is out of range.
+
+    Example:
+        >>> batches = feedline.watch(loader)
+        >>> for batch in batches:
+        ...     model.train_on_batch(*batch)
+        >>> print(batches.stats())
+    """
     return Watched(loader, prefetch)
 
 
 class Watched(Generic[Item]):
+    """A loader with meters, as `feedline.watch` returns it. It gives the loader's items unchanged.
+
+    Example:
+        >>> with feedline.watch(loader, prefetch=4).record("runs/first") as batches:
+        ...     for batch in batches:
+        ...         model.train_on_batch(*batch)
+    """
+
     def __init__(self, loader: Iterable[Item], prefetch: int) -> None:
         if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
             raise ConfigError(f"watch takes something to loop over, not {type(loader).__name__}; call it if need be")
@@ -32,87 +55,96 @@ class Watched(Generic[Item]):
         self._loader = loader
         self._prefetch = prefetch
         self._meters = Meters({HOST_QUEUE: prefetch or 1})
-        self._recorder: Recorder | None = None
         if not prefetch:
             self._meters.set_queues({}, hidden={HOST_QUEUE: 1})
         self._timer = self._meters.stage_timer()
 
     def __len__(self) -> int:
+        """The loader's length.
+
+        Raises:
+            TypeError: The loader has none.
+        """
         if not isinstance(self._loader, Sized):
             raise TypeError(f"the watched {type(self._loader).__name__} has no len()")
         return len(self._loader)
 
     def __bool__(self) -> bool:
+        """Always true, also for a loader that is empty or has no length."""
         return True
 
     def __iter__(self) -> Iterator[Item]:
+        """Loop once over the loader."""
+        # `chain` starts the loader only at the first `next`, which counts as waiting, and never closes a generator.
+        items = itertools.chain(self._loader)
         try:
-            yield from self._ahead() if self._prefetch else self._in_step()
+            yield from self._prefetched(items) if self._prefetch else self._direct(items)
         finally:
             self._meters.pause()
 
     def stats(self) -> Stats:
-        """As a pipeline's. The loader's own queue is hidden, so without `prefetch` its depth is an estimate."""
+        """Read the meters.
+
+        Returns:
+            The reading so far. A loader's own queue cannot be seen, so without `prefetch` its depth is an estimate.
+        """
         return self._meters.read()
 
     def record(self, folder: str | os.PathLike[str], *, name: str | None = None) -> Self:
-        """As a pipeline's."""
-        self._recorder = Recorder(self, self._meters, Origin("loader", resolve_rank(None, None)), folder, name)
+        """Write the meters to a folder while the loop runs, for `feedline report`, Perfetto and Prometheus.
+
+        Args:
+            folder: The run's folder, which is created if need be.
+            name: The stem of the files, instead of `loader`.
+
+        Returns:
+            This object.
+
+        Raises:
+            ConfigError: `name` is not a plain file name, or this is being recorded already.
+            SetupError: The folder cannot be written.
+        """
+        Recorder(self, self._meters, Origin("loader", resolve_rank(None, None)), folder, name)
         return self
 
     def close(self) -> None:
         """End the recording now. The loader is left as it is."""
-        if self._recorder:
-            self._recorder.close()
+        stop_recording(self._meters)
 
     def __enter__(self) -> Self:
+        """Return this object, and call `close` when the block ends."""
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _in_step(self) -> Iterator[Item]:
-        meters = self._meters
-        items = _lazily(self._loader)
+    def _direct(self, items: Iterator[Item]) -> Iterator[Item]:
         while True:
-            meters.requested()
-            meters.set_waiting(True)
+            self._meters.requested()
+            self._meters.set_waiting(True)
             self._timer.enter(LOADER_STAGE)
             try:
-                item = next(items, _END)
+                item = next(items)
+            except StopIteration:
+                return
             finally:
                 self._timer.enter(None)
-                meters.set_waiting(False)
-            if item is _END:
-                return
+                self._meters.set_waiting(False)
             self._timer.finish()
-            meters.delivered(self._timer.batches - 1)
+            self._meters.delivered(self._timer.batches - 1)
             yield item
 
-    def _ahead(self) -> Iterator[Item]:
-        items = _lazily(self._loader)
-
+    def _prefetched(self, items: Iterator[Item]) -> Iterator[Item]:
         def make(step: int, enter: EnterStage) -> dict[str, Any]:
             enter(LOADER_STAGE)
-            if (item := next(items, _END)) is _END:
-                raise _Ended
-            return {"item": item}
+            return {"item": next(items)}
 
         queue = Prefetcher(make, HOST_QUEUE, self._prefetch, 1, self._meters, last=True)
         try:
             for step in itertools.count():
                 yield queue.take(step)["item"]
-        except _Ended:
+        except StopIteration:  # `take` raises what `make` raised.
             return
         finally:
             queue.stop()
             queue.join()  # So that the loader is not in use when its owner goes on.
-
-
-class _Ended(Exception):
-    pass
-
-
-def _lazily(loader: Iterable[Item]) -> Iterator[Item]:
-    """Starting a loop counts as waiting. Unlike `yield from`, this does not close the caller's generator."""
-    return itertools.chain(loader)

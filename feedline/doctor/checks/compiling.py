@@ -5,15 +5,13 @@ import sys
 
 from feedline.compat.keras import graph_mode_attributes
 from feedline.doctor.findings import CheckResults, CheckSkipped, first_line
-from feedline.doctor.measurements import Measurements
+from feedline.doctor.measurements import COMPILE_SECONDS, MIN_GAIN_SECONDS, Measurements
 from feedline.doctor.snapshot import attributes_set
 from feedline.utils.formatting import duration
 
 # XLA gains a little on most graphs, at the price of compiling each shape, so it has to gain a lot.
 _SPEEDUP_OVER_EAGER = 1.5
 _SPEEDUP_OVER_GRAPH = 3.0
-_MIN_GAIN_SECONDS = 0.002
-_COMPILE_SECONDS = 6
 
 
 def check(measured: Measurements) -> CheckResults:
@@ -39,7 +37,7 @@ def check(measured: Measurements) -> CheckResults:
     now = measured.step.seconds
     best = min(times, key=times.__getitem__)
     min_speedup = _SPEEDUP_OVER_EAGER if eager else _SPEEDUP_OVER_GRAPH
-    if now > min_speedup * times[best] and now - times[best] > _MIN_GAIN_SECONDS:
+    if now > min_speedup * times[best] and now - times[best] > MIN_GAIN_SECONDS:
         results = ", ".join(f"{duration(seconds)} {name}" for name, seconds in times.items())
         evidence = f"A step takes {duration(now)} {'run eagerly' if eager else 'as a graph'}, {results}."
         action = "Remove tf.config.run_functions_eagerly, and compile" if forced_eager else "Compile"
@@ -54,7 +52,7 @@ def _time_trials(measured: Measurements, trials: dict[str, bool], forced_eager: 
     failure = None
     for name, jit in trials.items():
         try:
-            measured.require_time(_COMPILE_SECONDS + 5 * measured.step.seconds)
+            measured.require_time(COMPILE_SECONDS + 5 * measured.step.seconds)
             settings = graph_mode_attributes(model, jit=jit) | {"train_function": None, "predict_function": None}
             with attributes_set(model, **settings), contextlib.ExitStack() as stack:
                 if forced_eager:

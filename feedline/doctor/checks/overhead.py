@@ -7,7 +7,7 @@ import numpy as np
 
 from feedline.doctor import inputs
 from feedline.doctor.findings import CheckResults, CheckSkipped, first_line
-from feedline.doctor.measurements import Measurements
+from feedline.doctor.measurements import COMPILE_SECONDS, MIN_GAIN_SECONDS, Measurements
 from feedline.doctor.tensors import arrays, map_arrays, size_of, to_numpy
 from feedline.doctor.timing import Stopwatch, best_time
 from feedline.utils.formatting import counted, duration
@@ -15,11 +15,9 @@ from feedline.utils.formatting import counted, duration
 _FEW_ROWS = 4
 _BATCH_ROWS = 256
 _MAX_BATCH_ELEMENTS = 4_000_000
-_MIN_GAIN_SECONDS = 0.002
 # A longer step has enough work for any device.
 _SMALL_STEP = 0.02
 _CPU_SPEEDUP = 1.5
-_COMPILE_SECONDS = 6
 
 
 def check(measured: Measurements) -> CheckResults:
@@ -36,10 +34,10 @@ def _predict_on_few_examples(measured: Measurements) -> CheckResults:
     model = measured.keras.model
     examples = map_arrays(to_numpy, measured.keras.x)
     rows = len(arrays(examples)[0])
-    measured.require_time(_COMPILE_SECONDS + 10 * measured.step.seconds)
+    measured.require_time(COMPILE_SECONDS + 10 * measured.step.seconds)
     predict = best_time(lambda: keras.Model.predict(model, examples, verbose=0))
     compiled = best_time(lambda: model.predict_on_batch(examples), repeats=20)
-    if predict < max(3 * compiled, compiled + _MIN_GAIN_SECONDS):
+    if predict < max(3 * compiled, compiled + MIN_GAIN_SECONDS):
         return
     few = counted(rows, "example")
     evidence = f"`predict` on {few} takes {duration(predict)}, and a compiled call {duration(compiled)}."
@@ -55,7 +53,7 @@ def _faster_on_cpu(measured: Measurements) -> CheckResults:
     import keras
 
     workload = measured.keras
-    measured.require_time(_COMPILE_SECONDS + 2)
+    measured.require_time(COMPILE_SECONDS + 2)
     batch = map_arrays(to_numpy, measured.cached[len(measured.cached) // 2])
     with keras.device("cpu" if workload.backend == "torch" else "cpu:0"):
         try:
@@ -67,7 +65,7 @@ def _faster_on_cpu(measured: Measurements) -> CheckResults:
         cpu_workload = type(workload)(cpu_model, itertools.repeat(batch), training=workload.training)
         first = next(cpu_workload.batches())
         cpu_workload.build(first)
-        cpu_workload.run_cached([first], stopwatch := Stopwatch(0.7, 9, 2))
+        cpu_workload.run_cached([first], stopwatch := Stopwatch(0.7, min_steps=9, max_seconds=2))
     on_cpu = stopwatch.read()
     if on_cpu and measured.step.seconds > _CPU_SPEEDUP * on_cpu.seconds:
         times = f"it takes {duration(measured.step.seconds)} there, and {duration(on_cpu.seconds)} on the CPU"

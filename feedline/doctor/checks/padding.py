@@ -16,8 +16,8 @@ _MIN_MEAN_LENGTH = 2
 
 
 def check(measured: Measurements) -> CheckResults:
-    if measured.planned_padding is not None:
-        fraction = measured.planned_padding
+    if measured.loader and measured.loader.origin.padding is not None:
+        fraction = measured.loader.origin.padding
         what = "an epoch's batches"
         fix = "Raise `pipeline.batch.buckets`, or lower the batch size if the split fills only a few batches."
     else:

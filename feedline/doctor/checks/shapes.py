@@ -12,7 +12,7 @@ _MIN_COMPILE_SECONDS = 0.015
 def check(measured: Measurements) -> CheckResults:
     seen = len(measured.shapes)
     distinct = len(set(measured.shapes))
-    if distinct < 3 or distinct <= (measured.planned_shapes or 0):
+    if distinct < 3 or (measured.loader and distinct <= len(measured.loader.specs)):
         return
     if seen < _MIN_SHAPES or measured.new_shape_seconds is None:
         raise CheckSkipped("the batches differ in shape, but too few were seen to tell whether the shapes repeat")
