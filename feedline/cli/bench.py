@@ -13,19 +13,12 @@ if TYPE_CHECKING:
     from feedline.cli.bench_trials import Trial
 
 
-class Backend(enum.StrEnum):
-    numpy = "numpy"
-    tf = "tf"
-    dali = "dali"
-    torch = "torch"
-    jax = "jax"
+Backend = enum.StrEnum("Backend", ["numpy", "tf", "dali", "torch", "jax"])
 
 
 def bench(
     target: DatasetOrConfig,
-    backend: Annotated[
-        Backend | None, typer.Option(help="Instead of the config's `pipeline.backend`, or numpy.")
-    ] = None,
+    backend: Annotated[Backend | None, typer.Option(help="Default: `pipeline.backend`, or else numpy.")] = None,
     step_ms: Annotated[float, typer.Option(min=0, max=3.6e6, help="Pretend that a training step takes this long.")] = 0,
     seconds: Annotated[float, typer.Option(min=0, help="How long each trial runs.")] = 3,
     split: Annotated[str, typer.Option(help="The split to read.")] = "train",
@@ -48,12 +41,12 @@ def bench(
     pipeline = builder.pipeline(split)
     current = run_trial(pipeline.record(record) if record else pipeline, name, step_ms, seconds)
     batches, examples, size = current.rates.values()
-    facts = {"backend": name, "step_ms": step_ms, **current.rates, **current.stats.to_dict()}
+    result = {"backend": name, "step_ms": step_ms, **current.rates, **current.stats.to_dict()}
     text = f"{batches:,.1f} batches, {examples:,.0f} examples and {byte_size(size)} a second through {name}"
     text += f"\n\n{current.stats}\n\n"
     if not step_ms:
-        text += "With no step to hide behind, the consumer always waits. Pass --step-ms to test a real step time."
-        return report(facts, text, as_json)
+        text += "With no training step to overlap, the loop always waits. Pass --step-ms to test a real step time."
+        return report(result, text, as_json)
 
     def run_with(threads: int, prefetch: int) -> "Trial":
         settings = [*given, f"pipeline.threads={threads}", f"pipeline.prefetch={prefetch}"]
@@ -61,7 +54,7 @@ def bench(
 
     best = suggest(current, step_ms, run_with)
     suggested = {"threads": best.threads, "prefetch": best.prefetch, "wait_fraction": best.stats.wait_fraction}
-    report(facts | {"can_feed": best.feeds, "suggested": suggested}, text + _answer(current, best, step_ms), as_json)
+    report(result | {"can_feed": best.feeds, "suggested": suggested}, text + _answer(current, best, step_ms), as_json)
 
 
 def _answer(current: "Trial", best: "Trial", step_ms: float) -> str:

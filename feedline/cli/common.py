@@ -20,8 +20,8 @@ DatasetOrConfig = Annotated[
 ]
 
 
-def report(facts: dict[str, Any], text: str, as_json: bool) -> None:
-    print(json.dumps(facts, indent=2) if as_json else printable(text))
+def report(result: dict[str, Any], text: str, as_json: bool) -> None:
+    print(json.dumps(result, indent=2) if as_json else printable(text))
 
 
 def names_config(target: str) -> bool:

@@ -10,30 +10,23 @@ import typer
 from feedline.cli.common import AsJson, Overrides, report
 from feedline.errors import ConfigError
 
-
-class Executor(enum.StrEnum):
-    local = "local"
-    ray = "ray"
+Executor = enum.StrEnum("Executor", ["local", "ray"])
 
 
 def preprocess(
     config: Annotated[Path | None, typer.Argument(help="A YAML config; not needed with --source and --out.")] = None,
-    source: Annotated[
-        list[str] | None, typer.Option(help="A corpus folder, manifest, table or archive. Repeatable.")
-    ] = None,
+    source: Annotated[list[str] | None, typer.Option(help="A folder, manifest, table or archive. Repeatable.")] = None,
     out: Annotated[str | None, typer.Option(help="The dataset folder or URL to write.")] = None,
-    workers: Annotated[int | None, typer.Option(min=0, help="Processes. Default: one a core.")] = None,
+    workers: Annotated[int | None, typer.Option(min=0, help="Processes. Default: one per core.")] = None,
     executor: Annotated[Executor, typer.Option(help="Where to convert: here, or on a Ray cluster.")] = Executor.local,
-    part: Annotated[
-        str | None, typer.Option(metavar="I/N", help="Convert only this share, and publish nothing.")
-    ] = None,
+    part: Annotated[str | None, typer.Option(metavar="I/N", help="Convert only part I of N; publish nothing.")] = None,
     finish: Annotated[bool, typer.Option("--finish", help="Publish what the parts have converted.")] = False,
     refit: Annotated[bool, typer.Option("--refit", help="Fit the vocabulary and statistics again.")] = False,
     prune: Annotated[bool, typer.Option("--prune", help="Delete files that the dataset no longer uses.")] = False,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
-    """Turn a corpus into shards, or bring them up to date."""
+    """Turn source data into shards, or bring them up to date."""
     from feedline.config.load import load_config, read_document
     from feedline.preprocess.job import Job
 
@@ -54,11 +47,7 @@ def preprocess(
     if not match or int(match[1]) > int(match[2]):
         raise ConfigError(f"--part is {part!r}; write I/N, where I runs from 0 to N-1, or from 1 to N")
     if finish or refit or prune:
-        raise ConfigError(
-            "a part publishes nothing; give --finish, --refit and --prune to the job that follows the parts"
-        )
-    facts = job.run_part(int(match[1]), int(match[2]))
-    text = (
-        f"part {part}: {facts['converted']:,} converted, {facts['rejected']:,} rejected. After all parts, run --finish."
-    )
-    report(facts, text, as_json)
+        raise ConfigError("a part publishes nothing; give --finish, --refit and --prune to the job after the parts")
+    counts = job.run_part(int(match[1]), int(match[2]))
+    text = f"part {part}: {counts['converted']:,} converted, {counts['rejected']:,} rejected."
+    report(counts, f"{text} After all parts, run --finish.", as_json)

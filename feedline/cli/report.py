@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from feedline.cli import common
-from feedline.errors import ConfigError, SetupError
+from feedline.errors import ConfigError, os_errors_explained
 
 
 def report(
@@ -21,18 +21,16 @@ def report(
     from feedline.metrics.report import report_page
     from feedline.metrics.run import read_run
 
-    recordings = read_run(run)
+    logs = read_run(run)
     out = out or (run.with_suffix(".html") if run.is_file() else run / "report.html")
     if out.suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"--out is {out}, and the report is a web page; give a name that ends in .html")
-    try:
-        out.write_text(report_page(run.resolve().name, recordings), encoding="utf-8")
-    except OSError as error:
-        raise SetupError(f"cannot write {out}: {error.strerror}. Give --out another place.") from None
+    with os_errors_explained(f"write {out}", "Give --out another place."):
+        out.write_text(report_page(run.resolve().name, logs), encoding="utf-8")
     sources = {
         each.name: each.total.to_dict() | {"padding": each.padding, "unreadable_lines": each.unreadable_lines}
-        for each in recordings
+        for each in logs
     }
-    lines = [f"{each.name}: {each.total.headline}" for each in recordings]
-    facts = {"verdict": recordings[0].total.verdict, "page": str(out), "sources": sources}
-    common.report(facts, "\n".join([*lines, f"Wrote {out}"]), as_json)
+    lines = [f"{each.name}: {each.total.headline}" for each in logs]
+    result = {"verdict": logs[0].total.verdict, "page": str(out), "sources": sources}
+    common.report(result, "\n".join([*lines, f"Wrote {out}"]), as_json)

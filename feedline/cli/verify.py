@@ -17,29 +17,19 @@ def verify(target: DatasetOrConfig, as_json: AsJson = False) -> None:
     config = config_of(target)
     folder = config.dataset
     files = read_manifest(folder).files()
-    pool = ThreadPoolExecutor(8)
-    try:
-        faults = list(pool.map(lambda file: file.fault(folder, checksum=True), files))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    damaged = [
-        {"path": str(folder / file.name), "fault": fault} for file, fault in zip(files, faults, strict=True) if fault
-    ]
-
-    marked = Output(folder, config.storage).mark_damaged(
-        file.name for file, fault in zip(files, faults, strict=True) if fault
-    )
+    with ThreadPoolExecutor(8) as pool:
+        results = pool.map(lambda file: file.fault(folder, checksum=True), files)
+        faults = {file.name: fault for file, fault in zip(files, results, strict=True) if fault}
+    marked = Output(folder, config.storage).mark_damaged(faults)
     size = sum(file.bytes for file in files)
     text = f"{folder}: all {counted(len(files), 'file')} are intact ({byte_size(size)})"
-    if damaged:
-        lines = [f"{entry['path']} {entry['fault']}" for entry in damaged]
+    if faults:
+        lines = [f"{folder / name} {fault}" for name, fault in faults.items()]
         first = "" if marked else "delete them and "
         advice = f"Copy them again, or {first}run `feedline preprocess`, which rebuilds only those."
-        text = "\n".join([*lines, f"{len(damaged):,} of {counted(len(files), 'file')} failed. {advice}"])
-    report(
-        {"dataset": str(folder), "ok": not damaged, "files": len(files), "bytes": size, "damaged": damaged},
-        text,
-        as_json,
-    )
-    if damaged:
+        text = "\n".join([*lines, f"{len(faults):,} of {counted(len(files), 'file')} failed. {advice}"])
+    damaged = [{"path": str(folder / name), "fault": fault} for name, fault in faults.items()]
+    result = {"dataset": str(folder), "ok": not faults, "files": len(files), "bytes": size, "damaged": damaged}
+    report(result, text, as_json)
+    if faults:
         raise typer.Exit(DataError.exit_status)

@@ -130,9 +130,29 @@ def test_a_missing_extra_is_named_with_its_install_command():
     assert "pip install 'feedline[tensorflow]'" in result.stderr
 
 
+def without_log_level():
+    return {name: value for name, value in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"}
+
+
+@pytest.mark.parametrize(
+    ("failure", "shown"),
+    [("1 / 0", "ZeroDivisionError"), ("os.write(2, b'I0000 noise\\nF0000 fatal\\n') and os._exit(1)", "F0000 fatal")],
+)
+def test_the_demo_hides_no_error(failure, shown):
+    needs("tensorflow")
+    failing = f"import os, sys, feedline.cli; sys.modules['feedline.cli.demo']._run = lambda *_, **__: {failure}"
+    result = python("-c", f"{failing}; feedline.cli.main()", "demo", env=without_log_level())
+    assert result.returncode == 1
+    assert shown in result.stderr
+    assert "noise" not in result.stderr
+
+
 def test_the_demo_learns_and_shows_the_queue_report(tmp_path):
     needs("tensorflow")
-    output = cli("demo", cwd=tmp_path).stdout
+    result = cli("demo", cwd=tmp_path, env=without_log_level())
+    output = result.stdout
+    assert result.stderr == ""
+    assert not re.search(r"absl|oneDNN|(?i:cuda)|WARNING|^[IWE]\d{4} ", output, re.MULTILINE)
     assert float(re.search(r"CER ([\d.]+)%", output)[1]) < 20
     assert float(re.search(r"median error of ([\d.]+) mm", output)[1]) < 4
     assert len(re.findall(r"^host +4 ", output, re.MULTILINE)) == 2
