@@ -1,107 +1,105 @@
-"""One run of preprocessing: discover, split, convert what is not yet in a shard, publish."""
+"""One run of preprocessing.
+
+1. Lock the dataset's folder, and gather the examples of all sources.
+2. Plan: assign the splits, see which shards can be kept, and divide the rest into tasks.
+3. Convert: run the tasks, each of which writes shards.
+4. Publish: fit what the kind learns from the data, then write the index and, last, the manifest.
+"""
 
 import contextlib
-import math
 import time
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from feedline.config.schema import Config
-from feedline.errors import ConfigError, DataError, SetupError
+from feedline.errors import ConfigError, SetupError, require_extra
 from feedline.preprocess.execution.clock import StageClock
-from feedline.preprocess.execution.conversion import Conversion
+from feedline.preprocess.execution.converter import Converter
 from feedline.preprocess.execution.locks import locked
-from feedline.preprocess.execution.on_ray import require_ray, run_on_ray
+from feedline.preprocess.execution.on_ray import run_on_ray
 from feedline.preprocess.execution.parts import collect_done, record_done
 from feedline.preprocess.execution.progress import show_progress
 from feedline.preprocess.execution.tasks import Task, TaskContext, TaskResult, plan_tasks, run_tasks
 from feedline.preprocess.output.folder import Output
 from feedline.preprocess.output.publish import write_index
-from feedline.preprocess.output.receipts import Receipt, load_receipts, take_inventory
-from feedline.preprocess.output.splits import assign_splits
+from feedline.preprocess.output.receipts import Receipt, count_examples, load_receipts, take_inventory
+from feedline.preprocess.output.shards import ShardTarget
+from feedline.preprocess.output.splits import Cuts
 from feedline.preprocess.output.staleness import changed_settings
-from feedline.preprocess.output.summary import Summary, list_rejected
-from feedline.preprocess.preprocessor import Cuts, Preprocessor, Rejection, Source, digest
+from feedline.preprocess.output.summary import Summary, check_rejected
 from feedline.preprocess.sources.detection import recorded_settings
-from feedline.preprocess.sources.gather import Gathered, Gatherer, needs_scratch
-from feedline.store.manifest import FORMAT_VERSION, MANIFEST, Manifest, NewerFormat, read_manifest
+from feedline.preprocess.sources.discovery import digest
+from feedline.preprocess.sources.gather import Gathered, gather, needs_scratch
+from feedline.store.manifest import FORMAT_VERSION, MANIFEST, Manifest
 
 
-class _Plan(NamedTuple):
+class _JobPlan(NamedTuple):
     gathered: Gathered
     published: Manifest | None
     cuts: Cuts
     kept: list[Receipt]
-    work: TaskContext
+    """Of the shards that need not be made again."""
+    context: TaskContext
     tasks: list[Task]
 
 
+@dataclass
 class Job:
-    def __init__(
-        self,
-        config: Config,
-        *,
-        workers: int | None = None,
-        executor: str = "local",
-        refit: bool = False,
-        prune: bool = False,
-    ) -> None:
-        if workers is not None and workers < 0:
-            raise ConfigError(f"workers is {workers}; give 0 or more, or leave it out for one a core")
-        if executor not in ("local", "ray"):
-            raise ConfigError(f"executor is {executor!r}; use local or ray")
-        if executor == "ray":
-            require_ray()
-        if not config.preprocess.source:
+    """Builds the dataset of a config. The options are those of `feedline preprocess`."""
+
+    config: Config
+    workers: int | None = None
+    executor: str = "local"
+    refit: bool = False
+    prune: bool = False
+
+    def __post_init__(self) -> None:
+        if self.workers is not None and self.workers < 0:
+            raise ConfigError(f"workers is {self.workers}; give 0 or more, or leave it out for one a core")
+        if self.executor not in ("local", "ray"):
+            raise ConfigError(f"executor is {self.executor!r}; use local or ray")
+        if self.executor == "ray":
+            require_extra("ray", "ray", "--executor ray")
+        if not self.config.preprocess.source:
             raise ConfigError(
-                f"there is no source to build {config.dataset} from. "
+                f"there is no source to build {self.config.dataset} from. "
                 "Add `preprocess: {source: {path: FOLDER}}` to the config, or pass --source."
             )
-        self._config = config
-        self._settings = config.preprocess
-        self._workers = workers
-        self._refit = refit
-        self._prune = prune
-        self._run_tasks = run_on_ray if executor == "ray" else run_tasks
         self._clock = StageClock()
         self._started = time.monotonic()
-        self._use(Output(config.dataset, config.storage))
+        self._output = Output(self.config.dataset, self.config.storage)
 
     def run(self, *, only_publish: bool = False) -> Summary:
         """Build the dataset, or bring it up to date. With `only_publish`, parts must have converted everything."""
-        with self._locked() as gathered:
+        with self._lock() as gathered:
             plan = self._plan(gathered)
             return self._publish(plan, collect_done(self._output, plan.tasks) if only_publish else self._convert(plan))
 
     def run_if_missing(self) -> Summary | None:
-        """None if another process published the dataset first, as when every rank calls `prepare()`."""
-        with self._locked() as gathered:
+        """Like `run`, but None if another process published first, as when every rank calls `prepare()`."""
+        with self._lock() as gathered:
             if (self._output.folder / MANIFEST).exists():
                 return None
             plan = self._plan(gathered)
             return self._publish(plan, self._convert(plan))
 
     def run_part(self, number: int, parts: int) -> dict[str, int]:
-        self._use(Output(self._config.dataset, self._config.storage, f"part-{number % parts}-of-{parts}"))
-        with self._locked() as gathered:
+        """Convert one of several parts of the tasks, and publish nothing. Returns counts for the report."""
+        self._output = Output(self.config.dataset, self.config.storage, f"part-{number % parts}-of-{parts}")
+        with self._lock() as gathered:
             plan = self._plan(gathered)
             tasks = [task for task in plan.tasks if task.number % parts == number % parts]
-            outcomes = self._convert(plan._replace(tasks=tasks), parts)
-            made = load_receipts(self._output, [name for done in outcomes for name in done.shards])
-        converted = sum(receipt.facts.shard.examples for receipt in made)
-        return {"tasks": len(tasks), "converted": converted, "rejected": sum(len(done.rejected) for done in outcomes)}
-
-    def _use(self, output: Output) -> None:
-        self._output, self._gatherer = output, Gatherer(self._config, output.scratch)
+            result = self._convert(plan._replace(tasks=tasks), parts)
+            converted = count_examples(load_receipts(self._output, result.shards))
+        return {"tasks": len(tasks), "converted": converted, "rejected": len(result.rejected)}
 
     @contextlib.contextmanager
-    def _locked(self) -> Iterator[Gathered | None]:
+    def _lock(self) -> Iterator[Gathered | None]:
+        """Step 1. Gathering comes first where it writes nothing, so that a wrong source leaves no folder behind."""
         try:
             self._output.refuse_if_foreign()
-            # Before the lock if possible, so that a wrong source leaves no folder behind.
-            gathered = None if needs_scratch(self._config) else self._gatherer.gather(self._clock.enter)
+            gathered = None if needs_scratch(self.config) else self._gather()
             self._clock.enter(None)
             with locked(self._output):
                 yield gathered
@@ -111,106 +109,80 @@ class Job:
                 "Free some space or check the path and its permissions, then run again; finished shards are kept."
             ) from None
 
-    def _plan(self, gathered: Gathered | None) -> _Plan:
-        gathered = gathered or self._gatherer.gather(self._clock.enter)
-        preprocessor = gathered.preprocessor
-        settings = self._settings
-        published = self._published()
+    def _gather(self) -> Gathered:
+        return gather(self.config, self._output.scratch, self._clock.enter)
+
+    def _plan(self, gathered: Gathered | None) -> _JobPlan:
+        """Step 2."""
+        gathered = gathered or self._gather()
+        preprocessor, found, _, mirror = gathered
+        settings = self.config.preprocess
+        published = self._output.published()
+
         rules = recorded_settings(settings, preprocessor.kind)["splits"]
         earlier_cuts = published.split_cuts if published and published.settings.get("splits") == rules else {}
-        sources, cuts = self._split(preprocessor, gathered.found.sources, earlier_cuts)
+        sources, cuts = preprocessor.split(found.sources, settings.splits if found.sources else None, earlier_cuts)
 
         shaping = [settings.format, settings.shard_size, preprocessor.shard_settings, preprocessor.transforms.digests()]
         settings_digest = digest([FORMAT_VERSION, preprocessor.kind, *shaping])
-        conversion = Conversion(preprocessor, self._gatherer.mirror, settings.max_seconds_per_file)
-        work = TaskContext(conversion, self._output, settings.format, settings.shard_size, settings_digest)
+        target = ShardTarget(self._output, settings.format, settings.shard_size, settings_digest)
         by_stamp = {source.stamp: source for source in sources}
         inventory = take_inventory(self._output, settings_digest, by_stamp, published)
-        tasks = plan_tasks(by_stamp, inventory, work)
+        tasks = plan_tasks(by_stamp, inventory, target)
         self._clock.enter(None)
-        return _Plan(gathered, published, cuts, inventory.published + inventory.unpublished, work, tasks)
+        context = TaskContext(Converter(preprocessor, mirror, settings.max_seconds_per_file), target)
+        return _JobPlan(gathered, published, cuts, inventory.published + inventory.unpublished, context, tasks)
 
-    def _convert(self, plan: _Plan, parts: int | None = None) -> list[TaskResult]:
-        outcomes = []
-        tasks = plan.tasks
+    def _convert(self, plan: _JobPlan, parts: int | None = None) -> TaskResult:
+        """Step 3. One of several `parts` records each task's result for the job that publishes."""
+        total = TaskResult()
+        run = run_on_ray if self.executor == "ray" else run_tasks
         with (
-            show_progress(sum(len(task.units) for task in tasks), sum(task.size for task in tasks)) as advance,
-            contextlib.closing(self._run_tasks(plan.work, tasks, self._workers, self._clock, advance)) as results,
+            show_progress(plan.tasks) as advance,
+            contextlib.closing(run(plan.context, plan.tasks, self.workers, self._clock, advance)) as results,
         ):
-            for task, done in results:
-                done.rejected = self._as_given(done.rejected)
-                outcomes.append(done)
+            for task, result in results:
+                total.add(result)
                 if parts:
-                    record_done(self._output, task, done, parts)
-        return outcomes
+                    record_done(self._output, task, result, parts)
+        return total
 
-    def _as_given(self, rejected: list[Rejection]) -> list[Rejection]:
-        return [Rejection(*map(self._gatherer.as_given, entry)) for entry in rejected]
-
-    def _publish(self, plan: _Plan, outcomes: list[TaskResult]) -> Summary:
-        (preprocessor, found, source_digest) = plan.gathered
+    def _publish(self, plan: _JobPlan, result: TaskResult) -> Summary:
+        """Step 4."""
+        preprocessor, found, source_digest, _ = plan.gathered
         published = plan.published
+        settings = self.config.preprocess
         output = self._output
-        names = [name for done in outcomes for name in done.shards]
-        if len(made := load_receipts(output, names)) < len(names):
+        made = load_receipts(output, result.shards)
+        if len(made) < len(result.shards):
             raise SetupError(
                 f"files that this job wrote to {output.folder} are gone or damaged. Check the disk, and run again."
             )
-        kept, converted = (sum(receipt.facts.shard.examples for receipt in each) for each in (plan.kept, made))
-        rejected = sorted([*self._as_given(found.rejected), *(entry for done in outcomes for entry in done.rejected)])
-        notes = sum((done.notes for done in outcomes), found.notes)
+        rejected = sorted(found.rejected + result.rejected)
+        notes = found.notes + result.notes
         output.write_rejected(rejected)
-        self._check_losses(rejected, kept + converted, notes)
+        check_rejected(output.folder, rejected, count_examples(plan.kept + made), notes, settings.max_rejected)
+
         self._clock.enter("fit")
         manifest = write_index(
             output,
             preprocessor,
             plan.kept + made,
-            published.fitted if published and published.kind == preprocessor.kind and not self._refit else {},
+            published.fitted if published and published.kind == preprocessor.kind and not self.refit else {},
             notes,
-            format=self._settings.format,
-            settings=recorded_settings(self._settings, preprocessor.kind),
+            format=settings.format,
+            settings=recorded_settings(settings, preprocessor.kind),
             split_cuts=plan.cuts,
             source_digest=source_digest,
             rejected=len(rejected),
         )
         output.publish(manifest)
         self._clock.enter(None)
-        if self._prune:
+        if self.prune:
             output.prune(manifest)
+
         seconds = time.monotonic() - self._started
         superseded = sum(output.superseded(manifest).values())
-        changes = changed_settings(published, self._settings) if published else []
-        return Summary(
-            output.folder, manifest, rejected, converted, seconds, dict(self._clock.seconds), superseded, changes
-        )
-
-    def _split(self, preprocessor: Preprocessor, sources: list[Source], earlier: Cuts) -> tuple[list[Source], Cuts]:
-        rules = self._settings.splits if sources else None
-        if parts := preprocessor.cut(sources, rules, earlier):
-            return parts
-        splits, cuts = assign_splits(sources, rules, earlier)
-        return [replace(source, split=split) for source, split in zip(sources, splits, strict=True)], cuts
-
-    def _published(self) -> Manifest | None:
-        try:
-            return read_manifest(self._output.folder)
-        except NewerFormat:
-            raise
-        except (ConfigError, DataError):  # Absent, or damaged and about to be replaced.
-            return None
-
-    def _check_losses(self, rejected: list[Rejection], accepted: int, notes: Counter[str]) -> None:
-        listing = list_rejected(self._output.folder, rejected)
-        if not accepted:
-            causes = [*(f"{note}: {count:,}" for note, count in notes.items()), *[listing] * bool(rejected)]
-            raise DataError("\n".join(["no example could be used, so nothing was published.", *causes]))
-        share = len(rejected) / (accepted + len(rejected))
-        limit = self._settings.max_rejected
-        if share > limit:
-            raise DataError(
-                f"{share:.1%} of the examples were rejected, more than `max_rejected` ({limit * 100:g}%), so the "
-                f"dataset was not published.\n{listing}\nMend the files, or accept the loss with "
-                f"--set preprocess.max_rejected={math.ceil(share * 100)}% (or that key in the config). "
-                f"The {accepted:,} good examples are in shards and will not be converted again."
-            )
+        changes = changed_settings(published, settings) if published else []
+        converted = count_examples(made)
+        return Summary(output.folder, manifest, rejected, converted, seconds, self._clock.seconds, superseded, changes)

@@ -1,14 +1,11 @@
 """What a kind of data tells the job: which examples there are, how to convert one, and what to fit to them all."""
 
-import hashlib
-import json
-import stat
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,172 +14,168 @@ from feedline.batch import EnterStage
 from feedline.config.schema import PreprocessSettings
 from feedline.config.source import SourceSettings
 from feedline.config.splits import Splits
-from feedline.errors import BadFile, ConfigError
-from feedline.preprocess.sources.walk import Listing
-from feedline.runtime.user_functions import Transforms
+from feedline.errors import ConfigError
+from feedline.preprocess.output.splits import Cuts, assign_splits
+from feedline.preprocess.sources.discovery import Discovery, Source
+from feedline.runtime.user_functions import Function, TransformError, Values, functions_of
 from feedline.store.example import Example
 
 Totals = dict[str, NDArray[np.float64]]
-Cuts = dict[str, str]
-
-# A note that starts with this tells of something lost, and `prepare()` warns of it.
-LOSS = "lost: "
-# The same for something doubtful. The warning names an example to look at.
-CHECK = "check: "
 
 
-class Rejection(NamedTuple):
-    path: str
-    reason: str
+class Dropped(Exception):
+    """A transform returned None, which leaves the example out."""
 
 
-@dataclass(frozen=True, slots=True)
-class Source:
-    """One example, before it is read."""
+@dataclass(frozen=True)
+class Transforms:
+    """The user's functions, in order. False if there are none."""
 
-    id: str
-    path: str
-    labels: dict[str, str]
-    size: int
-    modified: int
-    split: str | None = None
-    """The corpus's own split, if it has them."""
+    functions: list[Function]
+    keys: tuple[str, ...]
+    """As in `Preprocessor.transform_keys`."""
+    enter: EnterStage = lambda stage: None
+    stage: str = ""
+    """The stage that the time after each function counts for."""
 
-    @property
-    def stamp(self) -> str:
-        """Changes when the example would."""
-        return digest([self.id, self.labels, self.size, self.modified])
+    def __bool__(self) -> bool:
+        return bool(self.functions)
 
-    @property
-    def unit(self) -> Hashable:
-        """Sources of one unit, such as the segments of a recording, are read once for all. `size` is the unit's."""
-        return self.id
+    def digests(self) -> list[Any]:
+        """Load the functions, and describe their code and arguments."""
+        return [[function.check(), function.transform.model_dump(include={"args"})] for function in self.functions]
 
-    def files(self) -> list[Path]:
-        return [Path(self.path)]
-
-    def moved(self, copies: Mapping[Path, Path]) -> Self:
-        """The same example, read from copies of its files."""
-        return replace(self, path=str(copies.get(Path(self.path), self.path)))
+    def __call__(self, example: Values) -> Values:
+        """Raises Dropped or TransformError. The id stays, since splits and updates go by it."""
+        example_id = example["id"]
+        for number, function in enumerate(self.functions):
+            self.enter(function.stage)
+            result = function(example, repr(example_id), partial(np.random.default_rng, [number, *example_id.encode()]))
+            self.enter(self.stage)
+            if result is None:
+                raise Dropped(f"examples dropped by `{function.name}`")
+            if result.setdefault("id", example_id) != example_id:
+                raise TransformError(f"`{function.name}` changed the id {example_id!r}; leave ids as they are")
+            example = result
+        if self.keys and (unknown := [key for key in example if key not in ("id", *self.keys)]):
+            raise TransformError(
+                f"a transform gave {example_id!r} the key {unknown[0]!r}, and this kind of data stores only "
+                f"{', '.join(self.keys)}; remove it, or add it at run time"
+            )
+        if self.keys and self.keys[0] not in example:
+            raise TransformError(f"a transform left {example_id!r} without {self.keys[0]!r}; return it too")
+        return example
 
 
 @dataclass
-class Discovery:
-    sources: list[Source] = field(default_factory=list)
-    rejected: list[Rejection] = field(default_factory=list)
-    notes: Counter[str] = field(default_factory=Counter)
+class Converted:
+    """One example as it goes into a shard."""
 
-    def reject(self, path: object, reason: str) -> None:
-        self.rejected.append(Rejection(str(path), reason))
-
-    def require_label(self, label: str, reason: str) -> None:
-        """A dataset's examples all have the same columns."""
-        if any(label in source.labels for source in self.sources):
-            self.rejected += [Rejection(source.path, reason) for source in self.sources if label not in source.labels]
-            self.sources = [source for source in self.sources if label in source.labels]
-
-    def settle(self, advice: str = "keep one") -> None:
-        """Sort by id, and reject all that share an id, since none has the better claim. A mere repeat counts once."""
-        claims: dict[str, list[Source]] = {}
-        for source in self.sources:
-            rivals = claims.setdefault(source.id, [])
-            if not rivals or source != rivals[0]:
-                rivals.append(source)
-        for example_id, rivals in claims.items():
-            for source in rivals if len(rivals) > 1 else ():
-                self.reject(source.path, f"duplicate id: {len(rivals)} examples would be {example_id!r}; {advice}")
-        self.sources = [claims[example_id][0] for example_id in sorted(claims) if len(claims[example_id]) == 1]
-
-    def digest(self) -> str:
-        running = hashlib.sha256()
-        for source in self.sources:
-            running.update(f"{source.stamp}{source.split}".encode())
-        return running.hexdigest()[:16]
-
-
-class Converted(NamedTuple):
     example: Example
-    totals: Totals
-    """Summed over the train split, for `Preprocessor.fit`."""
-    notes: list[str]
-    """What was done to the file, such as "resampled". Counted in the summary."""
+    totals: Totals = field(default_factory=dict)
+    """Arrays that are summed over the train split, for `Preprocessor.fit`."""
+    notes: Sequence[str] = ()
+    """What was done to the file, such as "files downmixed". The summary counts the examples with each note."""
     indexed: tuple[str, ...] = ()
     """Small arrays that the index repeats as `NAME_values`, so that planning reads no shard."""
 
 
-class Fit(NamedTuple):
-    columns: dict[str, Any]
+class FitInput(NamedTuple):
+    """What is known of a dataset once all its examples are in shards."""
+
+    table: Any
+    """The index: an Arrow table with a row for each example."""
+    is_train: NDArray[np.bool_]
+    totals: Totals
+    earlier: dict[str, Any]
+    """What the published dataset has fitted. Keep it wherever it still applies, so that trained models stay valid."""
+
+
+@dataclass
+class Fit:
+    """What is learned from a whole dataset, such as a vocabulary or a mean."""
+
+    fitted: dict[str, Any] = field(default_factory=dict)
+    """Stored in the manifest, as JSON."""
+    columns: dict[str, Any] = field(default_factory=dict)
     """Further index columns, as Arrow arrays."""
-    fitted: dict[str, Any]
-    notes: dict[str, int]
+    notes: dict[str, int] = field(default_factory=dict)
 
 
 class Preprocessor(ABC):
+    """The offline half of a kind of data.
+
+    A subclass sets `kind` and writes `discover`, `read` and `convert`. The rest is optional. The methods stand in the
+    order in which a job calls them. The object is pickled for the worker processes, where `read` and `convert` run.
+    """
+
     kind: str
     needs_workers = True
     """False if converting is quick, and calls nothing that could crash or hang."""
+    id_labels: tuple[str, ...] = ("speaker", "subject")
+    """The labels that `id_pattern` may take from an id."""
+    transform_keys: tuple[str, ...] = ()
+    """The keys that the user's transforms may return, of which the first is required. If empty, any key will do."""
 
     def __init__(self, settings: PreprocessSettings) -> None:
-        self.transforms = Transforms(settings.transforms)
+        self.transforms = Transforms(functions_of(settings.transforms), self.transform_keys)
         self.shard_settings: dict[str, Any] = {}
         """The settings that decide the bytes of a shard. Shards made under others are not reused."""
 
     @abstractmethod
-    def discover(self, source: SourceSettings, listing: Listing, enter: EnterStage) -> Discovery: ...
+    def discover(self, source: SourceSettings, files: list[Path], found: Discovery) -> None:
+        """Add a `Source` to `found.sources` for each example, reading as little as possible.
 
-    def adopt(self, source: SourceSettings, run: Callable[[], Discovery]) -> Discovery:
-        """The same for the user's own code, whose examples `run` gives."""
+        Args:
+            source: One entry of `preprocess.source`. An archive or a URL is a local path by now.
+            files: Every file below the source, in a fixed order.
+            found: Takes the examples, and the files that cannot be used.
+        """
+
+    def discover_python(self, run: Callable[[], Discovery]) -> Discovery:
+        """The examples of a Python source. `run` calls the user's code, and gives a `SpooledSource` for each."""
         raise ConfigError(
             f"`preprocess.source.examples` gives speech or plain arrays, not {self.kind} data; give files"
         )
+
+    def finish_source(self, source: SourceSettings, found: Discovery, transforms: Transforms) -> None:  # noqa: B027
+        """Check or adjust the examples of one source, once they have all their labels."""
 
     def quick_digest(self, source: SourceSettings) -> str | None:
         """A digest of the source's files, where `discover` is too slow to tell whether a dataset is stale."""
         return None
 
-    @abstractmethod
-    def reconcile(self, found: Discovery) -> None:
-        """Make the examples of all sources fit one dataset."""
+    def unify_sources(self, found: Discovery) -> None:  # noqa: B027
+        """Give the examples of all sources the same columns, and reject those that cannot have them."""
 
-    def cut(self, sources: list[Source], rules: Splits | None, earlier: Cuts) -> tuple[list[Source], Cuts] | None:
-        """For a kind whose splits divide its sources: the parts, each with its split, and where they were cut."""
-        return None
+    def split(self, sources: list[Source], rules: Splits | None, earlier: Cuts) -> tuple[list[Source], Cuts]:
+        """The examples, each with its split, and the boundaries between the splits.
+
+        `earlier` are the boundaries of the published dataset. Keeping them moves no example to another split.
+        """
+        splits, cuts = assign_splits(sources, rules, earlier)
+        return [replace(source, split=split) for source, split in zip(sources, splits, strict=True)], cuts
 
     @abstractmethod
     def read(self, source: Source) -> Any:
-        """The content of the source's unit. This and `convert` run in a worker process, and raise BadFile."""
+        """Read the source's file, once for all examples of its `unit`. Raise BadFile to reject them."""
 
     @abstractmethod
-    def convert(self, source: Source, content: Any, enter: EnterStage) -> Converted: ...
+    def convert(self, source: Source, content: Any, transforms: Transforms) -> Converted:
+        """Make the example to store. Raise BadFile to reject it.
 
-    @abstractmethod
-    def fit(self, index: Any, is_train: NDArray[np.bool_], totals: Totals, earlier: dict[str, Any]) -> Fit:
-        """`earlier` is what the published dataset has fitted, to be kept wherever it still applies."""
+        Args:
+            source: The example, as it was discovered.
+            content: What `read` returned.
+            transforms: Runs the user's `preprocess.transforms` on a dict that has the example's `id`. Call it at
+                the point where the data is in the form that users should see.
+        """
 
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+    def fit(self, data: FitInput) -> Fit:
+        """Learn what the pipeline needs from the whole dataset. By default, nothing."""
+        return Fit()
 
 
 def add_totals(running: Totals, more: Totals) -> None:
     for name, values in more.items():
         running[name] = running.get(name, 0.0) + values
-
-
-def size_and_time(path: Path) -> tuple[int, int]:
-    try:
-        status = path.stat()
-    except OSError as error:
-        raise BadFile(
-            path, f"cannot be read ({error.strerror}); check the file, or the link that leads to it"
-        ) from None
-    if not stat.S_ISREG(status.st_mode):
-        raise BadFile(path, "is not a regular file; remove it")
-    return status.st_size, status.st_mtime_ns
-
-
-def check_encodable(path: object, *texts: str) -> None:
-    try:
-        "".join(texts).encode()
-    except UnicodeEncodeError:
-        raise BadFile(path, "its name or text is not valid UTF-8; rename or correct it") from None

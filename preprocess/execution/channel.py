@@ -5,6 +5,7 @@ import socket
 import struct
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 _SIZE = struct.Struct("Q")
@@ -15,7 +16,7 @@ _BUFFER_BYTES = 1 << 20
 
 class Channel:
     def __init__(self, end: socket.socket) -> None:
-        self._socket = end
+        self.socket = end
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
 
     def send(self, message: Any) -> None:
@@ -26,25 +27,24 @@ class Channel:
                 large.append(buffer.raw())
             return not is_large
 
-        head = pickle.dumps((pickle.dumps(message, 5, buffer_callback=stays_inside), [len(part) for part in large]))
-        self._socket.settimeout(None)
-        self._socket.sendall(_SIZE.pack(len(head)) + head)
+        pickled = cloudpickle.dumps(message, 5, stays_inside)  # A message may hold a class of the user's own.
+        head = pickle.dumps((pickled, [len(part) for part in large]))
+        self.socket.settimeout(None)
+        self.socket.sendall(_SIZE.pack(len(head)) + head)
         for part in large:
-            self._socket.sendall(part)
+            self.socket.sendall(part)
 
     def receive(self, seconds: float | None) -> Any:
         """Raises TimeoutError after so long a silence, and EOFError if the other end has gone."""
-        self._socket.settimeout(seconds)
+        self.socket.settimeout(seconds)
         pickled, sizes = pickle.loads(self._read(*_SIZE.unpack(self._read(_SIZE.size))))
         return pickle.loads(pickled, buffers=list(map(self._read, sizes)))
 
-    def close(self) -> None:
-        self._socket.close()
-
     def _read(self, size: int) -> memoryview:
-        unread = whole = np.empty(size, np.uint8).data
+        whole = np.empty(size, np.uint8).data
+        unread = whole
         while len(unread):
-            if not (count := self._socket.recv_into(unread)):
+            if not (count := self.socket.recv_into(unread)):
                 raise EOFError
             unread = unread[count:]
         return whole

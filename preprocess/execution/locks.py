@@ -1,9 +1,9 @@
 """One job at a time on a dataset, or any number of different parts. Others wait, and then find the work done."""
 
 import contextlib
+import logging
 import shutil
 import socket
-import sys
 import threading
 import time
 import uuid
@@ -18,10 +18,14 @@ from feedline.utils.url import Url
 
 _HEARTBEAT_SECONDS = 5.0
 _BEATS_MISSED = 12
+_WAITING = "Waiting for another job that is writing %s"
+
+_log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
 def locked(output: Output) -> Iterator[None]:
+    """Hold the dataset, or one part of it, with an empty scratch folder."""
     output.local.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as held:
         if output.part:
@@ -41,18 +45,13 @@ def locked(output: Output) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _file_lock(path: Path, output: Output) -> Iterator[None]:
+def _file_lock(path: Path, output: Output) -> contextlib.AbstractContextManager[object]:
     lock = filelock.FileLock(path)
     try:
-        lock.acquire(timeout=0)
+        return lock.acquire(timeout=0)
     except filelock.Timeout:
-        _say_waiting(output)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+        _log.warning(_WAITING, output.folder)
+        return lock.acquire()
 
 
 @contextlib.contextmanager
@@ -84,7 +83,7 @@ def _leased(lease: Url, holder: str, output: Output) -> Iterator[None]:
             continue
         if current != seen:
             if seen is None:
-                _say_waiting(output)
+                _log.warning(_WAITING, output.folder)
             seen = current
             since = time.monotonic()
         # This process has the holder's file lock, so a lease of the same holder was left by a job that died.
@@ -92,15 +91,15 @@ def _leased(lease: Url, holder: str, output: Output) -> Iterator[None]:
             lease.unlink()
         else:
             time.sleep(_HEARTBEAT_SECONDS / 5)
-    heart = threading.Thread(target=beat, daemon=True)
-    heart.start()
+    heartbeat = threading.Thread(target=beat, daemon=True)
+    heartbeat.start()
     try:
         yield
     finally:
         ended.set()
-        heart.join(_HEARTBEAT_SECONDS)
+        heartbeat.join(_HEARTBEAT_SECONDS)
         with contextlib.suppress(FeedlineError):
-            Url(lease.text).unlink()  # With little patience, since the job may be ending for lack of an answer.
+            Url(lease.text).unlink()  # Without long retries, since the server may be why the job is ending.
 
 
 def _survives(lease: Url, content: bytes) -> bool:
@@ -109,7 +108,3 @@ def _survives(lease: Url, content: bytes) -> bool:
     with contextlib.suppress(FileNotFoundError):
         return lease.read_bytes() == content
     return False
-
-
-def _say_waiting(output: Output) -> None:
-    print(f"Waiting for another job that is writing {output.folder}", file=sys.stderr)

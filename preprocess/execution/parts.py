@@ -1,4 +1,4 @@
-"""What a part leaves for the job that finishes: the outcome of each task that it has done."""
+"""What a part leaves for the job that publishes: the result of each task that it has done."""
 
 import json
 from collections import Counter
@@ -6,7 +6,7 @@ from collections import Counter
 from feedline.errors import DataError
 from feedline.preprocess.execution.tasks import Task, TaskResult
 from feedline.preprocess.output.folder import DONE, Output
-from feedline.preprocess.preprocessor import Rejection
+from feedline.preprocess.sources.discovery import Rejection
 from feedline.utils.formatting import counted
 
 _PARTS_SHOWN = 30
@@ -16,14 +16,20 @@ def record_done(output: Output, task: Task, done: TaskResult, parts: int) -> Non
     output.write(f"{DONE}/{task.name}-of-{parts}", json.dumps([done.rejected, done.notes]).encode())
 
 
-def collect_done(output: Output, tasks: list[Task]) -> list[TaskResult]:
-    """For the tasks that still have sources outside any shard. A part must have rejected or dropped those."""
+def collect_done(output: Output, tasks: list[Task]) -> TaskResult:
+    """The results of the tasks with examples outside any shard. A part must have rejected or dropped those."""
     records = {name.partition("-")[0]: name for name in output.sizes(DONE)}
-    outcomes = {
-        task.name: _read(output, records[task.name]) if task.name in records else TaskResult() for task in tasks
-    }
-    accounted = {name: len(done.rejected) + done.notes.total() for name, done in outcomes.items()}
-    if missing := [task for task in tasks if accounted[task.name] != sum(map(len, task.units))]:
+    total = TaskResult()
+    missing = []
+    for task in tasks:
+        result = TaskResult()
+        if task.name in records:
+            rejected, notes = json.loads((output.folder / DONE / records[task.name]).read_bytes())
+            result = TaskResult([], [Rejection(*entry) for entry in rejected], Counter(notes))
+        if len(result.rejected) + result.notes.total() != sum(map(len, task.units)):
+            missing.append(task)
+        total.add(result)
+    if missing:
         advice = "Run the parts"
         if len(counts := {int(name.rpartition("-")[2]) for name in records.values()}) == 1:
             (count,) = counts
@@ -33,9 +39,4 @@ def collect_done(output: Output, tasks: list[Task]) -> list[TaskResult]:
             f"{output.folder} has {counted(len(missing), 'task')} left, so nothing was published. "
             f"{advice}, or leave out --finish to convert the rest here."
         )
-    return list(outcomes.values())
-
-
-def _read(output: Output, name: str) -> TaskResult:
-    rejected, notes = json.loads((output.folder / DONE / name).read_bytes())
-    return TaskResult([], [Rejection(*entry) for entry in rejected], Counter(notes))
+    return total

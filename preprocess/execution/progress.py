@@ -1,20 +1,25 @@
-"""Progress on stderr: a bar on a terminal, and a line now and then in a log."""
+"""Progress of a job: a bar on a terminal, and elsewhere a line in the log now and then."""
 
 import contextlib
+import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from rich import progress
 from rich.console import Console
 
+from feedline.preprocess.execution.tasks import Advance, Task
 from feedline.utils.formatting import duration
 
 _SECONDS_BETWEEN_LINES = 10
 
+_log = logging.getLogger(__name__)
+
 
 @contextlib.contextmanager
-def show_progress(files: int, total_bytes: int) -> Iterator[Callable[[int, int], None]]:
-    """Gives a function to call with a number of finished files and their size, which foretells the time left better."""
+def show_progress(tasks: list[Task]) -> Iterator[Advance]:
+    """Give the function that reports finished files. The time left is estimated from their size."""
+    files = sum(len(task.units) for task in tasks)
     console = Console(stderr=True)
     bar = progress.Progress(
         progress.TextColumn("{task.fields[done]:,}/{task.fields[files]:,} files"),
@@ -27,17 +32,18 @@ def show_progress(files: int, total_bytes: int) -> Iterator[Callable[[int, int],
         transient=True,
         redirect_stdout=False,
     )
-    task = bar.add_task("", total=total_bytes, done=0, files=files)
+    row = bar.add_task("", total=sum(task.size for task in tasks), done=0, files=files)
     done = 0
     next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
 
     def advance(count: int, size: int) -> None:
         nonlocal done, next_line
         done += count
-        bar.update(task, advance=size, done=done)
+        bar.update(row, advance=size, done=done)
         if bar.disable and time.monotonic() > next_line:
             next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
-            console.print(f"{done:,}/{files:,} files, {duration(bar.tasks[0].time_remaining or 0)} left")
+            # A warning, since Python shows no lower level by default, and a long job must not look hung.
+            _log.warning(f"{done:,}/{files:,} files, {duration(bar.tasks[0].time_remaining or 0)} left")
 
     with contextlib.nullcontext() if bar.disable else bar:
         yield advance

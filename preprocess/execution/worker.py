@@ -1,4 +1,4 @@
-"""A process that converts. It answers for each unit in turn, so that a crash or a hang has one file to blame.
+"""A process that converts. It replies for each unit in turn, so that a crash or a hang has one file to blame.
 
 A pool from a library would lose all the work in flight, and cannot stop one task that hangs in native code.
 """
@@ -22,9 +22,9 @@ import cloudpickle
 from feedline.errors import BadFile, FeedlineError, SetupError
 from feedline.preprocess.execution.channel import Channel
 from feedline.preprocess.execution.clock import StageClock
-from feedline.preprocess.execution.conversion import Conversion, Outcome, Unit, reject_all
+from feedline.preprocess.execution.converter import Converter, Outcome, Unit, reject_all
 
-Answer = tuple[list[Outcome], dict[str, float]]
+Reply = tuple[list[Outcome], dict[str, float]]
 
 # Forking is unsafe once TensorFlow is loaded, and multiprocessing's other ways run the user's script again.
 _START = """
@@ -43,30 +43,31 @@ _SECONDS_TO_START = 600
 
 
 class Worker:
+    """The job's end of one worker process, which it starts when needed and again after a crash."""
+
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
-        self._briefed: Conversion | None = None
+        self._converter: Converter | None = None
         self._ended = False
-        self._owner = os.getpid()
+        self.owner = os.getpid()
+        """After a fork, the child must leave its parent's workers alone."""
 
-    def convert(self, conversion: Conversion, units: list[Unit]) -> Iterator[Answer]:
+    def convert(self, converter: Converter, units: list[Unit]) -> Iterator[Reply]:
         done = 0
         suspect = -1
+        # Waiting for a server is not the file's fault.
+        retry_seconds = max((url.retry_seconds for url in converter.mirror.origins.values()), default=0)
         while done < len(units):
-            self._brief(conversion)
-            # Waiting for a server is not the file's fault.
-            retry_seconds = conversion.most_seconds + max(
-                (url.retry_seconds for url in conversion.mirror.origins.values()), default=0
-            )
+            self._configure(converter)
             try:
                 self._connection.send(units[done:])
                 while done < len(units):
-                    yield self._receive(retry_seconds)
+                    yield self._receive(converter.max_seconds + retry_seconds)
                     done += 1
                 return
             except TimeoutError:
                 self._kill()
-                limit = f"`preprocess.max_seconds_per_file` ({conversion.most_seconds:g})"
+                limit = f"`preprocess.max_seconds_per_file` ({converter.max_seconds:g})"
                 fault = f"was not converted within {limit}; replace the file, or raise that"
             except (EOFError, ConnectionError):
                 cause = self._kill(after=1)
@@ -77,26 +78,23 @@ class Worker:
             yield reject_all(units[done], BadFile(units[done][0].path, fault)), {}
             done += 1
 
-    def rest(self) -> None:
+    def idle(self) -> None:
         """Keep the process for a while, in case another job follows."""
-        self._briefed = None
+        self._converter = None
         if self._process:
             with contextlib.suppress(OSError):
                 self._connection.send(None)
 
     def end(self) -> None:
-        """From any thread."""
+        """Kill the process for good. Any thread may call this."""
         self._ended = True
-        if (process := self._process) and self._owner == os.getpid():
+        if (process := self._process) and self.owner == os.getpid():
             process.kill()
             process.wait()
 
-    @property
-    def is_usable(self) -> bool:
-        return self._owner == os.getpid() and not self._ended
-
-    def _brief(self, conversion: Conversion) -> None:
-        if self._briefed is conversion:
+    def _configure(self, converter: Converter) -> None:
+        """Send the converter and this process's environment, unless the worker has them."""
+        if self._converter is converter:
             return
         import fsspec.config
 
@@ -107,9 +105,9 @@ class Worker:
             if not self._process:
                 self._start()
             try:
-                self._connection.send((setting, cloudpickle.dumps(conversion)))
+                self._connection.send((setting, cloudpickle.dumps(converter)))
                 self._receive(_SECONDS_TO_START)
-                self._briefed = conversion
+                self._converter = converter
                 return
             except (EOFError, ConnectionError, TimeoutError):
                 cause = self._kill()
@@ -125,52 +123,53 @@ class Worker:
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # What a transform prints must not spoil --json.
                 env=_KEEP_MEMORY | os.environ | _ONE_THREAD,
-                process_group=0,  # Ctrl-C reaches only the parent, which answers for it.
+                process_group=0,  # Ctrl-C reaches only the parent, which handles it.
             )
 
     def _receive(self, seconds: float) -> Any:
-        answer = self._connection.receive(seconds)
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
+        reply = self._connection.receive(seconds)
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
 
     def _kill(self, after: float = 0) -> str:
-        """Returns how it ended."""
+        """Kill the process, unless it ends by itself within `after` seconds, and say how it ended."""
         process = self._process
         self._process = None
-        self._briefed = None
+        self._converter = None
         assert process
         with contextlib.suppress(subprocess.TimeoutExpired):  # One that is already ending has a cause of its own.
             process.wait(after)
         process.kill()
-        self._connection.close()
+        self._connection.socket.close()
         status = process.wait()
         return signal.strsignal(-status) or "killed" if status < 0 else f"exit status {status}"
 
 
 def serve(descriptor: int) -> None:
+    """The worker's loop. A tuple sets it up, a list holds units to convert, and None makes it idle."""
     threading.Thread(target=_exit_with, args=[os.getppid()], daemon=True).start()
     connection = Channel(socket.socket(fileno=descriptor))
-    conversion = None
+    converter = None
     with contextlib.suppress(EOFError, ConnectionError, TimeoutError):
         while True:
-            message = connection.receive(None if conversion else _SECONDS_KEPT_IDLE)
+            message = connection.receive(None if converter else _SECONDS_KEPT_IDLE)
             try:
-                if isinstance(message, list) and conversion:
+                if isinstance(message, list) and converter:
                     for unit in message:
                         clock = StageClock()
-                        connection.send((conversion(unit, clock), dict(clock.seconds)))
+                        connection.send((converter(unit, clock), dict(clock.seconds)))
                 elif message:
-                    conversion = _take_brief(*message)
+                    converter = _set_up(*message)
                     connection.send(None)
                 else:
-                    conversion = None
+                    converter = None
             except Exception as error:
                 known = isinstance(error, FeedlineError | OSError)
                 connection.send(error if known else RuntimeError(f"in a worker: {traceback.format_exc()}"))
 
 
-def _take_brief(setting: tuple[dict[str, str], str, dict[str, Any]], pickled: bytes) -> Conversion:
+def _set_up(setting: tuple[dict[str, str], str, dict[str, Any]], pickled: bytes) -> Converter:
     import fsspec.config
 
     environment, folder, file_systems = setting
@@ -178,12 +177,12 @@ def _take_brief(setting: tuple[dict[str, str], str, dict[str, Any]], pickled: by
     os.environ.update(environment | _ONE_THREAD)
     os.chdir(folder)
     fsspec.config.conf.update(file_systems)
-    conversion: Conversion = pickle.loads(pickled)
-    conversion.preprocessor.transforms.digests()  # Importing the user's code is not the first file's time.
+    converter: Converter = pickle.loads(pickled)
+    converter.preprocessor.transforms.digests()  # Importing the user's code is not the first file's time.
     if not gc.isenabled():
         gc.freeze()
         gc.enable()
-    return conversion
+    return converter
 
 
 def _exit_with(parent: int) -> None:

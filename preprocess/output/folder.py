@@ -9,21 +9,23 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from feedline.config.storage import StorageSettings
-from feedline.errors import ConfigError, FeedlineError
-from feedline.preprocess.preprocessor import Rejection, digest
+from feedline.errors import ConfigError, DataError, FeedlineError
+from feedline.preprocess.sources.discovery import Rejection, digest
 from feedline.store.atomic import commit, sha256_of
 from feedline.store.formats import WRITERS
-from feedline.store.manifest import MANIFEST, REJECTED, Manifest, StoredFile, read_manifest
+from feedline.store.manifest import MANIFEST, REJECTED, Manifest, NewerFormat, StoredFile, read_manifest
 from feedline.utils.url import Location, Url
 
 WORK = ".feedline"
-RECEIPTS, DAMAGED, DONE = (f"{WORK}/{name}" for name in ("receipts", "damaged", "done"))
+RECEIPTS = f"{WORK}/receipts"
+DAMAGED = f"{WORK}/damaged"
+DONE = f"{WORK}/done"
 _NAMED_BY_CONTENT = re.compile(rf"[\w-]+-[0-9a-f]{{16}}\.(feather|{'|'.join(WRITERS)})(\.idx)?")
 
 
 class Output:
     def __init__(self, folder: Location, storage: StorageSettings, part: str = "") -> None:
-        self._impatient = folder
+        self._without_long_retries = folder
         self.folder = folder.with_retry_seconds(storage.retry_seconds) if isinstance(folder, Url) else folder
         self.local = (storage.cache / "jobs" / digest(folder.text) if isinstance(folder, Url) else folder) / WORK
         """On this machine, for locks and scratch files."""
@@ -32,7 +34,8 @@ class Output:
         """Emptied before and after each job."""
 
     def refuse_if_foreign(self) -> None:
-        folder = self._impatient
+        """Raise unless the folder is absent, empty or a dataset, so that nobody's files are overwritten."""
+        folder = self._without_long_retries
         if isinstance(folder, Url):
             ours = bool((folder / WORK).files())
             is_file = not ours and folder.exists()
@@ -51,7 +54,17 @@ class Output:
             "Point `dataset` (or --out) at a new or empty folder."
         )
 
+    def published(self) -> Manifest | None:
+        """The current manifest. None if it is absent, or damaged and about to be replaced."""
+        try:
+            return read_manifest(self.folder)
+        except NewerFormat:
+            raise
+        except (ConfigError, DataError):
+            return None
+
     def sizes(self, subfolder: str = "") -> dict[str, int]:
+        """The size of each file, by name."""
         folder = self.folder / subfolder if subfolder else self.folder
         if isinstance(folder, Url):
             return {name: entry.size for name, entry in folder.files(deep=False).items() if name[0] != "."}
@@ -65,6 +78,7 @@ class Output:
         return copy
 
     def draft(self) -> Path:
+        """A new path in the scratch folder, to write a file that `put` then moves into the dataset."""
         return self.scratch / uuid.uuid4().hex
 
     def put(self, draft: Path, name: str) -> None:
@@ -74,9 +88,6 @@ class Output:
         else:
             place.parent.mkdir(exist_ok=True)
             commit(draft, place)
-
-    def remove(self, name: str) -> None:
-        (self.folder / name).unlink(missing_ok=True)
 
     def commit_by_content(self, draft: Path, prefix: str, extension: str) -> StoredFile:
         checksum = sha256_of(draft)
@@ -97,7 +108,7 @@ class Output:
         self.write(MANIFEST, manifest.model_dump_json(indent=1).encode())
         for subfolder in (DAMAGED, DONE):
             for name in self.sizes(subfolder):
-                self.remove(f"{subfolder}/{name}")
+                (self.folder / subfolder / name).unlink(missing_ok=True)
 
     def mark_damaged(self, names: Iterable[str]) -> bool:
         """Tells the next job which files to distrust. False if the dataset cannot be written to."""
@@ -112,11 +123,10 @@ class Output:
     def superseded(self, manifest: Manifest) -> dict[str, int]:
         """Files that earlier versions of the dataset used. A running trainer may still be reading them."""
         used = {file.name for file in manifest.files()}
-        return {
-            name: size for name, size in self.sizes().items() if _NAMED_BY_CONTENT.fullmatch(name) and name not in used
-        }
+        unused = {name: size for name, size in self.sizes().items() if name not in used}
+        return {name: size for name, size in unused.items() if _NAMED_BY_CONTENT.fullmatch(name)}
 
     def prune(self, manifest: Manifest) -> None:
         for name in self.superseded(manifest):
-            self.remove(f"{RECEIPTS}/{name}.receipt")
-            self.remove(name)
+            (self.folder / RECEIPTS / f"{name}.receipt").unlink(missing_ok=True)
+            (self.folder / name).unlink(missing_ok=True)

@@ -11,7 +11,8 @@ from feedline.config.splits import TRAIN
 from feedline.errors import DataError
 from feedline.preprocess.output.folder import Output
 from feedline.preprocess.output.receipts import STAMP, Receipt
-from feedline.preprocess.preprocessor import CHECK, Preprocessor, Totals, add_totals
+from feedline.preprocess.preprocessor import FitInput, Preprocessor, Totals, add_totals
+from feedline.preprocess.sources.discovery import CHECK
 from feedline.store.index import write_table
 from feedline.store.manifest import Manifest
 
@@ -45,9 +46,9 @@ def write_index(
         for note, count in receipt.facts.notes.items():
             notes[f"{note}, such as {first_with[note]!r}" if note.startswith(CHECK) else note] += count
         if receipt.facts.shard.split in training:
-            add_totals(totals, receipt.totals)
+            add_totals(totals, {name: np.array(values) for name, values in receipt.facts.totals.items()})
     is_train = np.array([shard.split in training for shard in shards])[table["shard"].to_numpy()]
-    fit = preprocessor.fit(table, is_train, totals, fitted_earlier)
+    fit = preprocessor.fit(FitInput(table, is_train, totals, fitted_earlier))
 
     arrays = receipts[0].facts.arrays
     fingerprint = _fingerprint(table, arrays, split_of_row)

@@ -5,16 +5,14 @@ Receipts are a cache: without them a job converts everything again, and no reade
 
 from collections.abc import Container, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
 from feedline.preprocess.output.folder import DAMAGED, RECEIPTS, Output
-from feedline.preprocess.preprocessor import Source, Totals
+from feedline.preprocess.sources.discovery import Source
 from feedline.store.index import read_table, write_table
 from feedline.store.manifest import Manifest, Shard
 
@@ -33,15 +31,10 @@ class ShardFacts(BaseModel):
     """For each note, the id of an example that has it."""
 
 
-@dataclass(frozen=True)
-class Receipt:
+class Receipt(NamedTuple):
     facts: ShardFacts
     rows: Any
     """The shard's rows of the index, and each source's stamp."""
-
-    @property
-    def totals(self) -> Totals:
-        return {name: np.array(values) for name, values in self.facts.totals.items()}
 
     @property
     def stamps(self) -> list[str]:
@@ -61,10 +54,14 @@ class Inventory(NamedTuple):
     """Published, and to be made again."""
 
 
+def count_examples(receipts: list[Receipt]) -> int:
+    return sum(receipt.facts.shard.examples for receipt in receipts)
+
+
 def take_inventory(
     output: Output, settings_digest: str, sources: Mapping[str, Source], manifest: Manifest | None
 ) -> Inventory:
-    """`sources` are by their stamps."""
+    """Find the shards that can be kept. `sources` are by their stamps."""
     current = {shard.name for shard in manifest.shards} if manifest else set()
     # Receipts first: another part may add a shard, and then its receipt, at any time.
     names = [name.removesuffix(_SUFFIX) for name in output.sizes(RECEIPTS)]
@@ -91,7 +88,7 @@ def take_inventory(
 
 
 def load_receipts(output: Output, shard_names: list[str]) -> list[Receipt]:
-    """They are mapped, and so take no memory. A damaged one is left out."""
+    """The receipts of these shards, memory-mapped. A damaged one is left out."""
 
     def load(name: str) -> Receipt | None:
         try:

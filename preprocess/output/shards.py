@@ -2,14 +2,15 @@
 
 import contextlib
 from collections import Counter, defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from feedline.preprocess.output.folder import Output
 from feedline.preprocess.output.receipts import STAMP, Receipt, ShardFacts
-from feedline.preprocess.preprocessor import Converted, Source, Totals, add_totals
+from feedline.preprocess.preprocessor import Converted, Totals, add_totals
+from feedline.preprocess.sources.discovery import Source
 from feedline.store.example import DoesNotFit, Example, dtype_of, shape_of, size_of
 from feedline.store.formats import WRITERS
 from feedline.store.manifest import Shard
@@ -18,14 +19,20 @@ from feedline.store.manifest import Shard
 _FRAMING_BYTES = 2048
 
 
-class ShardPacker:
-    """Fills one shard for each split and cuts it at the size limit, so the same input gives the same files."""
+class ShardTarget(NamedTuple):
+    """Where shards go, and how they are made."""
 
-    def __init__(self, output: Output, shard_format: str, shard_size: int, settings_digest: str) -> None:
-        self._output = output
-        self._format = shard_format
-        self._limit = shard_size
-        self._digest = settings_digest
+    output: Output
+    format: str
+    size_limit: int
+    settings_digest: str
+
+
+class ShardPacker:
+    """Fills one shard for each split and ends it at the size limit, so the same input gives the same files."""
+
+    def __init__(self, target: ShardTarget) -> None:
+        self._target = target
         self._open: dict[str, _OpenShard] = {}
         self._layout: tuple[str, dict[str, str]] | None = None
         self.names: list[str] = []
@@ -35,10 +42,10 @@ class ShardPacker:
         example = converted.example
         self._check_layout(example)
         size = example.size + _FRAMING_BYTES * len(example.arrays)
-        if split in self._open and self._open[split].writer.size + size > self._limit:
+        if split in self._open and self._open[split].writer.size + size > self._target.size_limit:
             self._finish(split)
         if split not in self._open:
-            self._open[split] = _OpenShard(self._output, self._format, split)
+            self._open[split] = _OpenShard(self._target)
         self._open[split].add(source, converted)
 
     def flush(self) -> None:
@@ -53,15 +60,16 @@ class ShardPacker:
 
     def _finish(self, split: str) -> None:
         if self._open[split].columns:
-            self.names.append(self._open[split].commit(self._digest))
+            self.names.append(self._open[split].commit(split))
         self._open.pop(split).writer.close()
 
     def _check_layout(self, example: Example) -> None:
         """The user's own code may give anything, and all examples of a dataset have the same columns."""
-        layout = dict.fromkeys(example.labels, "present") | {
-            name: f"{dtype_of(payload)} with {len(shape_of(payload))} axes" for name, payload in example.arrays.items()
-        }
-        first_id, first = self._layout = self._layout or (example.id, layout)
+        layout = dict.fromkeys(example.labels, "present")
+        for name, payload in example.arrays.items():
+            layout[name] = f"{dtype_of(payload)} with {len(shape_of(payload))} axes"
+        self._layout = self._layout or (example.id, layout)
+        first_id, first = self._layout
         for key in first | layout:
             if layout.get(key) != first.get(key):
                 raise DoesNotFit(
@@ -71,12 +79,10 @@ class ShardPacker:
 
 
 class _OpenShard:
-    def __init__(self, output: Output, shard_format: str, split: str) -> None:
-        self._output = output
-        self._format = shard_format
-        self.split = split
-        self._draft = output.draft()
-        self.writer = WRITERS[shard_format](self._draft)
+    def __init__(self, target: ShardTarget) -> None:
+        self._target = target
+        self._draft = target.output.draft()
+        self.writer = WRITERS[target.format](self._draft)
         self.columns: defaultdict[str, list[Any]] = defaultdict(list)
         self._arrays: dict[str, str] = {}
         self._totals: Totals = {}
@@ -94,30 +100,26 @@ class _OpenShard:
         for name, value in row.items():
             self.columns[name].append(value)
         add_totals(self._totals, converted.totals)
-        self._notes.update(converted.notes)
+        self._notes.update(dict.fromkeys(converted.notes, 1))
         self._first_with = dict.fromkeys(converted.notes, example.id) | self._first_with
 
-    def commit(self, settings_digest: str) -> str:
+    def commit(self, split: str) -> str:
+        output, shard_format, _, settings_digest = self._target
         offsets, sidecars = self.writer.finish()
-        stored = self._output.commit_by_content(self._draft, self.split, self._format)
-        shard = Shard(
-            **stored.model_dump(),
-            split=self.split,
-            examples=len(self.columns["id"]),
-            sidecars=[self._output.write(stored.name + suffix, content) for suffix, content in sidecars.items()],
-        )
-        totals = {name: values.tolist() for name, values in self._totals.items()}
+        stored = output.commit_by_content(self._draft, split, shard_format)
+        side_files = [output.write(stored.name + suffix, content) for suffix, content in sidecars.items()]
+        shard = Shard(**stored.model_dump(), split=split, examples=len(self.columns["id"]), sidecars=side_files)
         facts = ShardFacts(
             shard=shard,
             settings_digest=settings_digest,
             arrays=self._arrays,
-            totals=totals,
+            totals={name: values.tolist() for name, values in self._totals.items()},
             notes=self._notes,
             first_with=self._first_with,
         )
         columns = {**self.columns, **{f"{name}_offset": values for name, values in offsets.items()}}
         rows = pa.table({name: pa.array(values, _type_of(values[0])) for name, values in columns.items()})
-        Receipt(facts, rows).save(self._output)
+        Receipt(facts, rows).save(output)
         return shard.name
 
 

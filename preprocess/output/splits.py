@@ -2,19 +2,21 @@
 
 import fnmatch
 import hashlib
-import re
 from collections import Counter
 from collections.abc import Iterable
 from itertools import accumulate
 
 from feedline.config.splits import TRAIN, Splits
 from feedline.errors import ConfigError
-from feedline.preprocess.preprocessor import Cuts, Source
+from feedline.preprocess.sources.discovery import Source
 from feedline.utils.formatting import counted
+
+Cuts = dict[str, str]
+"""The boundaries between splits, as the manifest stores them."""
 
 
 def assign_splits(sources: list[Source], rules: Splits | None, earlier: Cuts) -> tuple[list[str], Cuts]:
-    """Each source's split, and the hash at which each split by share ends.
+    """Each source's split, and the hash at which each split that is given as a fraction ends.
 
     With the `earlier` cuts of a published dataset, no group moves, whatever was added or removed.
     """
@@ -28,11 +30,8 @@ def assign_splits(sources: list[Source], rules: Splits | None, earlier: Cuts) ->
         splits = [TRAIN] * len(sources)
     groups = [_group_of(source, str(rules.by)) for source in sources]
     named = _match_patterns(groups, rules)
-    hashes = {
-        group: hashlib.sha256(group.encode()).hexdigest()[:16]
-        for group, split in zip(groups, splits, strict=True)
-        if split == TRAIN and group not in named
-    }
+    pool = [group for group, split in zip(groups, splits, strict=True) if split == TRAIN and group not in named]
+    hashes = {group: hashlib.sha256(group.encode()).hexdigest()[:16] for group in pool}
     cuts = earlier or _cut(Counter(hashes[group] for group in groups if group in hashes), rules)
     ascending = sorted(cuts, key=cuts.__getitem__)
 
@@ -61,11 +60,7 @@ def _match_patterns(groups: Iterable[str], rules: Splits) -> dict[str, str]:
     for split, patterns in rules.patterns.items():
         for pattern in patterns:
             # An exact name needs no search, which keeps a long list of ids quick.
-            matches = (
-                [pattern]
-                if pattern in distinct
-                else list(filter(re.compile(fnmatch.translate(pattern)).match, distinct))
-            )
+            matches = [pattern] if pattern in distinct else fnmatch.filter(distinct, pattern)
             if not matches:
                 raise ConfigError(
                     f"`preprocess.splits.{split}`: {pattern!r} matches no {rules.by}; "
@@ -80,21 +75,21 @@ def _match_patterns(groups: Iterable[str], rules: Splits) -> dict[str, str]:
 
 
 def _cut(sizes: Counter[str], rules: Splits) -> Cuts:
-    """Give each split the run of groups, in hash order, whose examples come nearest to its share."""
-    shares = rules.shares
+    """Give each split the run of groups, in hash order, whose examples come nearest to its fraction."""
+    fractions = rules.shares
     hashes = sorted(sizes)
-    if shares and len(hashes) <= len(shares):
+    if fractions and len(hashes) <= len(fractions):
         raise ConfigError(
-            f"`preprocess.splits`: {counted(len(hashes), str(rules.by))} cannot fill train and {', '.join(shares)}. "
+            f"`preprocess.splits`: {counted(len(hashes), str(rules.by))} cannot fill train and {', '.join(fractions)}. "
             "Add data, remove a split, or change `by`."
         )
     reached = [0, *accumulate(sizes[group] for group in hashes)]
     cuts = {}
     taken = 0
-    for number, (name, share) in enumerate(shares.items()):
-        target = reached[taken] + share * reached[-1]
+    for number, (name, fraction) in enumerate(fractions.items()):
+        target = reached[taken] + fraction * reached[-1]
         # Leave a group for each later split, and one for train.
-        ends = range(taken + 1, len(hashes) - (len(shares) - number) + 1)
+        ends = range(taken + 1, len(hashes) - (len(fractions) - number) + 1)
         taken = min((abs(reached[end] - target), end) for end in ends)[1]
         cuts[name] = hashes[taken - 1]
     return cuts

@@ -28,7 +28,8 @@ def staleness(config: Config) -> str | None:
 
 
 def changed_settings(manifest: Manifest, settings: PreprocessSettings) -> list[str]:
-    wanted, defaults = (recorded_settings(each, manifest.kind) for each in (settings, type(settings)()))
+    wanted = recorded_settings(settings, manifest.kind)
+    defaults = recorded_settings(type(settings)(), manifest.kind)
     return list(_changes(manifest.settings, wanted, defaults, "preprocess"))
 
 

@@ -1,9 +1,11 @@
-"""What a job did."""
+"""What a job did, and whether it rejected too much to publish."""
 
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections import Counter
+from typing import Any, NamedTuple
 
-from feedline.preprocess.preprocessor import CHECK, LOSS, Rejection
+from feedline.errors import DataError
+from feedline.preprocess.sources.discovery import CHECK, LOSS, Rejection
 from feedline.store.manifest import REJECTED, Manifest
 from feedline.utils.formatting import byte_size, counted, duration
 from feedline.utils.url import Location
@@ -11,8 +13,7 @@ from feedline.utils.url import Location
 _REJECTIONS_SHOWN = 5
 
 
-@dataclass(frozen=True)
-class Summary:
+class Summary(NamedTuple):
     folder: Location
     manifest: Manifest
     rejected: list[Rejection]
@@ -38,17 +39,16 @@ class Summary:
             "superseded_bytes": self.superseded_bytes,
             "notes": self.manifest.notes,
             "seconds": self.seconds,
-            "stages": self.stages,
+            "stages": dict(self.stages),
             "changes": self.changes,
         }
 
     def warnings(self) -> list[str]:
-        losses = [
-            f"{self.folder}: {note} ({count:,})"
-            for note, count in self.manifest.notes.items()
-            if note.startswith((LOSS, CHECK))
-        ]
-        return [list_rejected(self.folder, self.rejected), *losses] if self.rejected else losses
+        warnings = [list_rejected(self.folder, self.rejected)] if self.rejected else []
+        for note, count in self.manifest.notes.items():
+            if note.startswith((LOSS, CHECK)):
+                warnings.append(f"{self.folder}: {note} ({count:,})")
+        return warnings
 
     def __str__(self) -> str:
         facts = self.to_dict()
@@ -66,6 +66,25 @@ class Summary:
         if self.rejected:
             lines.append(list_rejected(self.folder, self.rejected))
         return "\n".join(lines)
+
+
+def check_rejected(
+    folder: Location, rejected: list[Rejection], accepted: int, notes: Counter[str], limit: float
+) -> None:
+    """Raise a DataError if no example was accepted, or if the fraction rejected is above the limit."""
+    listing = list_rejected(folder, rejected)
+    if not accepted:
+        lines = ["no example could be used, so nothing was published."]
+        lines += [f"{note}: {count:,}" for note, count in notes.items()]
+        raise DataError("\n".join([*lines, listing] if rejected else lines))
+    fraction = len(rejected) / (accepted + len(rejected))
+    if fraction > limit:
+        raise DataError(
+            f"{fraction:.1%} of the examples were rejected, more than `max_rejected` ({limit * 100:g}%), so the "
+            f"dataset was not published.\n{listing}\nFix the files, or accept the loss with "
+            f"--set preprocess.max_rejected={math.ceil(fraction * 100)}% (or that key in the config). "
+            f"The {accepted:,} good examples are in shards and will not be converted again."
+        )
 
 
 def list_rejected(folder: Location, rejected: list[Rejection]) -> str:

@@ -9,18 +9,20 @@ import numpy as np
 
 from feedline.config.splits import TRAIN, Splits
 from feedline.errors import ConfigError
-from feedline.preprocess.preprocessor import Cuts
-from feedline.preprocess.series.meaning import DATES, ROWS
-from feedline.preprocess.series.series import Series, unbroken_runs
+from feedline.preprocess.output.splits import Cuts
+from feedline.preprocess.series.columns import DATES, ROWS
+from feedline.preprocess.series.series import SeriesSource, unbroken_runs
 
 
-def cut_by_time(pool: list[Series], rules: Splits, earlier: Cuts, max_gap: float | None) -> tuple[list[Series], Cuts]:
+def cut_by_time(
+    pool: list[SeriesSource], rules: Splits, earlier: Cuts, max_gap: float | None
+) -> tuple[list[SeriesSource], Cuts]:
     """With the `earlier` cuts of a published dataset, no row moves, and new ones join the last split."""
     if pool[0].clock != ROWS:
         starts = {name: json.loads(earlier[name]) for name in earlier if "/" not in name} or _starts(pool, rules)
         parts = [part for series in pool for part in _parts(series, starts, max_gap)]
         if empty := {TRAIN, *starts} - {part.split for part in parts}:
-            raise ConfigError(f"`preprocess.splits` leaves no row for {min(empty)}. Change its share or its date.")
+            raise ConfigError(f"`preprocess.splits` leaves no row for {min(empty)}. Change its fraction or its date.")
         return parts, {name: json.dumps(start) for name, start in starts.items()}
     # Without times, each series is cut at its own rows.
     parts = []
@@ -34,12 +36,11 @@ def cut_by_time(pool: list[Series], rules: Splits, earlier: Cuts, max_gap: float
     return parts, cuts
 
 
-def _starts(pool: list[Series], rules: Splits) -> dict[str, Any]:
+def _starts(pool: list[SeriesSource], rules: Splits) -> dict[str, Any]:
     if rules.starts:
         if rules.shares or pool[0].clock != DATES:
-            raise ConfigError(
-                "`preprocess.splits`: dates need a column of dates, and no shares beside them. Use shares."
-            )
+            cause = "dates need a column of dates, and no fractions beside them"
+            raise ConfigError(f"`preprocess.splits`: {cause}. Use fractions.")
         return {name: _micros(start) for name, start in rules.starts.items()}
     times = np.sort(np.concatenate([series.times for series in pool]))
     starts = {}
@@ -57,11 +58,11 @@ def _micros(text: str) -> int:
     return (moment - datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)) // datetime.timedelta(microseconds=1)
 
 
-def _parts(series: Series, starts: dict[str, Any], max_gap: float | None) -> list[Series]:
+def _parts(series: SeriesSource, starts: dict[str, Any], max_gap: float | None) -> list[SeriesSource]:
     names = sorted(starts, key=starts.__getitem__)
     bounds = [0, *np.searchsorted(series.times, [starts[name] for name in names]).tolist(), len(series.times)]
     runs = unbroken_runs(series, max_gap)
-    parts = list[Series]()
+    parts = list[SeriesSource]()
     for split, start, stop in zip([TRAIN, *names], bounds, bounds[1:], strict=False):
         if start < stop:
             crossing = runs[(runs[:, 0] < start) & (runs[:, 1] > start), 0]

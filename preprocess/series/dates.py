@@ -9,22 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from feedline.preprocess.series.frame import Frame
+from feedline.preprocess.series.raw_table import RawTable
 
-TIME_NAMES = (
-    "datetime",
-    "date_time",
-    "timestamp",
-    "time_stamp",
-    "date",
-    "ds",
-    "time",
-    "day",
-    "month",
-    "year",
-    "step",
-    "t",
-)
+# What a column of times may be called, the likeliest first. A weak name may also be that of an ordinary value.
+WEAK_TIME_NAMES = ("day", "month", "year", "step", "t")
+TIME_NAMES = ("datetime", "date_time", "timestamp", "time_stamp", "date", "ds", "time", *WEAK_TIME_NAMES)
 
 _ORDERS = ("dmy", "mdy", "ymd")
 _MONTHS = [
@@ -53,7 +42,12 @@ _EPOCH = datetime.date(1970, 1, 1).toordinal()
 _FIRST_SHORT_YEAR = 1969
 
 
-def is_date(text: str) -> bool:
+def is_time(text: str) -> bool:
+    """A date, a time of day, or both."""
+    return _is_date(text) or is_time_of_day(text)
+
+
+def _is_date(text: str) -> bool:
     parts = re.match(_PARTS, text, re.DOTALL)
     if not parts or (re.fullmatch(r"[-+\d.,eE]*", text) and text.count(".") != 2 and not re.match(r"\d+-\d", text)):
         return False
@@ -64,34 +58,30 @@ def is_compact_date(text: str) -> bool:
     return len(text) == 8 and text.isdecimal() and _day_number(text, "ymd") is not None
 
 
-def is_clock(text: str) -> bool:
+def is_time_of_day(text: str) -> bool:
     return ":" in text and _time_of_day(text) is not None
 
 
-def parse_dates(frame: Frame, column: int, cells: Any, order: str | None) -> NDArray[np.int64]:
+def parse_dates(raw: RawTable, column: int, cells: Any, order: str | None) -> NDArray[np.int64]:
     """Each distinct day and time of day is parsed once."""
     parts = pc.extract_regex(cells.fill_null("?"), f"(?s){_PARTS}")
     days, clocks = (parts.field(name).dictionary_encode() for name in ("day", "clock"))
     spellings = days.dictionary.to_pylist()
     places = np.asarray(days.indices)
-    readings = {
-        each: [_day_number(text, each, stated=bool(order)) for text in spellings]
-        for each in ([order] if order else _ORDERS)
-    }
+    orders = [order] if order else _ORDERS
+    readings = {each: [_day_number(text, each, stated=bool(order)) for text in spellings] for each in orders}
     best = min(readings.values(), key=lambda numbers: numbers.count(None))
     times = [_time_of_day(text) for text in clocks.dictionary.to_pylist()]
     for values, indices in ((best, places), (times, np.asarray(clocks.indices))):
         if None in values:
             row = int(np.argmax(indices == values.index(None)))
-            raise frame.fault(column, row, "which is no date like the others; correct it, or remove the line")
-    rivals = [each for each, numbers in readings.items() if None not in numbers]
-    for other in (readings[each] for each in rivals):
+            raise raw.fault(column, row, "which is no date like the others; correct it, or remove the line")
+    possible = [each for each, numbers in readings.items() if None not in numbers]
+    for other in (readings[each] for each in possible):
         if other != best:
             row = int(np.argmax(np.not_equal(np.array(other), np.array(best))[places]))
-            cause = (
-                f"which can be read in more than one way; set `preprocess.series.date_order` to {' or '.join(rivals)}"
-            )
-            raise frame.fault(column, row, cause)
+            advice = f"set `preprocess.series.date_order` to {' or '.join(possible)}"
+            raise raw.fault(column, row, f"which can be read in more than one way; {advice}")
     return np.asarray(np.array(best, np.int64)[places] * _DAY + np.array(times, np.int64)[np.asarray(clocks.indices)])
 
 
@@ -115,11 +105,9 @@ def _day_number(text: str, order: str, *, stated: bool = False) -> int | None:
     text = re.sub(r"(?<=\d)(st|nd|rd|th)\b", "", _WEEKDAY.sub("", text.strip().lower()))
     if not text:
         return 0
-    words = (
-        list(compact.groups())
-        if (compact := re.fullmatch(r"(\d{4})(\d\d)(\d\d)", text))
-        else re.findall(r"\d+|[a-z]+", text)
-    )
+    words = re.findall(r"\d+|[a-z]+", text)
+    if compact := re.fullmatch(r"(\d{4})(\d\d)(\d\d)", text):
+        words = list(compact.groups())
     if quarter := re.fullmatch(r"(\d{4})[- ]?q([1-4])", text):
         words = [quarter[1], str(3 * int(quarter[2]) - 2), "1"]
     if len(words) == 2:  # A month.
@@ -153,6 +141,5 @@ def _time_of_day(text: str) -> int | None:
         return None
     hour = int(match[1]) % 12 + 12 * (match[4] == "p") if match[4] else int(match[1])
     zone = int(match[5]) * 60 + int(match[5][0] + (match[6] or "0")) if match[5] else 0
-    return (hour * 60 + int(match[2] or 0) - zone) * 60_000_000 + round(
-        float((match[3] or "0").replace(",", ".")) * 1e6
-    )
+    seconds = float((match[3] or "0").replace(",", "."))
+    return (hour * 60 + int(match[2] or 0) - zone) * 60_000_000 + round(seconds * 1e6)

@@ -9,9 +9,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from feedline.errors import BadFile
-from feedline.preprocess.series.frame import Frame, check_size
+from feedline.preprocess.series.raw_table import RawTable, check_size
 from feedline.preprocess.series.text_table import read_text_table
-from feedline.preprocess.sources.parquet import is_parquet, open_parquet
+from feedline.preprocess.sources.table import is_parquet, open_parquet
 from feedline.utils.textfile import read_head
 
 WHAT_IS_READ = "time series as CSV, TSV, Parquet or .npy"
@@ -37,8 +37,8 @@ def is_flat_array(path: Path) -> bool:
         return False
 
 
-def read_frames(path: Path, named: list[str]) -> dict[str, Frame]:
-    """One frame under "", or one for each entry of an array of [series, time, columns]. `named` are known columns."""
+def read_tables(path: Path, named: list[str]) -> dict[str, RawTable]:
+    """One table under "", or one for each entry of an array of [series, time, columns]. `named` are known columns."""
     if path.suffix.lower() == ".npy":
         array = _load_array(path)
         if array.ndim < 3:
@@ -50,7 +50,7 @@ def read_frames(path: Path, named: list[str]) -> dict[str, Frame]:
         check_size(path, file.metadata.num_rows * file.metadata.num_columns)
         table = file.read()
     names = ["" if name.startswith("__index_level_") else name for name in table.column_names]
-    return {"": Frame(path, names, list(map(_plain, table.columns)), np.arange(1, len(table) + 1), "row")}
+    return {"": RawTable(path, names, list(map(_plain, table.columns)), np.arange(1, len(table) + 1), "row")}
 
 
 def _plain(column: Any) -> Any:
@@ -69,7 +69,7 @@ def _load_array(path: Path) -> NDArray[Any]:
     return array
 
 
-def _from_array(path: Path, array: NDArray[Any]) -> Frame:
+def _from_array(path: Path, array: NDArray[Any]) -> RawTable:
     if array.dtype.names:
         columns = {name: array[name] for name in array.dtype.names}
     else:
@@ -78,4 +78,4 @@ def _from_array(path: Path, array: NDArray[Any]) -> Frame:
         raise BadFile(path, f"holds {array.dtype} values; save real numbers")
     plain = {"M": "M8[us]", "f": "f8"}
     native = (np.array(each, plain.get(each.dtype.kind, each.dtype.newbyteorder("="))) for each in columns.values())
-    return Frame(path, list(columns), list(map(pa.array, native)), np.arange(1, len(array) + 1), "row")
+    return RawTable(path, list(columns), list(map(pa.array, native)), np.arange(1, len(array) + 1), "row")

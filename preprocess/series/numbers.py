@@ -7,10 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from feedline.preprocess.series.frame import Frame, matching
+from feedline.preprocess.series.raw_table import RawTable, matching
 
 _MARKS = {"point": (r"\.", ","), "comma": (",", r"\.")}
-_ORNAMENT = "^[$€£¥] ?| ?[$€£¥]$"
+_CURRENCY = "^[$€£¥] ?| ?[$€£¥]$"
 
 
 def _pattern(mark: str) -> str:
@@ -19,32 +19,32 @@ def _pattern(mark: str) -> str:
     return rf"^[-+]?({whole}({decimal}\d*)?|{decimal}\d+)([eE][-+]?\d+)?$"
 
 
-def bare(cells: Any) -> Any:
+def without_currency(cells: Any) -> Any:
     """Without currency signs, and with a plain minus."""
     if not matching(cells, "[\u2212($€£¥]").any():
         return cells
     cells = pc.replace_substring_regex(pc.replace_substring(cells, "\u2212", "-"), r"^\((.*)\)$", r"-\1")
-    return pc.replace_substring_regex(pc.replace_substring_regex(cells, "^-[$€£¥] ?", "-"), _ORNAMENT, "")
+    return pc.replace_substring_regex(pc.replace_substring_regex(cells, "^-[$€£¥] ?", "-"), _CURRENCY, "")
 
 
 def count_numbers(cells: Any) -> int:
     return int(matching(cells, rf"{_pattern('point')}|{_pattern('comma')}|\d ?%$").sum())
 
 
-def parse_numbers(frame: Frame, columns: dict[int, Any], mark: str | None) -> dict[int, NDArray[np.float64]]:
-    """`columns` are bare text, by their place in the frame. A missing value becomes NaN."""
+def parse_numbers(raw: RawTable, columns: dict[int, Any], mark: str | None) -> dict[int, NDArray[np.float64]]:
+    """`columns` are text without currency signs, by their place in the table. A missing value becomes NaN."""
     fits = {each: {column: _fits(cells, each) for column, cells in columns.items()} for each in _MARKS}
     chosen = mark or max(_MARKS, key=lambda each: sum(int(good.sum()) for good in fits[each].values()))
     for column, good in fits[chosen].items():
         if not good.all():
             advice = "correct it, list it in `preprocess.series.missing_values`, or leave it out of `columns`"
-            raise frame.fault(column, int(good.argmin()), f"which is no number with a decimal {chosen}; {advice}")
+            raise raw.fault(column, int(good.argmin()), f"which is no number with a decimal {chosen}; {advice}")
     if mark is None and all(good.all() for each in _MARKS for good in fits[each].values()):
-        # Every mark is then followed by just three digits. Where semicolons part the cells, even a point is in doubt.
+        # Every mark is then followed by just three digits. Between semicolons, even a point is in doubt.
         for column, cells in columns.items():
-            if (doubtful := matching(cells, "[.,]" if frame.delimiter == ";" and len(frame.names) > 1 else ",")).any():
+            if (doubtful := matching(cells, "[.,]" if raw.delimiter == ";" and len(raw.names) > 1 else ",")).any():
                 cause = "which may have decimals or thousands; set `preprocess.series.decimal` to point or comma"
-                raise frame.fault(column, int(doubtful.argmax()), cause)
+                raise raw.fault(column, int(doubtful.argmax()), cause)
     return {column: _values(cells, chosen) for column, cells in columns.items()}
 
 

@@ -8,43 +8,35 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.batch import EnterStage
 from feedline.config.source import SourceSettings
 from feedline.config.splits import TRAIN, Splits
-from feedline.errors import BadFile, ConfigError, DataError
-from feedline.preprocess.preprocessor import (
-    CHECK,
-    Converted,
-    Cuts,
-    Discovery,
-    Fit,
-    Preprocessor,
-    Source,
-    Totals,
-    digest,
-    size_and_time,
-)
+from feedline.errors import ConfigError, DataError
+from feedline.preprocess.output.splits import Cuts
+from feedline.preprocess.preprocessor import Converted, Dropped, Fit, FitInput, Preprocessor, Transforms
 from feedline.preprocess.series.cutting import cut_by_time
 from feedline.preprocess.series.files import WHAT_IS_READ, is_table
-from feedline.preprocess.series.series import Series, filled_forward, read_series, unbroken_runs
-from feedline.preprocess.series.statistics import fit_statistics, moments_of
-from feedline.preprocess.series.transform import transformed
+from feedline.preprocess.series.series import SeriesSource, filled_forward, read_series, transformed, unbroken_runs
+from feedline.preprocess.sources.discovery import CHECK, Discovery, Source, digest, size_and_time
 from feedline.preprocess.sources.split_names import split_in_name
 from feedline.preprocess.sources.walk import Listing, describe_files
-from feedline.runtime.user_functions import Dropped, TransformError
+from feedline.runtime.user_functions import TransformError
 from feedline.series.config import SeriesPreprocessSettings
 from feedline.store.example import Example, Payload
 from feedline.utils.formatting import column_name
+
+_HAS_GAPS = f"{CHECK}series with missing values, which no window will hold"
 
 
 class SeriesPreprocessor(Preprocessor):
     kind = "series"
     needs_workers = False
+    id_labels = ()
+    transform_keys = ("values", "times", "columns")
 
     def __init__(self, settings: SeriesPreprocessSettings) -> None:
         super().__init__(settings)
         self._settings = settings.series
-        self._alone = len(settings.source) == 1
+        self._is_only_source = len(settings.source) == 1
         self.shard_settings = settings.series.model_dump(include={"max_gap"}, exclude_defaults=True)
         self._layout: dict[str, Any] = {}
 
@@ -52,39 +44,34 @@ class SeriesPreprocessor(Preprocessor):
         tables = _tables(source.root, Listing(source).files())
         return digest([(name, size_and_time(path)) for name, path in tables.items() if path.is_file()])
 
-    def discover(self, source: SourceSettings, listing: Listing, enter: EnterStage) -> Discovery:
-        found = Discovery()
-        tables = _tables(source.root, listing.files(found.reject))
+    def discover(self, source: SourceSettings, files: list[Path], found: Discovery) -> None:
+        tables = _tables(source.root, files)
         splits = {name: split_in_name(name) for name in tables}
         # A file such as engine_test.csv is just the data, unless another is for training.
-        own_splits = not self._alone or (TRAIN in splits.values() and len(set(splits.values())) > 1)
+        own_splits = not self._is_only_source or (TRAIN in splits.values() and len(set(splits.values())) > 1)
+        is_only_file = len(tables) == 1 and self._is_only_source
         for name, path in tables.items():
-            try:
+            with found.rejecting_bad_files():
                 size_and_time(path)
-                alone = len(tables) == 1 and self._alone
-                read = read_series(path, name.rpartition(".")[0] or name, self._settings, found.notes, alone=alone)
-            except BadFile as error:
-                found.reject(error.path, error.reason)
-                continue
-            for series in read:
-                self._add(replace(series, split=splits[name] if own_splits else None), found, enter)
-        return found
+                read = read_series(path, name.rpartition(".")[0] or name, self._settings, found.notes, is_only_file)
+                found.sources += [replace(series, split=splits[name] if own_splits else None) for series in read]
 
-    def _add(self, series: Series, found: Discovery, enter: EnterStage) -> None:
-        if self._settings.missing == "forward" and (missing := int(np.isnan(series.values).sum())):
-            series = replace(series, values=filled_forward(series.values))
-            found.notes["missing values filled with the one before"] += missing - int(np.isnan(series.values).sum())
-        try:
-            found.sources.append(transformed(series, self.transforms, enter) if self.transforms else series)
-        except Dropped as dropped:
-            found.notes[str(dropped)] += 1
-        except TransformError as error:
-            found.reject(series.path, str(error))
+    def finish_source(self, source: SourceSettings, found: Discovery, transforms: Transforms) -> None:
+        """Fill missing values and run the transforms now, since the splits are cut in what they give."""
+        for series in cast(list[SeriesSource], found.take_sources()):
+            if self._settings.missing == "forward" and (missing := int(np.isnan(series.values).sum())):
+                series = replace(series, values=filled_forward(series.values))
+                found.notes["missing values filled with the one before"] += missing - int(np.isnan(series.values).sum())
+            try:
+                found.sources.append(transformed(series, transforms) if transforms else series)
+            except Dropped as dropped:
+                found.notes[str(dropped)] += 1
+            except TransformError as error:
+                found.reject(series.path, str(error))
 
-    def reconcile(self, found: Discovery) -> None:
+    def unify_sources(self, found: Discovery) -> None:
         """The commonest columns win, in the order and spelling of the first table that has them."""
-        pool = cast(list[Series], found.sources)
-        found.sources = []
+        pool = cast(list[SeriesSource], found.take_sources())
         layouts = [(frozenset(map(column_name, series.names)), series.clock) for series in pool]
         if not pool:
             return
@@ -102,16 +89,16 @@ class SeriesPreprocessor(Preprocessor):
                 continue
             order = [list(map(column_name, series.names)).index(column_name(name)) for name in model.names]
             values = series.values if order == sorted(order) else series.values[:, order]
-            found.sources.append(
-                replace(series, names=model.names, values=values, times=series.times.astype(time_type))
-            )
+            times = series.times.astype(time_type)
+            found.sources.append(replace(series, names=model.names, values=values, times=times))
 
-    def cut(self, sources: list[Source], rules: Splits | None, earlier: Cuts) -> tuple[list[Source], Cuts] | None:
+    def split(self, sources: list[Source], rules: Splits | None, earlier: Cuts) -> tuple[list[Source], Cuts]:
+        """Cut every series by time, unless the rules assign whole series."""
         if rules is None or rules.by not in (None, "time") or (rules.patterns and not (rules.shares or rules.starts)):
-            return None
+            return super().split(sources, rules, earlier)
         if rules.patterns:
             raise ConfigError("`preprocess.splits` names series and also cuts by time. Do one, or add `by: id`.")
-        series = cast(list[Series], sources)
+        series = cast(list[SeriesSource], sources)
         pool = [each for each in series if each.split in (None, TRAIN)] or series
         parts, cuts = cut_by_time(pool, rules, earlier, self._settings.max_gap)
         others = [] if pool is series else [each for each in series if each.split not in (None, TRAIN)]
@@ -120,25 +107,26 @@ class SeriesPreprocessor(Preprocessor):
     def read(self, source: Source) -> None:
         return None
 
-    def convert(self, source: Source, content: None, enter: EnterStage) -> Converted:
-        series = cast(Series, source)
+    def convert(self, source: Source, content: None, transforms: Transforms) -> Converted:
+        series = cast(SeriesSource, source)
         arrays: dict[str, Payload] = {
             "values": np.ascontiguousarray(series.values),
             "times": np.ascontiguousarray(series.times),
             "runs": unbroken_runs(series, self._settings.max_gap),
-            "moments": moments_of(series.values),
+            "moments": _moments_of(series.values),
         }
         labels: dict[str, str | int] = {"series": series.id, "follows": "", **series.labels}
         labels |= {"rows": len(series.times), "history": series.history}
-        gaps = [f"{CHECK}series with missing values, which no window will hold"] * bool(np.isnan(series.values).any())
-        return Converted(Example(series.id, labels, arrays), {}, gaps, ("runs", "moments"))
+        notes = [_HAS_GAPS] if np.isnan(series.values).any() else []
+        return Converted(Example(series.id, labels, arrays), notes=notes, indexed=("runs", "moments"))
 
-    def fit(self, index: Any, is_train: NDArray[np.bool_], totals: Totals, earlier: dict[str, Any]) -> Fit:
+    def fit(self, data: FitInput) -> Fit:
+        index, is_train, _, earlier = data
         fitted = self._layout | {"transforms": digest(self.transforms.digests())}
         if all(earlier.get(key) == value for key, value in fitted.items()):
-            return Fit({}, earlier, {})
+            return Fit(earlier)
         moments = np.asarray(index["moments_values"].combine_chunks().flatten())
-        return Fit({}, fitted | fit_statistics(moments.reshape(len(index), -1, len(fitted["columns"]))[is_train]), {})
+        return Fit(fitted | _fit_statistics(moments.reshape(len(index), -1, len(fitted["columns"]))[is_train]))
 
 
 def _tables(root: Path, files: list[Path]) -> dict[str, Path]:
@@ -147,3 +135,24 @@ def _tables(root: Path, files: list[Path]) -> dict[str, Path]:
     if not any(map(is_table, files)):
         raise DataError(f"{root} holds no table. It has {describe_files(files)}. Give {WHAT_IS_READ}.")
     return {path.relative_to(root).as_posix(): path for path in files if is_table(path)}
+
+
+def _moments_of(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """[count, mean, squares about the mean, least, greatest] of each column, without its missing values."""
+    known = ~np.isnan(values)
+    count = known.sum(axis=0)
+    mean = values.sum(axis=0, where=known) / np.maximum(count, 1)
+    squares = np.square(values - mean).sum(axis=0, where=known)
+    least = values.min(axis=0, where=known, initial=np.inf)
+    greatest = values.max(axis=0, where=known, initial=-np.inf)
+    return np.stack([count, mean, squares, least, greatest])
+
+
+def _fit_statistics(moments: NDArray[np.float64]) -> dict[str, Any]:
+    """What scalers need, from moments of [parts, 5, columns]. Squares are about each part's mean, to keep digits."""
+    counts, means, squares, least, greatest = moments.swapaxes(0, 1)
+    total = np.maximum(counts.sum(axis=0), 1)
+    mean = (counts * means).sum(axis=0) / total
+    variance = (squares + counts * np.square(means - mean)).sum(axis=0) / total
+    statistics = {"mean": mean, "std": np.sqrt(variance), "min": least.min(axis=0), "max": greatest.max(axis=0)}
+    return {name: np.where(np.isfinite(values), values, 0).tolist() for name, values in statistics.items()}

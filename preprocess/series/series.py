@@ -1,10 +1,10 @@
-"""The series of a file, each in the order of time."""
+"""The series of a file, each in the order of time, and what is done to one before it is split."""
 
 import hashlib
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +12,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import BadFile
-from feedline.preprocess.preprocessor import CHECK, Source, check_encodable, digest
-from feedline.preprocess.series.files import read_frames
-from feedline.preprocess.series.frame import Frame
-from feedline.preprocess.series.meaning import DATES, Readings, interpret
+from feedline.preprocess.preprocessor import Transforms
+from feedline.preprocess.series.columns import DATES, ROWS, InterpretedTable, interpret
+from feedline.preprocess.series.files import read_tables
+from feedline.preprocess.series.raw_table import RawTable
+from feedline.preprocess.sources.discovery import CHECK, Source, check_encodable, digest
+from feedline.runtime.user_functions import TransformError
 from feedline.series.config import SeriesSettings
 
 
 @dataclass(frozen=True, slots=True)
-class Series(Source):
+class SeriesSource(Source):
+    """A series that has been read, or the part of one that lies in one split."""
+
     names: tuple[str, ...] = ()
     clock: str = ""
     values: NDArray[np.float64] = field(default_factory=lambda: np.empty((0, 0)), compare=False)
@@ -35,30 +39,31 @@ class Series(Source):
         return digest([self.id, self.labels, self.names, self.clock, self.history, content.hexdigest()])
 
 
-def read_series(path: Path, name: str, settings: SeriesSettings, notes: Counter[str], *, alone: bool) -> list[Series]:
-    """`name` is the file's. A file that is `alone` leaves it out of the ids that it has of its own."""
+def read_series(
+    path: Path, name: str, settings: SeriesSettings, notes: Counter[str], is_only_file: bool
+) -> list[SeriesSource]:
+    """Ids start with the file's `name`, unless it is the only file and has ids of its own."""
     named = [*(settings.columns or ()), *(settings.time or ())]
     result = []
     spellings: dict[str, str] = {}
-    for key, frame in read_frames(path, named).items():
-        if not len(frame.lines):
+    for key, raw in read_tables(path, named).items():
+        if not len(raw.lines):
             raise BadFile(path, "has no rows; fill it in, or remove it")
-        readings = interpret(frame, settings, notes)
-        for own, rows in _groups(readings, key):
-            series_id = own if own and alone else "/".join(filter(None, (name, own)))
+        table = interpret(raw, settings, notes)
+        for own, rows in _rows_by_id(table, key):
+            series_id = own if own and is_only_file else "/".join(filter(None, (name, own)))
             check_encodable(path, series_id)
-            times, rows = _in_order(frame, readings, rows, notes)
-            values = readings.values if len(rows) == len(readings.values) and _rises(rows) else readings.values[rows]
+            times, rows = _in_order(raw, table, rows, notes)
+            values = table.values if len(rows) == len(table.values) and _rises(rows) else table.values[rows]
             plain = unicodedata.normalize("NFKC", series_id).casefold().rstrip(".")
-            if (twin := spellings.setdefault(plain, series_id)) != series_id:
-                notes[f"{CHECK}series kept apart though their ids are nearly alike, {twin!r} and {series_id!r}"] += 1
-            result.append(
-                Series(series_id, str(path), {}, 0, 0, None, tuple(readings.names), readings.clock, values, times)
-            )
+            if (similar := spellings.setdefault(plain, series_id)) != series_id:
+                notes[f"{CHECK}series kept apart though their ids are nearly alike, {similar!r} and {series_id!r}"] += 1
+            series = SeriesSource(series_id, str(path), names=tuple(table.names), clock=table.clock)
+            result.append(replace(series, values=values, times=times))
     return result
 
 
-def unbroken_runs(series: Series, max_gap: float | None) -> NDArray[np.int64]:
+def unbroken_runs(series: SeriesSource, max_gap: float | None) -> NDArray[np.int64]:
     """[start, stop] of each run of rows with no missing value, and no gap in time above `max_gap`."""
     whole = np.asarray(~np.isnan(series.values).any(axis=1))
     joined = whole[:-1] & whole[1:]
@@ -74,11 +79,11 @@ def filled_forward(values: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.take_along_axis(values, latest, axis=0)
 
 
-def _groups(readings: Readings, key: str) -> Iterator[tuple[str, NDArray[np.int64]]]:
-    if readings.ids is None:
-        yield key, np.arange(len(readings.values))
+def _rows_by_id(table: InterpretedTable, key: str) -> Iterator[tuple[str, NDArray[np.int64]]]:
+    if table.ids is None:
+        yield key, np.arange(len(table.values))
         return
-    encoded = readings.ids.dictionary_encode()
+    encoded = table.ids.dictionary_encode()
     numbers = np.asarray(encoded.indices)
     rows = np.split(np.argsort(numbers, kind="stable"), np.cumsum(np.bincount(numbers))[:-1])
     yield from zip(encoded.dictionary.to_pylist(), rows, strict=True)
@@ -89,21 +94,42 @@ def _rises(values: NDArray[Any]) -> bool:
 
 
 def _in_order(
-    frame: Frame, readings: Readings, rows: NDArray[np.int64], notes: Counter[str]
+    raw: RawTable, table: InterpretedTable, rows: NDArray[np.int64], notes: Counter[str]
 ) -> tuple[NDArray[Any], NDArray[np.int64]]:
-    if readings.times is None:
+    if table.times is None:
         return np.arange(len(rows)), rows
-    if not _rises(times := readings.times[rows]):
+    if not _rises(times := table.times[rows]):
         rows = rows[np.argsort(times, kind="stable")]
-        if len(repeats := np.flatnonzero(np.diff(times := readings.times[rows]) == 0)):
-            first, second = frame.lines[rows[repeats[0] : repeats[0] + 2]]
-            hint = f", perhaps {readings.texts[0]!r:.60}," if readings.texts else ""
+        if len(repeats := np.flatnonzero(np.diff(times := table.times[rows]) == 0)):
+            first, second = raw.lines[rows[repeats[0] : repeats[0] + 2]]
+            hint = f", perhaps {table.texts[0]!r:.60}," if table.texts else ""
             raise BadFile(
-                frame.path,
-                f"{frame.noun}s {first} and {second} have the same time; remove one, name the column that tells the "
+                raw.path,
+                f"{raw.noun}s {first} and {second} have the same time; remove one, name the column that tells the "
                 f"series apart{hint} in `preprocess.series.id`, or keep the rows as they are with `time: none`",
             )
         notes["series put in the order of time"] += 1
     if len(times) > 2 and (steps := np.diff(times)).max() > 1.5 * np.median(steps):
         notes["series with gaps in time, which windows span unless `max_gap` is set"] += 1
     return times, rows
+
+
+def transformed(series: SeriesSource, transforms: Transforms) -> SeriesSource:
+    """Hand the whole series to the user's transforms, and check what they return."""
+    times = series.times.astype("M8[us]" if series.clock == DATES else series.times.dtype)
+    given = {"id": series.id, "values": series.values.copy(), "times": times, "columns": list(series.names)}
+    result = given | transforms(dict(given))
+    try:
+        values = np.array(result["values"], np.float64)
+        names = tuple(map(str, result["columns"]))
+        times = np.arange(len(values)) if series.clock == ROWS else np.asarray(result["times"], times.dtype)
+        valid = values.shape == (len(times), len(set(names))) and values.size and (times[1:] > times[:-1]).all()
+    except (ValueError, TypeError):
+        valid = False
+    if not valid:
+        raise TransformError(
+            f"a transform left {series.id!r} inconsistent; return `values` as [time, columns], a name in `columns` for "
+            "each column, and rising `times`, one for each row"
+        )
+    values[np.isinf(values)] = np.nan
+    return replace(series, values=values, names=names, times=times.astype(series.times.dtype))

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.csv
 
 from feedline.errors import BadFile
-from feedline.preprocess.series.dates import TIME_NAMES, is_clock, is_date
-from feedline.preprocess.series.frame import MISSING, Frame, check_size
+from feedline.preprocess.series.dates import TIME_NAMES, is_time
+from feedline.preprocess.series.raw_table import MISSING, RawTable, check_size
 from feedline.preprocess.sources.table import cells_of
 from feedline.utils.formatting import column_name
 from feedline.utils.textfile import read_text
@@ -25,13 +25,13 @@ _LIKE_A_NUMBER = re.compile(r"[-+\u2212(]?[$€£¥]? ?[.,]?\d(.*[^a-zA-Z])?")
 _YFINANCE_ROWS = {"price", "ticker"}
 
 
-def read_text_table(path: Path, named: list[str]) -> Frame:
+def read_text_table(path: Path, named: list[str]) -> RawTable:
     lines = read_text(path).split("\n")
     numbers = [number for number, line in enumerate(lines) if line.strip(_BLANK) and not line.startswith("#")]
     if not numbers:
         raise BadFile(path, "is empty; fill it in, or remove it")
     delimiter, width = _delimiter_of([lines[number] for number in numbers[:_LINES_EXAMINED]])
-    if width == 1 and _parted_by_spaces([lines[number] for number in numbers[:_LINES_EXAMINED]]):
+    if width == 1 and _is_separated_by_spaces([lines[number] for number in numbers[:_LINES_EXAMINED]]):
         lines = [re.sub(r"(?<=[^#\s]) +(?=\S)", "\t", line.strip()) for line in lines]
         delimiter, width = _delimiter_of([lines[number] for number in numbers[:_LINES_EXAMINED]])
     rows = [[cell.strip() for cell in cells_of(lines[number], delimiter)] for number in numbers[:_LINES_EXAMINED]]
@@ -47,8 +47,8 @@ def read_text_table(path: Path, named: list[str]) -> Frame:
     if not numbers:
         raise BadFile(path, "has no row of numbers; check the file")
     check_size(path, len(numbers) * width)
-    body = [lines[number] for number in numbers]
-    return Frame(path, names, _columns(path, body, numbers, delimiter, width), np.array(numbers) + 1, "line", delimiter)
+    columns = _columns(path, [lines[number] for number in numbers], numbers, delimiter, width)
+    return RawTable(path, names, columns, np.array(numbers) + 1, "line", delimiter)
 
 
 def _delimiter_of(lines: list[str]) -> tuple[str, int]:
@@ -61,12 +61,11 @@ def _delimiter_of(lines: list[str]) -> tuple[str, int]:
     return ";", 1
 
 
-def _parted_by_spaces(lines: list[str]) -> bool:
+def _is_separated_by_spaces(lines: list[str]) -> bool:
     """As NumPy's savetxt writes, and unlike one column of numbers such as 1 200."""
     body = [line.strip() for line in lines[len(lines) // 2 :]]
-    return all(" " in line for line in body) and not all(
-        re.fullmatch(r"-?\d{1,3}( \d{3})+([.,]\d+)?", line) for line in body
-    )
+    are_thousands = all(re.fullmatch(r"-?\d{1,3}( \d{3})+([.,]\d+)?", line) for line in body)
+    return all(" " in line for line in body) and not are_thousands
 
 
 def _header_of(rows: list[list[str]], width: int, named: list[str]) -> tuple[list[str], int]:
@@ -90,7 +89,7 @@ def _header_of(rows: list[list[str]], width: int, named: list[str]) -> tuple[lis
     if joined := _yfinance_names([row for _, row in above[-3:]]):
         return joined, start
 
-    def likeness(candidate: tuple[int, list[str]]) -> tuple[bool, bool, bool, int]:
+    def header_score(candidate: tuple[int, list[str]]) -> tuple[bool, bool, bool, int]:
         number, row = candidate
         spelt = set(map(column_name, row))
         known = bool(spelt & {*map(column_name, named), *TIME_NAMES})
@@ -98,10 +97,10 @@ def _header_of(rows: list[list[str]], width: int, named: list[str]) -> tuple[lis
 
     if not above:
         return counted, 0
-    number, names = max(above, key=likeness)
+    number, names = max(above, key=header_score)
     if sum(map(bool, names)) == 1 < len(valued) - 1:  # A title, and no header.
         return counted, start
-    # Below the header, a row of units is skipped, but one with any value in it has to be sound.
+    # Below the header, a row of units is skipped, but one with any value in it has to be valid.
     first = next((later for later in range(number + 1, start) if any(map(_is_value, rows[later]))), start)
     return names, first
 
@@ -117,7 +116,7 @@ def _yfinance_names(rows: list[list[str]]) -> list[str] | None:
 
 
 def _is_value(cell: str) -> bool:
-    return bool(_LIKE_A_NUMBER.fullmatch(cell)) or is_date(cell) or is_clock(cell)
+    return bool(_LIKE_A_NUMBER.fullmatch(cell)) or is_time(cell)
 
 
 def _is_word(cell: str) -> bool:

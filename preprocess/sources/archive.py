@@ -1,5 +1,6 @@
 """Unpacks a downloaded archive into the dataset's work folder. Nothing in it can reach outside that folder."""
 
+import contextlib
 import errno
 import lzma
 import os
@@ -15,15 +16,15 @@ from typing import IO, Any, NamedTuple
 
 from feedline.errors import BadFile, SetupError
 from feedline.preprocess.output.folder import WORK
-from feedline.preprocess.preprocessor import Discovery, digest, size_and_time
+from feedline.preprocess.sources.discovery import Discovery, size_and_time
 from feedline.utils.formatting import byte_size
 
 ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".zip")
-FENCE_SUFFIX = ".unpacked"
+SANDBOX_SUFFIX = ".unpacked"
 _FAULTS = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError, RuntimeError, UnicodeError)
 # Members that clash with one another, or have a name that no file can have.
 _NAME_FAULTS = (errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG)
-_PIECE = 1 << 20
+_CHUNK_BYTES = 1 << 20
 _OUTSIDE = "would reach outside the archive, so it is not unpacked; pack the archive again without it"
 
 
@@ -39,13 +40,9 @@ def is_archive(path: Path | None) -> bool:
     return isinstance(path, Path) and path.name.lower().endswith(ARCHIVE_SUFFIXES) and path.is_file()
 
 
-def stamp_of(archive: Path) -> str:
-    return digest([archive.name, size_and_time(archive)])
-
-
-def fence_around(path: Path) -> Path | None:
-    """The folder of the unpacked archive or the mirror that holds this path, if one does."""
-    return next((parent for parent in path.parents if parent.suffix == FENCE_SUFFIX and WORK in parent.parts), None)
+def sandbox_of(path: Path) -> Path | None:
+    """The folder of the unpacked archive or the mirror that holds this path. Nothing outside it may be read."""
+    return next((parent for parent in path.parents if parent.suffix == SANDBOX_SUFFIX and WORK in parent.parts), None)
 
 
 def is_inside(path: Path, folder: Path) -> bool:
@@ -90,7 +87,7 @@ def _write(open_member: Callable[[], IO[bytes]], size: int, target: Path, archiv
             f"{byte_size(free)} are free. Free some space, or unpack it elsewhere and give that folder."
         )
     with open_member() as content, target.open("wb") as file:
-        shutil.copyfileobj(content, file, _PIECE)
+        shutil.copyfileobj(content, file, _CHUNK_BYTES)
 
 
 def _link(links: list[tuple[Path, str]], folder: Path, found: Discovery) -> None:
@@ -98,13 +95,11 @@ def _link(links: list[tuple[Path, str]], folder: Path, found: Discovery) -> None
     made = []
     for path, destination in links:
         if is_inside(path.parent, folder) and not os.path.lexists(path) and "\0" not in destination:
-            try:
+            with contextlib.suppress(FileExistsError, FileNotFoundError, NotADirectoryError):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.symlink_to(destination)
                 made.append((path, Path(os.path.realpath(path.parent)) / path.name))
                 continue
-            except (FileExistsError, FileNotFoundError, NotADirectoryError):
-                pass
         found.reject(path, f"is a link that {_OUTSIDE}")
     # Only now is it known where each leads, since one may pass through another.
     for path, place in [(path, place) for path, place in made if not is_inside(place, folder)]:
@@ -126,7 +121,7 @@ def _tar_members(archive: Path) -> Iterator[_Member]:
         stream: Any = tar.fileobj
         if stream.tell() - tar.offset != tarfile.BLOCKSIZE:
             raise tarfile.ReadError("it has no end mark")
-        while rest := stream.read(_PIECE):
+        while rest := stream.read(_CHUNK_BYTES):
             if rest.strip(b"\0"):
                 raise tarfile.ReadError("a header is invalid")
 

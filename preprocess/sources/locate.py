@@ -7,22 +7,22 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 from feedline.errors import BadFile
-from feedline.preprocess.preprocessor import digest
-from feedline.preprocess.sources.archive import fence_around, is_inside
+from feedline.preprocess.sources.archive import is_inside, sandbox_of
+from feedline.preprocess.sources.discovery import digest
 
 
 def locate(listing: Path, line: int, text: str, subfolders: Sequence[str] = ()) -> Path:
     """A relative path is tried against the listing's folder, its parents, and the working directory."""
     spellings = [os.path.expanduser(spelling) for spelling in dict.fromkeys((text, text.replace("\\", "/")))]
-    fence = fence_around(listing)
-    (home, *above) = listing.parents
-    if fence and "://" in text:
-        spellings = [str(fence / url_as_path(text))]
+    sandbox = sandbox_of(listing)
+    home, *above = listing.parents
+    if sandbox and "://" in text:
+        spellings = [str(sandbox / url_as_path(text))]
     for folder in (home, *(home / name for name in subfolders), *above, Path.cwd()):
         for spelling in spellings:
-            if os.path.exists(path := folder / spelling) and (not fence or is_inside(path, fence)):
+            if os.path.exists(path := folder / spelling) and (not sandbox or is_inside(path, sandbox)):
                 return path.resolve() if ".." in spelling else path
-    where = "inside the source" if fence else "from that folder, its parents or the working directory"
+    where = "inside the source" if sandbox else "from that folder, its parents or the working directory"
     raise BadFile(text, f"is named in line {line} of {listing}, and was not found {where}; correct the path")
 
 

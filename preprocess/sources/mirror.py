@@ -1,7 +1,7 @@
 """Lets the layouts, which read folders, work on a source behind a URL.
 
-Lists and headers are downloaded. Audio and NIfTI files, the bulk of a corpus, get an empty stand-in of the right size,
-and a worker downloads each only while it converts it.
+Lists and headers are downloaded. Audio and NIfTI files, the bulk of a corpus, get an empty placeholder of the right
+size, and a worker downloads each only while it converts it.
 """
 
 import contextlib
@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from feedline.errors import BadFile, ConfigError
-from feedline.preprocess.preprocessor import Source, digest
-from feedline.preprocess.sources.archive import ARCHIVE_SUFFIXES, FENCE_SUFFIX
+from feedline.preprocess.sources.archive import ARCHIVE_SUFFIXES, SANDBOX_SUFFIX
+from feedline.preprocess.sources.discovery import Rejection, Source, digest
 from feedline.preprocess.sources.locate import url_as_path
 from feedline.preprocess.speech.files import AUDIO_SUFFIXES
 from feedline.preprocess.volume.files import DICOM_SUFFIXES, VOLUME_SUFFIXES
@@ -29,33 +29,48 @@ _DOWNLOADS_AT_ONCE = 16
 
 @dataclass
 class Mirror:
-    folder: Path
+    """The local copies of a job's sources, and where each came from."""
+
+    scratch: Path
     origins: dict[Path, Url] = field(default_factory=dict)
+    archives: dict[Path, str] = field(default_factory=dict)
 
     def add(self, url: Url) -> Path:
         """The local path that stands for the URL."""
-        path = self.folder.with_suffix(FENCE_SUFFIX) / url_as_path(url.text)
+        path = self.scratch / f"remote{SANDBOX_SUFFIX}" / url_as_path(url.text)
         if entry := url.entry():
             self.origins[path.parent] = url.parent
-            self._copy(url.parent, {url.name: entry}, path.parent, skipped=_BULK)
+            _copy(url.parent, {url.name: entry}, path.parent, skipped=_BULK)
             head = "" if path.name.lower().endswith((*_BULK, *ARCHIVE_SUFFIXES)) else read_head(path).lower()
             if any(sign in head for sign in _NAMES_OTHERS):  # A list, whose files lie beside it.
-                self._copy(url.parent, url.parent.files(), path.parent)
+                _copy(url.parent, url.parent.files(), path.parent)
         elif files := url.files():
             self.origins[path] = url
-            self._copy(url, files, path)
+            _copy(url, files, path)
         else:
             raise _absent(url)
         return path
 
+    def folder_for_archive(self, number: int, name: str) -> Path:
+        """Where to unpack the source of this number, which messages call `name`."""
+        folder = self.scratch / f"{number}{SANDBOX_SUFFIX}"
+        self.archives[folder] = name
+        return folder
+
+    def rejections_as_given(self, rejected: list[Rejection]) -> list[Rejection]:
+        return [Rejection(self.as_given(path), self.as_given(reason)) for path, reason in rejected]
+
     def as_given(self, text: str) -> str:
+        """A message, with local copies named after their archives and URLs."""
+        for path, name in self.archives.items():
+            text = text.replace(str(path), name)
         for path, url in self.origins.items():
             text = text.replace(str(path), str(url).rstrip("/"))
         return text
 
     @contextlib.contextmanager
     def fetched(self, unit: Sequence[Source]) -> Iterator[tuple[list[Source], dict[str, str]]]:
-        """The unit with its stand-ins swapped for downloads, and the stand-in of each download."""
+        """The unit with its placeholders swapped for downloads, and the placeholder of each download."""
         remote = {path: url for path in unit[0].files() if (url := self._origin_of(path))} if self.origins else {}
         if not remote:
             yield list(unit), {}
@@ -67,38 +82,41 @@ class Mirror:
                     copies[path].write_bytes(url.read_bytes())
                 except FileNotFoundError:
                     raise BadFile(path, "was deleted while the job ran; run it again") from None
-            yield [source.moved(copies) for source in unit], {str(copy): str(path) for path, copy in copies.items()}
+            yield (
+                [source.with_copies(copies) for source in unit],
+                {str(copy): str(path) for path, copy in copies.items()},
+            )
 
     def _origin_of(self, path: Path) -> Url | None:
         homes = (home for home in self.origins if path.is_relative_to(home) and path.name.lower().endswith(_BULK))
         home = next(homes, None)
         return self.origins[home] / path.relative_to(home).as_posix() if home else None
 
-    @staticmethod
-    def _copy(
-        url: Url, files: dict[str, Entry], folder: Path, skipped: tuple[str, ...] = (*_BULK, *_NEVER_READ)
-    ) -> None:
-        def copy(name: str) -> None:
-            path = folder / name
-            entry = files[name]
-            if any(part.startswith(".") or not part for part in name.split("/")) or path.exists():
-                return
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if name.lower().endswith(skipped):
-                path.touch()
-                os.truncate(path, entry.size)
-            else:
-                (url / name).download(entry.size, path)
-            moment = int(digest(entry.version), 16) % 10**9  # Examples are judged by size and time.
-            os.utime(path, (moment, moment))
 
-        names = list(files)
-        pool = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
-        try:
-            for start in range(0, len(names), 4096):
-                list(pool.map(copy, names[start : start + 4096]))
-        finally:
-            pool.shutdown(cancel_futures=True)
+def _copy(url: Url, files: dict[str, Entry], folder: Path, skipped: tuple[str, ...] = (*_BULK, *_NEVER_READ)) -> None:
+    """Download the files, or make placeholders for those whose names end in one of `skipped`."""
+
+    def copy(name: str) -> None:
+        path = folder / name
+        entry = files[name]
+        if any(part.startswith(".") or not part for part in name.split("/")) or path.exists():
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if name.lower().endswith(skipped):
+            path.touch()
+            os.truncate(path, entry.size)
+        else:
+            (url / name).download(entry.size, path)
+        modified = int(digest(entry.version), 16) % 10**9  # A stamp sees only the size and the time.
+        os.utime(path, (modified, modified))
+
+    names = list(files)
+    pool = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
+    try:
+        for start in range(0, len(names), 4096):
+            list(pool.map(copy, names[start : start + 4096]))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def listing_digest(url: Url) -> str:

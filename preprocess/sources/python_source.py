@@ -1,7 +1,6 @@
 """Runs the user's own source once, and keeps what it yields in a work file until it is converted."""
 
 import hashlib
-import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,21 +15,18 @@ from feedline.config.source import SourceSettings
 from feedline.config.values import check_name
 from feedline.errors import BadFile, ConfigError, DataError
 from feedline.metrics.stats import USER_STAGE
-from feedline.preprocess.preprocessor import Discovery, Source, check_encodable, digest
+from feedline.preprocess.sources.discovery import Discovery, Source, check_encodable
 
 Arrays = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True, slots=True)
 class SpooledSource(Source):
+    """An example of a Python source. Its text is in `labels`, and its arrays lie at `offset` in the file `spool`."""
+
     spool: str = ""
     offset: int = 0
     names: tuple[str, ...] = ()
-    content: str = ""
-
-    @property
-    def stamp(self) -> str:
-        return digest([self.id, self.labels, self.content])
 
     def files(self) -> list[Path]:
         return [Path(self.spool)]
@@ -45,11 +41,9 @@ def spool_examples(source: SourceSettings, path: Path, enter: EnterStage) -> Dis
     found = Discovery()
     code = cast(UserCode, source.examples)
     with path.open("wb") as file:
-        for number, example in enumerate(_examples(code, source.args, enter)):
-            try:
+        for number, example in _numbered_examples(code, source.args, enter):
+            with found.rejecting_bad_files():
                 found.sources.append(_spool(example, number, f"example {number} of `{code.name}`", file))
-            except BadFile as error:
-                found.reject(error.path, error.reason)
     if not found.sources and not found.rejected:
         raise DataError(
             f"`{code.name}` gave no example. A generator runs only once, so give the function that makes it."
@@ -58,7 +52,7 @@ def spool_examples(source: SourceSettings, path: Path, enter: EnterStage) -> Dis
 
 
 def texts_and_arrays(example: Mapping[str, Any], name: str) -> tuple[dict[str, str], Arrays]:
-    """Raises BadFile for a value that is neither."""
+    """Sort an example's values into text and arrays. Raises BadFile for a value that is neither."""
     texts = {}
     arrays = {}
     for key, value in example.items():
@@ -73,37 +67,32 @@ def texts_and_arrays(example: Mapping[str, Any], name: str) -> tuple[dict[str, s
             except (ValueError, TypeError, RuntimeError):
                 array = np.empty(0, object)
             if array.dtype.kind not in "biuf" or array.itemsize > 8:
-                raise BadFile(
-                    name, f"has a {type(value).__name__} under {key!r}; give text, or an array of real numbers"
-                )
+                advice = "give text, or an array of real numbers"
+                raise BadFile(name, f"has a {type(value).__name__} under {key!r}; {advice}")
             arrays[key] = np.asarray(array, array.dtype.newbyteorder("="), order="C")
     return dict(sorted(texts.items())), dict(sorted(arrays.items()))
 
 
-def _examples(code: UserCode, args: dict[str, Any], enter: EnterStage) -> Iterator[Any]:
+def _numbered_examples(code: UserCode, args: dict[str, Any], enter: EnterStage) -> Iterator[tuple[int, Any]]:
     given = code.resolve()
-    iterator = None
-    last = None
     if not any(hasattr(given, method) for method in ("__call__", "__iter__", "__getitem__")):
         raise ConfigError(f"`preprocess.source` is a {type(given).__name__}; give a path, an iterable or a function")
-    for number in itertools.count():
+    number = 0
+    last_id = None
+    try:
         enter(USER_STAGE + code.name)
-        try:
-            if iterator is None:
-                iterator = iter(given(**args) if callable(given) and not hasattr(given, "__iter__") else given)
-            example = next(iterator)
-        except StopIteration:
-            return
-        except Exception as error:
-            after = f", the one after {last!r}" if last else ""
-            raise DataError(
-                f"the source `{code.name}` raised {describe_error(error)} on example {number}{after}. "
-                "Fix it and run again."
-            ) from error
-        finally:
+        for example in given(**args) if callable(given) and not hasattr(given, "__iter__") else given:
             enter("discover")
-        last = example.get("id") if isinstance(example, Mapping) else None
-        yield example
+            last_id = example.get("id") if isinstance(example, Mapping) else None
+            yield number, example
+            number += 1
+            enter(USER_STAGE + code.name)
+    except Exception as error:
+        after = f", the one after {last_id!r}" if last_id else ""
+        raise DataError(
+            f"the source `{code.name}` raised {describe_error(error)} on example {number}{after}. Fix it and run again."
+        ) from error
+    enter("discover")
 
 
 def _spool(example: Any, number: int, name: str, file: BinaryIO) -> SpooledSource:
@@ -125,5 +114,7 @@ def _spool(example: Any, number: int, name: str, file: BinaryIO) -> SpooledSourc
         np.save(file, array)
         content.update(f"{key}{array.dtype}{array.shape}".encode())
         content.update(array.reshape(-1).data)
-    place = (file.name, offset, tuple(arrays), content.hexdigest()[:16])
-    return SpooledSource(example_id, name, texts, file.tell() - offset, 0, split, *place)
+    place = (file.name, offset, tuple(arrays))
+    return SpooledSource(
+        example_id, name, texts, file.tell() - offset, 0, split, *place, content=content.hexdigest()[:16]
+    )

@@ -7,16 +7,24 @@ from pathlib import Path
 
 from feedline.config.splits import TRAIN
 from feedline.config.values import check_name
+from feedline.errors import BadFile
 
 _USUAL_NAMES = {"training": TRAIN, "val": "validation", "valid": "validation", "testing": "test"}
 _SPLIT_WORD = r"train(?:ing)?|dev|val(?:id(?:ation)?)?|test(?:ing)?|eval"
 _SPLIT_IN_NAME = re.compile(rf"(?<![a-z])({_SPLIT_WORD})(?![a-z])(?:[-_.](clean|other))?")
 
 
-def split_named(cell: str) -> str:
-    """The split that a table's cell names. Raises ValueError."""
-    name = check_name(unicodedata.normalize("NFKC", cell).lower())
+def _usual_name(given: str) -> str:
+    name = check_name(unicodedata.normalize("NFKC", given).lower())
     return _USUAL_NAMES.get(name, name)
+
+
+def split_in_cell(cell: str | None, table: Path, line: int) -> str | None:
+    """The split that a table's cell names, unless it is empty."""
+    try:
+        return _usual_name(cell) if cell else None
+    except ValueError as error:
+        raise BadFile(table, f"line {line}: {error}") from None
 
 
 def split_in_name(name: str) -> str | None:
@@ -24,7 +32,7 @@ def split_in_name(name: str) -> str | None:
     match = _SPLIT_IN_NAME.search(name.lower())
     if not match:
         return None
-    split = split_named(match[1])
+    split = _usual_name(match[1])
     return f"{split}-{match[2]}" if match[2] and split != TRAIN else split
 
 
@@ -40,5 +48,5 @@ def split_folders(paths: Iterable[Path], root: Path) -> dict[Path, str]:
         names = [name.lower() for name in path.relative_to(root).parts[:-1]]
         if not (name := next((name for name in names if re.fullmatch(_SPLIT_WORD, name)), None)):
             return {}
-        splits[path] = split_named(name)
+        splits[path] = _usual_name(name)
     return splits if TRAIN in splits.values() else {}

@@ -1,20 +1,23 @@
-"""Reads CSV and TSV tables as spreadsheets save them."""
+"""Reads CSV and TSV tables as spreadsheets save them, and opens Parquet files."""
 
+import contextlib
 import csv
 import io
 import re
 import statistics
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import pyarrow as pa
 
 from feedline.errors import BadFile
 from feedline.utils.formatting import column_name
 from feedline.utils.textfile import read_text
 
 DELIMITERS = ",;\t|"
-_MOST_TITLE_LINES = 20
-_MOST_LINES_A_CELL = 50
+_MAX_TITLE_LINES = 20
+_MAX_LINES_A_CELL = 50
 _WHOLLY_QUOTED = re.compile(r'^\s*"([^"]*)"\s*$')
 
 
@@ -40,7 +43,7 @@ class Header(NamedTuple):
 
 def find_header(lines: list[str], is_header: Callable[[list[str]], bool]) -> Header | None:
     """The first line that `is_header` accepts. That line also tells the delimiter."""
-    for number, line in enumerate(lines[:_MOST_TITLE_LINES]):
+    for number, line in enumerate(lines[:_MAX_TITLE_LINES]):
         # A line of one cell reads the same with every delimiter; the comma then wins.
         for delimiter in sorted(DELIMITERS, key=lambda delimiter: -line.count(delimiter)):
             if is_header(columns := list(map(column_name, cells_of(line, delimiter)))):
@@ -94,7 +97,7 @@ def _records(path: Path, lines: list[str], header: Header, quoting: bool) -> Ite
         taken = 1
         cells = _quoted_cells(line, delimiter) if quoting else line.split(delimiter)
         # A quoted cell may run over several lines, but never swallows one that could be a row.
-        while cells is None and taken < _MOST_LINES_A_CELL and number + taken < len(lines):
+        while cells is None and taken < _MAX_LINES_A_CELL and number + taken < len(lines):
             following = lines[number + taken]
             if following.strip() and not following.count('"') % 2 and following.count(delimiter) >= width - 1:
                 break
@@ -119,3 +122,19 @@ def _row(line: int, cells: list[str], columns: list[str], widest: int) -> Row:
     filled = {name: cell.strip() for name, cell in zip(columns, cells, strict=False) if cell.strip()}
     surplus = sum(bool(cell.strip()) for cell in cells[len(columns) :])
     return Row(line, filled, surplus or (max(len(cells) - widest, 0) if filled else 0))
+
+
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() in (".parquet", ".pq")
+
+
+@contextlib.contextmanager
+def open_parquet(path: Path) -> Iterator[Any]:
+    """A fault while it is read is also a BadFile."""
+    import pyarrow.parquet
+
+    try:
+        with path.open("rb") as file, pyarrow.parquet.ParquetFile(file, page_checksum_verification=True) as parquet:
+            yield parquet
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise BadFile(path, f"is damaged, or is not Parquet ({error!s:.100}); replace it") from None

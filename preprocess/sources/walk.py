@@ -2,43 +2,46 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from feedline.config.source import SourceSettings
 from feedline.errors import ConfigError
+from feedline.preprocess.sources.discovery import Discovery
 
 # Beside hidden files, which include ._*, .DS_Store and .ipynb_checkpoints.
-_LITTER = ("__MACOSX", "$RECYCLE.BIN", "@eaDir", "lost+found")
-
-Reject = Callable[[Path, str], None]
-"""Takes a folder that cannot be read, and the reason."""
+_IGNORED = ("__MACOSX", "$RECYCLE.BIN", "@eaDir", "lost+found")
 
 
+@dataclass
 class Listing:
     """A source's files. Its folder is walked on first use and only once, since a large corpus makes that slow."""
 
-    def __init__(self, source: SourceSettings) -> None:
-        self._source = source
-        self._files: list[Path] | None = None
-        self._unreadable: dict[Path, str] = {}
+    source: SourceSettings
+    _files: list[Path] | None = None
+    found: Discovery = field(default_factory=Discovery)
+    """What is found in the source. The walk rejects the folders that it cannot enter."""
 
-    def files(self, reject: Reject = lambda folder, reason: None) -> list[Path]:
+    def files(self) -> list[Path]:
         """A source that is a file lists itself."""
         if self._files is None:
-            root = self._source.root
-            self._files = [root] if root.is_file() else list_files(root, self._unreadable.__setitem__)
-        for folder, reason in self._unreadable.items():
-            reject(folder, reason)
+            root = self.source.root
+            self._files = [root] if root.is_file() else list_files(root, self.found)
         return self._files
 
 
-def list_files(root: Path, reject: Reject) -> list[Path]:
+def list_files(root: Path, found: Discovery) -> list[Path]:
     """In a fixed order, following links."""
     if not root.is_dir():
         cause = "is not a folder or a regular file" if root.exists() else "does not exist"
         raise ConfigError(f"the source {root} {cause}. Check `preprocess.source.path`, or --source.")
-    return list(_walk(root, reject, frozenset()))
+    return list(_walk(root, found, frozenset()))
+
+
+def folder_of(source: SourceSettings) -> Path:
+    """The source itself, or the folder that holds it if it is a file."""
+    return source.root if source.root.is_dir() else source.root.parent
 
 
 def describe_files(files: list[Path]) -> str:
@@ -46,7 +49,7 @@ def describe_files(files: list[Path]) -> str:
     return ", ".join(f"{count} {suffix}" for suffix, count in suffixes) or "no files"
 
 
-def _walk(folder: Path, reject: Reject, above: frozenset[Path]) -> Iterator[Path]:
+def _walk(folder: Path, found: Discovery, above: frozenset[Path]) -> Iterator[Path]:
     real = folder.resolve()
     if real in above:  # A link back to a parent.
         return
@@ -54,12 +57,12 @@ def _walk(folder: Path, reject: Reject, above: frozenset[Path]) -> Iterator[Path
         with os.scandir(folder) as listing:
             entries = sorted(listing, key=lambda entry: entry.name)
     except OSError as error:
-        reject(folder, f"the folder cannot be read ({error.strerror}); check its permissions")
+        found.reject(folder, f"the folder cannot be read ({error.strerror}); check its permissions")
         return
     for entry in entries:
-        if entry.name.startswith(".") or entry.name in _LITTER:
+        if entry.name.startswith(".") or entry.name in _IGNORED:
             continue
         if os.path.isdir(entry):
-            yield from _walk(folder / entry.name, reject, above | {real})
+            yield from _walk(folder / entry.name, found, above | {real})
         else:
             yield folder / entry.name

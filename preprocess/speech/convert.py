@@ -1,7 +1,8 @@
-"""One utterance to one stored example."""
+"""One utterance to one stored example: read its audio, cut out its span, resample it, and store it or its features."""
 
 import tempfile
-from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,66 +12,136 @@ from numpy.typing import NDArray
 from feedline.compiled import kernel
 from feedline.compiled.floats import PCM_SCALE, for_kernel, store
 from feedline.errors import BadFile, SetupError
-from feedline.preprocess.preprocessor import LOSS, Converted, Source, check_encodable
-from feedline.preprocess.speech.files import tidy
-from feedline.preprocess.speech.sound import from_samples, sound_of
-from feedline.runtime.user_functions import Values, taken
-from feedline.speech.audio.recording import Recording
-from feedline.speech.audio.samples import Samples, conform, to_float
+from feedline.preprocess.preprocessor import Converted, Transforms
+from feedline.preprocess.sources.discovery import CHECK, LOSS, Source, check_encodable
+from feedline.preprocess.sources.labels import tidy
+from feedline.preprocess.sources.locate import locate
+from feedline.preprocess.sources.python_source import SpooledSource
+from feedline.preprocess.sources.table import open_parquet
+from feedline.preprocess.speech.utterances import Utterance
+from feedline.speech.audio.recording import LOWEST_RATE, Recording, read_recording
+from feedline.speech.audio.samples import Samples, as_frames, conform, to_float
 from feedline.speech.config import SpeechSettings
 from feedline.speech.features.mel import Floats, MelTransform, frame_count
 from feedline.speech.stored import ARRAY_NAMES
 from feedline.store.example import Example, Payload
 
+# Lists round their times, mostly to 10 ms.
+_OVERRUN_SECONDS = 0.025
+_SAME_LENGTH_SECONDS = 0.1
 
-class Converter:
-    def __init__(self, settings: SpeechSettings) -> None:
-        self._settings = settings
-        self._features = MelTransform(settings)
 
-    def __call__(self, source: Source, content: Any, transform: Callable[[Values], Values] | None) -> Converted:
-        settings = self._settings
-        notes = list[str]()
-        texts = source.labels
-        recording = sound_of(source, content, notes)
-        samples = self._conform(recording, source, notes)
-        if transform:
-            given = {"id": source.id, "audio": samples.copy(), "sample_rate": settings.sample_rate, **texts}
-            result = taken(transform(given), ("audio", "sample_rate", "speaker", "text"), "audio")
-            recording = from_samples(result["audio"], result.get("sample_rate", settings.sample_rate), source.path)
-            samples = self._conform(recording, source, notes)
-            texts = {key: tidy(str(value)) for key, value in (texts | result).items() if key in ("speaker", "text")}
-            check_encodable(source.path, *texts.values())
-        if not frame_count(len(samples), settings):
-            raise BadFile(source.path, f"has {len(samples)} samples, too few for one of Kaldi's frames; remove it")
+def read_unit(source: Source) -> Any:
+    """A recording, the audio column of a Parquet row group, or the arrays of a Python source's example."""
+    if isinstance(source, SpooledSource):
+        return source.arrays()
+    if isinstance(source, Utterance) and source.cell:
+        with open_parquet(Path(source.path)) as file:
+            return file.read_row_group(source.cell.group, [source.cell.column], use_threads=False).column(0)
+    return read_recording(Path(source.path))
 
-        payload: Payload | None = None
-        if settings.store != "logmel":
-            untouched = recording.frames.dtype == np.int16 and recording.frames.shape == (len(samples), 1)
-            untouched &= recording.rate == settings.sample_rate
-            payload = pcm = np.ascontiguousarray(recording.frames[:, 0]) if untouched else _quantise(samples, notes)
-            samples = to_float(pcm)  # Statistics describe what the pipeline will see.
-            if settings.store == "flac":
-                payload = (untouched and recording.plain_flac) or _encode_flac(pcm, settings.sample_rate)
 
-        features = self._features(samples)
-        halves = np.empty(features.shape, np.float16)
-        sums, squares = _narrow_and_sum(features, for_kernel(halves))
-        if not np.isfinite(squares).all():
-            raise BadFile(source.path, "holds samples far outside ±1; scale it, or replace the file")
-        labels: dict[str, str | int] = {**dict(sorted(texts.items())), "samples": len(samples), "frames": len(features)}
-        example = Example(source.id, labels, {ARRAY_NAMES[settings.store]: halves if payload is None else payload})
-        totals = {"frames": np.array([len(features)], float), "sums": sums, "squares": squares}
-        return Converted(example, totals, list(dict.fromkeys(notes)))
+def convert(
+    source: Source, content: Any, transforms: Transforms, settings: SpeechSettings, mel: MelTransform
+) -> Converted:
+    """Bring the audio to one channel at the dataset's rate, and store it or its features."""
+    notes = list[str]()
+    texts = source.labels
+    recording = _audio_of(source, content, notes)
+    samples = _conform(recording, source, settings, notes)
+    if transforms:
+        result = transforms({"id": source.id, "audio": samples.copy(), "sample_rate": settings.sample_rate, **texts})
+        recording = _from_samples(result["audio"], result.get("sample_rate", settings.sample_rate), source.path)
+        samples = _conform(recording, source, settings, notes)
+        texts = {key: tidy(str(value)) for key, value in (texts | result).items() if key in ("speaker", "text")}
+        check_encodable(source.path, *texts.values())
+    if not frame_count(len(samples), settings):
+        raise BadFile(source.path, f"has {len(samples)} samples, too few for one of Kaldi's frames; remove it")
 
-    def _conform(self, recording: Recording, source: Source, notes: list[str]) -> Samples:
-        settings = self._settings
-        if recording.rate != settings.sample_rate:
-            notes.append(f"files resampled from {recording.rate} Hz")
-        if recording.frames.shape[1] > 1:
-            picked = f"files cut down to channel {settings.channel}"
-            notes.append("files downmixed" if settings.channel == "mix" else picked)
-        return conform(recording.frames, recording.rate, settings, source.path)
+    payload: Payload | None = None
+    if settings.store != "logmel":
+        untouched = recording.frames.dtype == np.int16 and recording.frames.shape == (len(samples), 1)
+        untouched &= recording.rate == settings.sample_rate
+        pcm = np.ascontiguousarray(recording.frames[:, 0]) if untouched else _quantise(samples, notes)
+        samples = to_float(pcm)  # Statistics describe what the pipeline will see.
+        payload = pcm
+        if settings.store == "flac":
+            payload = (untouched and recording.plain_flac) or _encode_flac(pcm, settings.sample_rate)
+
+    features = mel(samples)
+    halves = np.empty(features.shape, np.float16)
+    sums, squares = _narrow_and_sum(features, for_kernel(halves))
+    if not np.isfinite(squares).all():
+        raise BadFile(source.path, "holds samples far outside ±1; scale it, or replace the file")
+    labels: dict[str, str | int] = {**dict(sorted(texts.items())), "samples": len(samples), "frames": len(features)}
+    example = Example(source.id, labels, {ARRAY_NAMES[settings.store]: halves if payload is None else payload})
+    totals = {"frames": np.array([len(features)], float), "sums": sums, "squares": squares}
+    return Converted(example, totals, notes)
+
+
+def _audio_of(source: Source, content: Any, notes: list[str]) -> Recording:
+    if not isinstance(source, Utterance):
+        return _from_samples(content.get("audio"), content.get("sample_rate"), source.path)
+    if source.cell:
+        return _from_cell(content[source.cell.row].as_py(), Path(source.path), source.cell.row)
+    return _cut(content, source, notes)
+
+
+def _from_samples(audio: Any, rate: Any, name: object) -> Recording:
+    try:
+        frames = as_frames(audio)
+        hertz = int(rate)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise BadFile(name, f"needs samples in `audio` and their `sample_rate` ({error})") from None
+    if hertz < LOWEST_RATE:
+        raise BadFile(name, f"claims a sample rate of {hertz} Hz, too low for audio; correct it")
+    return Recording(frames, hertz)
+
+
+def _from_cell(value: Any, path: Path, row: int) -> Recording:
+    parts = value if isinstance(value, dict) else {"bytes": value}
+    if isinstance(parts.get("bytes"), bytes):
+        return read_recording(parts["bytes"], path)
+    if parts.get("array") is not None:
+        return _from_samples(parts["array"], parts.get("sampling_rate"), path)
+    if parts.get("path"):
+        return read_recording(locate(path, row + 1, str(parts["path"])))
+    raise BadFile(path, "has a row without audio; fill it in, or remove the row")
+
+
+def _cut(recording: Recording, source: Utterance, notes: list[str]) -> Recording:
+    span = source.span
+    frames = recording.frames
+    rate = recording.rate
+    seconds = len(frames) / rate
+    start = round(span.start * rate)
+    stop = len(frames) if span.end is None else round(span.end * rate)
+    if span.listed_seconds is not None:
+        if span.end is not None and abs(span.end - seconds) <= _OVERRUN_SECONDS:
+            stop = len(frames)
+        if stop >= len(frames) and abs(span.listed_seconds - seconds) > _SAME_LENGTH_SECONDS:
+            notes.append(f"{CHECK}files whose length differs from their manifest's, stored as they decode")
+    elif start >= len(frames) or stop > len(frames) + _OVERRUN_SECONDS * rate:
+        raise BadFile(
+            source.path,
+            f"has {seconds:.3f} s, and {source.id!r} runs from {span.start:g} s to {stop / rate:g} s; "
+            "correct the times, which are in seconds, or replace the recording",
+        )
+    elif stop > len(frames):
+        notes.append("segments clamped to the end of their recording")
+    if span.channel is not None and span.channel >= frames.shape[1]:
+        raise BadFile(source.path, f"has too few channels for {source.id!r}, which is on number {span.channel + 1}")
+    part = frames[start:stop] if span.channel is None else frames[start:stop, span.channel, None]
+    return recording if part.shape == frames.shape else replace(recording, frames=part, plain_flac=None)
+
+
+def _conform(recording: Recording, source: Source, settings: SpeechSettings, notes: list[str]) -> Samples:
+    if recording.rate != settings.sample_rate:
+        notes.append(f"files resampled from {recording.rate} Hz")
+    if recording.frames.shape[1] > 1:
+        picked = f"files cut down to channel {settings.channel}"
+        notes.append("files downmixed" if settings.channel == "mix" else picked)
+    return conform(recording.frames, recording.rate, settings, source.path)
 
 
 def _quantise(samples: Samples, notes: list[str]) -> NDArray[np.int16]:

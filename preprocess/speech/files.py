@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from feedline.preprocess.sources.labels import tidy
 from feedline.utils.textfile import read_text
 
 AUDIO_SUFFIXES = (
@@ -15,13 +16,8 @@ def is_audio(path: Path) -> bool:
     return path.suffix.lower() in AUDIO_SUFFIXES
 
 
-def tidy(text: str) -> str:
-    """Single spaces between words. Nothing else in a transcript is changed."""
-    return " ".join(text.split())
-
-
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Those that are not blank, tidied."""
+    """The lines that are not blank, with single spaces between words."""
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         if line := tidy(line):
             yield number, line

@@ -17,15 +17,10 @@ def read_pipe(command: str) -> tuple[str, int | None] | None:
         return None
     try:
         program, *arguments = shlex.split(command)
-        parsed = _PROGRAMS[PurePath(program).name](arguments)
+        files, channel = _PROGRAMS[PurePath(program).name](arguments)
     except (ValueError, KeyError, IndexError):
         return None
-    files, channel = parsed
     return (files[0], channel) if len(files) == 1 and not files[0].startswith("-") else None
-
-
-def _flac(arguments: list[str]) -> tuple[list[str], int | None]:
-    return [word for word in arguments if not _FLAC_SWITCHES.fullmatch(word)], None
 
 
 def _sph2pipe(arguments: list[str]) -> tuple[list[str], int | None]:
@@ -61,7 +56,7 @@ def _sox(arguments: list[str]) -> tuple[list[str], int | None]:
 
 
 _PROGRAMS: dict[str, Callable[[list[str]], tuple[list[str], int | None]]] = {
-    "flac": _flac,
+    "flac": lambda arguments: ([word for word in arguments if not _FLAC_SWITCHES.fullmatch(word)], None),
     "sph2pipe": _sph2pipe,
     "sox": _sox,
     "cat": lambda arguments: (arguments, None),

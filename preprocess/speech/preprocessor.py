@@ -2,65 +2,75 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from feedline.batch import EnterStage
 from feedline.config.source import SourceSettings
-from feedline.preprocess.preprocessor import Converted, Discovery, Fit, Preprocessor, Source, Totals, digest
-from feedline.preprocess.sources.walk import Listing
-from feedline.preprocess.speech.convert import Converter
-from feedline.preprocess.speech.discover import discover, relabel
-from feedline.preprocess.speech.files import tidy
-from feedline.preprocess.speech.fit import fit
-from feedline.preprocess.speech.sound import read_unit
-from feedline.preprocess.speech.tokens import given_vocabulary
+from feedline.preprocess.preprocessor import Converted, Fit, FitInput, Preprocessor, Transforms
+from feedline.preprocess.sources.discovery import Discovery, Source, digest
+from feedline.preprocess.sources.labels import tidy
+from feedline.preprocess.sources.split_names import split_in_name
+from feedline.preprocess.speech.convert import convert, read_unit
+from feedline.preprocess.speech.discover import choose_layout
+from feedline.preprocess.speech.tokens import fit_vocabulary, given_vocabulary
 from feedline.speech.config import SpeechPreprocessSettings
+from feedline.speech.features.deltas import SMALLEST_STD
 from feedline.speech.features.extractor import feature_keys
+from feedline.speech.features.mel import MelTransform
 
 
 class SpeechPreprocessor(Preprocessor):
     kind = "speech"
+    id_labels = ("text", "speaker")
+    transform_keys = ("audio", "sample_rate", "speaker", "text")
 
     def __init__(self, settings: SpeechPreprocessSettings) -> None:
         super().__init__(settings)
         self._settings = settings.speech
-        self._alone = len(settings.source) == 1
-        self._converter = Converter(settings.speech)
+        self._is_only_source = len(settings.source) == 1
+        self._mel = MelTransform(settings.speech)
         given_vocabulary(settings.speech.vocabulary)  # A fault in it shows now, not after hours of converting.
         # Shards hold text, not tokens, so a new vocabulary redoes none of them.
         self.shard_settings = settings.speech.model_dump(exclude={"vocabulary"}, exclude_defaults=True)
 
-    def discover(self, source: SourceSettings, listing: Listing, enter: EnterStage) -> Discovery:
-        return discover(source, listing, alone=self._alone)
+    def discover(self, source: SourceSettings, files: list[Path], found: Discovery) -> None:
+        choose_layout(source, files).discover(source, files, found)
+        if len(splits := {example.split for example in found.sources}) == 1:
+            # A single subset is simply the data at hand, whatever the corpus calls it, unless there are other sources.
+            split = None if self._is_only_source else splits.pop() or split_in_name(source.root.name)
+            found.sources = [replace(example, split=split) for example in found.sources]
 
-    def adopt(self, source: SourceSettings, run: Callable[[], Discovery]) -> Discovery:
+    def discover_python(self, run: Callable[[], Discovery]) -> Discovery:
         found = run()
-        for number, entry in enumerate(found.sources):
-            labels = {key: text for key in ("speaker", "text") if (text := tidy(entry.labels.get(key, "")))}
-            found.sources[number] = replace(entry, labels=labels)
-        relabel(source, found)
+        for example in found.take_sources():
+            labels = {key: text for key in ("speaker", "text") if (text := tidy(example.labels.get(key, "")))}
+            found.sources.append(replace(example, labels=labels))
         return found
 
-    def reconcile(self, found: Discovery) -> None:
+    def finish_source(self, source: SourceSettings, found: Discovery, transforms: Transforms) -> None:
+        found.reject_duplicates()  # Lists often repeat an utterance, and a source's digest counts it once.
+
+    def unify_sources(self, found: Discovery) -> None:
         found.require_label("text", "has no transcript, unlike other examples; add one, or leave it out")
-        if any("speaker" in source.labels for source in found.sources):
-            found.sources = [
-                source if "speaker" in source.labels else replace(source, labels=source.labels | {"speaker": ""})
-                for source in found.sources
-            ]
+        if any("speaker" in each.labels for each in found.sources):
+            for each in found.take_sources():
+                found.sources.append(each if "speaker" in each.labels else each.with_labels(speaker=""))
 
     def read(self, source: Source) -> Any:
         return read_unit(source)
 
-    def convert(self, source: Source, content: Any, enter: EnterStage) -> Converted:
-        return self._converter(
-            source, content, partial(self.transforms.apply, enter=enter) if self.transforms else None
-        )
+    def convert(self, source: Source, content: Any, transforms: Transforms) -> Converted:
+        return convert(source, content, transforms, self._settings, self._mel)
 
-    def fit(self, index: Any, is_train: NDArray[np.bool_], totals: Totals, earlier: dict[str, Any]) -> Fit:
+    def fit(self, data: FitInput) -> Fit:
         features_digest = digest([feature_keys(self.shard_settings), self.transforms.digests()])
-        return fit(self._settings.vocabulary, features_digest, index, is_train, totals, earlier)
+        if data.earlier.get("features_digest") == features_digest:
+            statistics = {key: data.earlier[key] for key in ("mean", "std")}
+        else:
+            mean = data.totals["sums"] / data.totals["frames"]
+            variance = np.maximum(data.totals["squares"] / data.totals["frames"] - mean**2, SMALLEST_STD**2)
+            statistics = {"mean": mean.tolist(), "std": np.sqrt(variance).tolist()}
+        fit = fit_vocabulary(self._settings.vocabulary, data) if "text" in data.table.column_names else Fit()
+        return replace(fit, fitted={"features_digest": features_digest, **statistics, **fit.fitted})

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from feedline.errors import BadFile
-from feedline.preprocess.preprocessor import Discovery
+from feedline.preprocess.sources.discovery import Discovery
 from feedline.utils.textfile import read_text
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".json.gz", ".jsonl.gz")

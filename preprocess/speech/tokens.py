@@ -1,26 +1,60 @@
-"""Where a vocabulary's tokens come from: the config, a file, or the train split."""
+"""Where a vocabulary's tokens come from: the config, a file, or the train split. Also tokenises the text."""
 
 import base64
 import io
+import itertools
 import json
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from feedline.errors import BadFile, ConfigError
+from feedline.preprocess.preprocessor import Fit, FitInput
+from feedline.preprocess.sources.discovery import LOSS, digest
 from feedline.speech.config import SentencePieceSettings, VocabularySettings
 from feedline.speech.text.normalization import normalized
+from feedline.speech.text.token_columns import token_columns
 from feedline.speech.text.tokenizers import import_sentencepiece
 from feedline.speech.text.vocabulary import Vocabulary
 from feedline.utils.textfile import read_text
 
 _OWN_IDS = ("<pad>", "[pad]", "<blank>", "<blk>", "<eps>", "<unk>", "[unk]")
+_UNKNOWN_SHOWN = 8
 _SPACES = ("<space>", "|")
-_MOST_TRAINING_TEXTS = 1_000_000
+_MAX_TRAINING_TEXTS = 1_000_000
 
 
-def vocabulary_of(settings: VocabularySettings, tokens: dict[str, Any]) -> Vocabulary:
+def _vocabulary_of(settings: VocabularySettings, tokens: dict[str, Any]) -> Vocabulary:
     return Vocabulary(**tokens, **settings.model_dump(include={"unknown", "normalize", "replace"}))
+
+
+def fit_vocabulary(settings: VocabularySettings, data: FitInput) -> Fit:
+    """The vocabulary, and index columns with each transcript's tokens."""
+    index, is_train, _, earlier = data
+    fitted: dict[str, Any] = {}
+    if not (vocabulary := given_vocabulary(settings)):
+        fitted["tokens_digest"] = digest(settings.model_dump(exclude={"unknown"}, exclude_defaults=True))
+        if earlier.get("tokens_digest") == fitted["tokens_digest"]:
+            stored = earlier["vocabulary"]
+            tokens = {key: value for key, value in stored.items() if key in ("characters", "sentencepiece")}
+        else:
+            texts = (text.as_py() for text in index["text"].filter(pa.array(is_train)))
+            tokens = _fit_tokens(settings, texts, int(is_train.sum()))
+        vocabulary = _vocabulary_of(settings, tokens)
+    fitted["vocabulary"] = vocabulary.to_dict()
+    columns, unknown = token_columns(index["text"], vocabulary)
+
+    notes = {}
+    if unknown:
+        commonest = " ".join(repr(character) for character, _ in unknown.most_common(_UNKNOWN_SHOWN))
+        fate = "dropped" if settings.unknown == "drop" else "replaced by <unk>"
+        notes[f"{LOSS}characters outside the vocabulary, such as {commonest}, {fate}"] = unknown.total()
+    if silent := int((columns["ctc_frames"].to_numpy() == 0).sum()):
+        notes["transcripts that give no token"] = silent
+    return Fit(fitted, columns, notes)
 
 
 def given_vocabulary(settings: VocabularySettings) -> Vocabulary | None:
@@ -31,11 +65,11 @@ def given_vocabulary(settings: VocabularySettings) -> Vocabulary | None:
     path = pieces.model if pieces else settings.file
     if path is None:
         tokens = settings.model_dump(include={"characters", "tokens"}, exclude_none=True)
-        return vocabulary_of(settings, tokens) if tokens else None
+        return _vocabulary_of(settings, tokens) if tokens else None
     try:
         if pieces:
-            return vocabulary_of(settings, {"sentencepiece": base64.b64encode(path.read_bytes()).decode()})
-        return vocabulary_of(settings, {"tokens": _read_tokens(path)})
+            return _vocabulary_of(settings, {"sentencepiece": base64.b64encode(path.read_bytes()).decode()})
+        return _vocabulary_of(settings, {"tokens": _read_tokens(path)})
     except OSError as error:
         raise ConfigError(f"{path} cannot be read ({error.strerror}). Check `preprocess.speech.vocabulary`.") from None
     except BadFile as error:
@@ -44,15 +78,12 @@ def given_vocabulary(settings: VocabularySettings) -> Vocabulary | None:
         raise ConfigError(f"{path}: {error}") from None
 
 
-def fit_tokens(settings: VocabularySettings, texts: Iterable[str], count: int) -> dict[str, Any]:
+def _fit_tokens(settings: VocabularySettings, texts: Iterable[str], count: int) -> dict[str, Any]:
     cleaned = (normalized(text, settings) for text in texts)
     if settings.sentencepiece:
-        every = -(-count // _MOST_TRAINING_TEXTS)
-        sample = (text for number, text in enumerate(cleaned) if not number % every)
-        return {"sentencepiece": _train(settings.sentencepiece, sample)}
-    seen: set[str] = set()
-    for text in cleaned:
-        seen.update(text)
+        step = math.ceil(count / _MAX_TRAINING_TEXTS)
+        return {"sentencepiece": _train(settings.sentencepiece, itertools.islice(cleaned, 0, None, step))}
+    seen = set(itertools.chain.from_iterable(cleaned))
     if not seen:
         raise ConfigError("`preprocess.speech.vocabulary.normalize` leaves no text at all. Remove a step.")
     return {"characters": sorted(seen)}
@@ -64,19 +95,17 @@ def _read_tokens(path: Path) -> list[str]:
     if path.suffix.lower() == ".json":
         try:
             given = json.loads(text)
-            tokens = [
-                str(token) for token in (sorted(given, key=given.__getitem__) if isinstance(given, dict) else given)
-            ]
+            ordered = sorted(given, key=given.__getitem__) if isinstance(given, dict) else given
+            tokens = list(map(str, ordered))
         except (ValueError, TypeError, RecursionError):
-            raise BadFile(
-                path, "is not a JSON list of tokens, or an object of tokens and numbers; correct it"
-            ) from None
+            cause = "is not a JSON list of tokens, or an object of tokens and numbers"
+            raise BadFile(path, f"{cause}; correct it") from None
     else:
         rows = [line.split() for line in text.split("\n") if line.strip()]
         if all(len(row) == 2 and row[1].isdecimal() for row in rows):
             rows = [row[:1] for row in sorted(rows, key=lambda row: int(row[1][:18]))]
-        if crowded := [row for row in rows if len(row) > 1]:
-            raise BadFile(path, f"has the line {' '.join(crowded[0])!r:.60}; write one token a line, or `TOKEN NUMBER`")
+        if wrong := next((" ".join(row) for row in rows if len(row) > 1), None):
+            raise BadFile(path, f"has the line {wrong!r:.60}; write one token a line, or `TOKEN NUMBER`")
         tokens = [row[0] for row in rows]
     space = next((name for name in (" ", *_SPACES) if name in tokens), None)
     return [" " if token == space else token for token in tokens if token.lower() not in _OWN_IDS]

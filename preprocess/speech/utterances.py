@@ -1,16 +1,16 @@
 """An utterance as a layout finds it: a file, a span of one, or a cell of a Parquet table."""
 
 import math
-import re
 from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from feedline.errors import BadFile
-from feedline.preprocess.preprocessor import CHECK, Discovery, Source, check_encodable, digest, size_and_time
+from feedline.preprocess.sources.discovery import CHECK, Discovery, Source, check_encodable, digest, size_and_time
+from feedline.preprocess.sources.labels import tidy
 from feedline.preprocess.sources.table import parse_number
-from feedline.preprocess.speech.files import is_audio, tidy
+from feedline.preprocess.speech.files import is_audio
 
 
 class Span(NamedTuple):
@@ -24,7 +24,7 @@ class Span(NamedTuple):
 WHOLE = Span()
 
 
-class Cell(NamedTuple):
+class ParquetCell(NamedTuple):
     column: str
     group: int
     row: int
@@ -35,7 +35,7 @@ class Cell(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Utterance(Source):
     span: Span = WHOLE
-    cell: Cell | None = None
+    cell: ParquetCell | None = None
 
     @property
     def stamp(self) -> str:
@@ -54,27 +54,24 @@ def add_utterance(
     speaker: str | None = None,
     split: str | None = None,
     span: Span = WHOLE,
-    cell: Cell | None = None,
+    cell: ParquetCell | None = None,
 ) -> None:
+    """Add it to `found`, or reject it if its file, its text or its times are unusable."""
     labels = {key: tidy(value) for key, value in (("speaker", speaker), ("text", text)) if value and value.strip()}
-    try:
+    with found.rejecting_bad_files():
         check_encodable(path, example_id, *labels.values())
         if span.start < 0 or (span.end is not None and span.end <= span.start):
             raise BadFile(path, f"{example_id!r} runs from {span.start:g} s to {span.end} s; correct its times")
         size, modified = size_and_time(path)
-    except BadFile as error:
-        found.reject(error.path, error.reason)
-    else:
         size = cell.group_bytes if cell else size
         found.sources.append(Utterance(example_id, str(path), labels, size, modified, split, span, cell))
 
 
 def parse_seconds(value: object, listing: Path, line: int) -> float:
     """`62.5`, `62,5` or `0:01:02.5`."""
-    parts = re.split(":", str(value), maxsplit=2)
     seconds = 0.0
     try:
-        for part in parts:
+        for part in str(value).split(":", maxsplit=2):
             seconds = 60 * seconds + parse_number(part)
     except ValueError:
         seconds = math.nan
@@ -89,6 +86,7 @@ def segment_id(recording: str, start: float, end: float | None) -> str:
 
 
 def unlisted_audio(files: list[Path], found: Discovery) -> list[Path]:
+    """The audio files that were neither added nor rejected."""
     named = {entry.path for entry in found.sources} | {entry.path for entry in found.rejected}
     left = [path for path in files if is_audio(path) and str(path) not in named]
     real = {Path(path).resolve() for path in named if "\0" not in path} if left else set()

@@ -1,4 +1,4 @@
-"""One case to one stored example: fill, reorient, crop, resample, scale, narrow."""
+"""One case to one stored example: read its files onto one grid, then fill, reorient, crop, resample, scale, narrow."""
 
 import math
 from collections.abc import Callable
@@ -8,22 +8,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.preprocess.preprocessor import CHECK, LOSS, Converted
+from feedline.errors import BadFile
+from feedline.preprocess.preprocessor import Converted, Transforms
+from feedline.preprocess.sources.discovery import CHECK, LOSS
 from feedline.preprocess.sources.python_source import texts_and_arrays
 from feedline.preprocess.volume import geometry
-from feedline.preprocess.volume.assemble import read_label, read_points
 from feedline.preprocess.volume.cases import VolumeSource
 from feedline.preprocess.volume.geometry import Voxels
 from feedline.preprocess.volume.intensity import Mask, as_stored, rescaled
-from feedline.preprocess.volume.scan import Affine, Scan, check_size
+from feedline.preprocess.volume.landmarks import Landmarks
+from feedline.preprocess.volume.scan import LPS_TO_RAS, Affine, Image, Scan, check_size, read_scan
 from feedline.preprocess.volume.statistics import totals_of
-from feedline.runtime.user_functions import TransformError, Values, taken
+from feedline.runtime.user_functions import TransformError
 from feedline.store.example import Example, Payload
 from feedline.volume.config import ForegroundCrop, VolumeSettings
 from feedline.volume.points import Points, moved
 
 _FOREGROUND_VOXELS = 4096
 _WIDER_DTYPE = "scale it with `preprocess.volume.intensity`, or choose a wider `dtype`"
+# Tools that copy a header round it on the way.
+_SAME_GRID_VOXELS = 0.1
+_EDGE_VOXELS = 0.5 + 1e-4
 
 
 @dataclass
@@ -36,19 +41,32 @@ class _Volume:
     affine: Affine
 
     def move(self, affine: Affine, image: Voxels, move_exactly: Callable[[Voxels], Voxels]) -> None:
+        """Go to another grid. `move_exactly` takes a label map or a mask there without interpolating."""
         self.points = moved(self.points, np.linalg.inv(affine) @ self.affine)
         self.image = image
         self.affine = affine
-        self.label, self.missing = (None if part is None else move_exactly(part) for part in (self.label, self.missing))
+        self.label = None if self.label is None else move_exactly(self.label)
+        self.missing = None if self.missing is None else move_exactly(self.missing)
 
 
-def convert(
-    source: VolumeSource, scan: Scan, settings: VolumeSettings, transform: Callable[[Values], Values] | None
-) -> Converted:
+def read_image(source: VolumeSource) -> Scan:
+    scan = read_scan(source.images[0])
+    if len(source.images) > 1:
+        others = [_on_grid_of(scan, image, source.path) for image in source.images[1:]]
+        scan.voxels = np.concatenate([scan.voxels, *others], axis=3)
+    return scan
+
+
+def convert(source: VolumeSource, scan: Scan, settings: VolumeSettings, transforms: Transforms) -> Converted:
     dtype = np.dtype(settings.dtype)
-    label = read_label(source, scan, settings)
-    volume = _Volume(scan.voxels, label, None, read_points(source, scan, label, settings), scan.affine)
-    notes = scan.notes + _doubts(source, scan, settings)
+    label = _read_label(source, scan, settings)
+    volume = _Volume(scan.voxels, label, None, _read_points(source, scan, label, settings), scan.affine)
+    notes = list(scan.notes)
+    if geometry.is_skewed(scan.affine):
+        notes.append(f"{CHECK}volumes whose axes are not at right angles, kept so in `affine`")
+    in_world = source.landmarks is not None and source.landmarks.space != "voxel"
+    if not scan.has_position and (settings.orientation or settings.spacing or in_world):
+        notes.append(f"{CHECK}files that do not say how they lie in the scanner, so that a default was assumed")
     if volume.image.dtype.kind == "f" and not (finite := np.isfinite(volume.image)).all():
         volume.image = np.where(finite, volume.image, 0)
         volume.missing = ~finite
@@ -66,12 +84,11 @@ def convert(
         notes.append("volumes resampled")
     if settings.intensity:
         volume.image = rescaled(volume.image, volume.missing, settings.intensity, dtype)
-    if transform:
-        _transform(volume, source, transform, np.dtype(settings.label_dtype))
+    if transforms:
+        _transform(volume, source, transforms, np.dtype(settings.label_dtype))
     image = as_stored(source.path, volume.image, dtype, _WIDER_DTYPE)
-    if not (
-        resampled or settings.intensity or np.can_cast(volume.image.dtype, dtype) or np.array_equal(image, volume.image)
-    ):
+    is_computed = resampled or settings.intensity
+    if not (is_computed or np.can_cast(volume.image.dtype, dtype) or np.array_equal(image, volume.image)):
         notes.append(f"{LOSS if dtype.kind in 'iu' else ''}volumes with values rounded to {dtype}")
     low = float(image.min())
     high = float(image.max())
@@ -79,34 +96,25 @@ def convert(
         notes.append(f"{CHECK}volumes in which every voxel has the same value")
 
     # Every example has every array, empty where it does not apply, since a shard has one schema.
+    label = np.empty((0, 0, 0), settings.label_dtype) if volume.label is None else volume.label
     arrays: dict[str, Payload] = {
         "image": image,
         "affine": volume.affine,
         "source_affine": scan.affine,
-        "label": np.empty((0, 0, 0), settings.label_dtype)
-        if volume.label is None
-        else geometry.in_c_order(volume.label, volume.label.dtype),
+        "label": geometry.in_c_order(label, label.dtype),
         "landmarks": volume.points,
         "foreground": _foreground(image, volume.label, volume.points),
     }
-    labels: dict[str, str | int] = {
-        **source.labels,
-        "voxels": image.size,
-        "peak": min(math.ceil(max(high, -low)), 2**62),
-    }
-    return Converted(
-        Example(source.id, labels, arrays), totals_of(image), list(dict.fromkeys(notes)), ("affine", "landmarks")
-    )
+    peak = min(math.ceil(max(high, -low)), 2**62)
+    example = Example(source.id, {**source.labels, "voxels": image.size, "peak": peak}, arrays)
+    return Converted(example, totals_of(image), notes, indexed=("affine", "landmarks"))
 
 
-def _transform(
-    volume: _Volume, source: VolumeSource, transform: Callable[[Values], Values], label_dtype: np.dtype[Any]
-) -> None:
+def _transform(volume: _Volume, source: VolumeSource, transforms: Transforms, label_dtype: np.dtype[Any]) -> None:
     given = {"image": volume.image, "affine": volume.affine, "label": volume.label}
     given["landmarks"] = volume.points if len(volume.points) else None
     copies = {key: np.array(value) for key, value in given.items() if value is not None}
-    result = taken(transform({"id": source.id, **copies}), list(given), "image")
-    arrays = texts_and_arrays(result, source.path)[1]
+    _, arrays = texts_and_arrays(transforms({"id": source.id, **copies}), source.path)
     image = arrays.get("image", np.empty(0))
     label = arrays.get("label")
     affine = arrays.get("affine", volume.affine)
@@ -126,16 +134,6 @@ def _transform(
     volume.affine = affine.astype(float)
     volume.points = points.astype(float)
     volume.label = None if label is None else as_stored(source.path, label, label_dtype, "choose a wider `label_dtype`")
-
-
-def _doubts(source: VolumeSource, scan: Scan, settings: VolumeSettings) -> list[str]:
-    doubts = []
-    if geometry.is_skewed(scan.affine):
-        doubts.append(f"{CHECK}volumes whose axes are not at right angles, kept so in `affine`")
-    in_world = source.landmarks is not None and source.landmarks.space != "voxel"
-    if not scan.placed and (settings.orientation or settings.spacing or in_world):
-        doubts.append(f"{CHECK}files that do not say how they lie in the scanner, so that a default was assumed")
-    return doubts
 
 
 def _reorient(volume: _Volume, orientation: str) -> None:
@@ -172,6 +170,63 @@ def _foreground(image: Voxels, label: Voxels | None, points: Points) -> NDArray[
     places = np.flatnonzero(image[..., 0] > image[..., 0].min() if label is None else label != 0)
     if len(places) > _FOREGROUND_VOXELS:
         # Steps of the golden ratio spread evenly, and never fall in with the length of a row.
-        shares = np.sort(np.arange(_FOREGROUND_VOXELS) * ((5**0.5 - 1) / 2) % 1)
-        places = places[(shares * len(places)).astype(np.int64)]
+        fractions = np.sort(np.arange(_FOREGROUND_VOXELS) * ((5**0.5 - 1) / 2) % 1)
+        places = places[(fractions * len(places)).astype(np.int64)]
     return np.stack(np.unravel_index(places, image.shape[:3]), axis=1).astype(np.int32)
+
+
+def _read_label(source: VolumeSource, scan: Scan, settings: VolumeSettings) -> Voxels | None:
+    if source.label is None:
+        return None
+    path = str(source.label.path)
+    label = _on_grid_of(scan, source.label, source.path)
+    if label.shape[3] > 1:
+        raise BadFile(path, f"is a label map of {label.shape[3]} channels; merge them into one, with a number a class")
+    # Scaling by a float32 slope leaves whole numbers a little off.
+    if label.dtype.kind == "f" and not np.abs(label - np.rint(label)).max() <= 1e-3:
+        raise BadFile(path, "is a label map with values that are not whole numbers; round or threshold it")
+    return as_stored(path, label[..., 0], np.dtype(settings.label_dtype), "set `preprocess.volume.label_dtype: int32`")
+
+
+def _read_points(source: VolumeSource, scan: Scan, label: Voxels | None, settings: VolumeSettings) -> Points:
+    """In the scan's voxels: those of the landmark file, then the centroids."""
+    points = [_in_voxels(source.landmarks, scan) if source.landmarks else np.empty((0, 3))]
+    if source.label and label is not None:
+        for value in settings.centroids:
+            if not len(voxels := np.argwhere(label == value)):
+                raise BadFile(source.label.path, f"has no voxel of label {value}, so no centroid; check `centroids`")
+            points.append(voxels.mean(axis=0, keepdims=True))
+    return np.concatenate(points)
+
+
+def _on_grid_of(scan: Scan, image: Image, owner: str) -> Voxels:
+    other = read_scan(image)
+    scan.notes += other.notes
+    voxels = other.voxels
+    affine = other.affine
+    comparable = scan.has_position and other.has_position
+    if comparable:  # The same grid may be stored with its axes in another order.
+        voxels, affine = geometry.reorient(voxels, affine, geometry.orientation_of(scan.affine))
+    if voxels.shape[:3] != scan.voxels.shape[:3]:
+        cause = f"its shape is {list(voxels.shape[:3])} against {list(scan.voxels.shape[:3])}"
+    elif comparable and (apart := geometry.voxels_apart(scan.affine, affine, voxels.shape)) > _SAME_GRID_VOXELS:
+        cause = f"its grid lies up to {apart:.3g} voxels away"
+    else:
+        return voxels
+    raise BadFile(image.path, f"its geometry differs from that of {owner}: {cause}; resample it onto that image")
+
+
+def _in_voxels(landmarks: Landmarks, scan: Scan) -> Points:
+    points = np.array(landmarks.points)
+    if landmarks.space != "voxel":
+        points = moved(points, np.linalg.inv(scan.affine) @ (LPS_TO_RAS if landmarks.space == "lps" else np.eye(4)))
+    shape = np.array(scan.voxels.shape[:3])
+    outside = ((points < -_EDGE_VOXELS) | (points > shape - 1 + _EDGE_VOXELS)).any(axis=1)
+    if outside.any():
+        number = int(outside.argmax())
+        raise BadFile(
+            landmarks.path,
+            f"landmark {number}, read as {landmarks.space}, is at voxel {points[number].round(1).tolist()}, "
+            f"outside the volume of {shape.tolist()}; correct it, or check `landmark_space`",
+        )
+    return points

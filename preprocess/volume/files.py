@@ -50,3 +50,7 @@ def header_for(path: Path) -> Path:
     stem = without_suffix(path)
     options = [stem.with_name(stem.name + suffix) for suffix in (".hdr", ".HDR", ".hdr.gz")]
     return next((option for option in options if option.exists()), options[0])
+
+
+def is_image(path: Path) -> bool:
+    return is_volume(header_for(path)) or is_dicom(path)

@@ -20,8 +20,7 @@ _SAME_SPACING = 1e-5
 
 
 def spacing_of(affine: Affine) -> NDArray[np.float64]:
-    spacing: NDArray[np.float64] = np.linalg.norm(affine[:3, :3], axis=0)
-    return spacing
+    return np.asarray(np.linalg.norm(affine[:3, :3], axis=0))
 
 
 def is_skewed(affine: Affine) -> bool:
@@ -112,11 +111,11 @@ def _taps(positions: NDArray[np.float64], factor: float, length: int) -> tuple[I
     """For each position, the voxels that it mixes and their weights: a Gaussian, then the line between two voxels."""
     sigma = max((factor - 1) / 2, 1e-3)
     radius = min(int(4 * sigma + 0.5), 4 * length)
-    bell = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
-    bell /= bell.sum()
+    gaussian = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
+    gaussian /= gaussian.sum()
     below = np.floor(positions).astype(np.int64)
-    share = (positions - below)[:, None]
-    weights = (1 - share) * np.append(bell, 0) + share * np.insert(bell, 0, 0)
+    fraction = (positions - below)[:, None]
+    weights = (1 - fraction) * np.append(gaussian, 0) + fraction * np.insert(gaussian, 0, 0)
     return np.clip(below[:, None] + np.arange(-radius, radius + 2), 0, length - 1), weights
 
 
@@ -125,21 +124,21 @@ def _mix_pairs(values: Floats, taps: Integers, weights: NDArray[np.float64], out
     """`_mix` for an axis that is not smoothed."""
     lows = taps[:, 0].astype(np.uint64)
     highs = taps[:, 1].astype(np.uint64)
-    shares = weights[:, 1].copy()
+    fractions = weights[:, 1].copy()
     for outer in range(len(out)):
         if out.shape[2] == 1:
             row = values[outer].reshape(-1)
             target = out[outer].reshape(-1)
             for position in range(len(target)):
                 low = np.float64(row[lows[position]])
-                target[position] = low + (row[highs[position]] - low) * shares[position]
+                target[position] = low + (row[highs[position]] - low) * fractions[position]
             continue
         for position in range(len(taps)):
             first = values[outer, lows[position]]
             second = values[outer, highs[position]]
-            share = shares[position]
+            fraction = fractions[position]
             for inner in range(len(first)):
-                out[outer, position, inner] = first[inner] + (second[inner] - np.float64(first[inner])) * share
+                out[outer, position, inner] = first[inner] + (second[inner] - np.float64(first[inner])) * fraction
 
 
 @kernel(release_gil=True)

@@ -1,5 +1,6 @@
 """Scales a volume's values, and fits them into the stored dtype."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,13 @@ from numpy.typing import NDArray
 from feedline.compiled import kernel
 from feedline.errors import BadFile
 from feedline.preprocess.volume.geometry import Floats, Voxels, in_c_order
-from feedline.preprocess.volume.percentiles import percentiles
 from feedline.volume.config import Intensity
 
 Mask = NDArray[np.bool_]
+
+_BINS = 1 << 16
+# The upper halves of float32 numbers in ascending order. Among negative ones, larger bits make a smaller number.
+_ASCENDING = np.concatenate([np.arange(_BINS - 1, _BINS // 2 - 1, -1), np.arange(_BINS // 2)])
 
 
 def rescaled(voxels: Voxels, missing: Mask | None, settings: Intensity, dtype: np.dtype[Any]) -> NDArray[np.float32]:
@@ -47,7 +51,7 @@ def _stretch(values: Floats, low: np.float32, high: np.float32, top: np.float32,
             out[position] = top
 
 
-def as_stored(path: str, voxels: Voxels, dtype: np.dtype[Any], way_out: str) -> Voxels:
+def as_stored(path: str, voxels: Voxels, dtype: np.dtype[Any], advice: str) -> Voxels:
     """Rounded to the nearest value of `dtype`. Values beyond its range reject the file; they are never clipped."""
     if dtype.kind in "iu" and voxels.dtype.kind == "f":
         voxels = np.rint(voxels)
@@ -56,5 +60,46 @@ def as_stored(path: str, voxels: Voxels, dtype: np.dtype[Any], way_out: str) -> 
         low = float(voxels.min())
         high = float(voxels.max())
         if not float(limits.min) <= low <= high <= float(limits.max):
-            raise BadFile(path, f"holds values from {low:g} to {high:g}, which do not fit {dtype}; {way_out}")
+            raise BadFile(path, f"holds values from {low:g} to {high:g}, which do not fit {dtype}; {advice}")
     return in_c_order(voxels, dtype)
+
+
+def percentiles(values: NDArray[np.float32], wanted: Sequence[float]) -> list[float]:
+    """Exactly `np.percentile` of a contiguous row of finite values, from two histograms, in a fifth of the time."""
+    places = np.divide(wanted, 100) * (len(values) - 1)
+    ranks = np.concatenate([np.floor(places), np.ceil(places)]).astype(np.int64)
+    below, above = np.split(_ranked(values.view(np.uint32), ranks).astype(np.float64), 2)
+    return [float(value) for value in below + (above - below) * (places % 1)]
+
+
+def _ranked(bits: NDArray[np.uint32], ranks: NDArray[np.int64]) -> NDArray[np.float32]:
+    reached = np.append(0, _count_upper_halves(bits)[_ASCENDING].cumsum())
+    bins = np.searchsorted(reached, ranks, side="right") - 1
+    uppers = _ASCENDING[bins]
+    slots = np.full(_BINS, -1, np.int8)
+    slots[uppers] = np.arange(len(ranks))
+    counts = _count_lower_halves(bits, slots, len(ranks))
+    found = []
+    for upper, rank in zip(uppers, ranks - reached[bins], strict=True):
+        lowers = np.arange(_BINS)[:: -1 if upper >= _BINS // 2 else 1]
+        found.append(upper << 16 | lowers[np.searchsorted(counts[slots[upper], lowers].cumsum(), rank, side="right")])
+    return np.array(found, np.uint32).view(np.float32)
+
+
+@kernel(release_gil=True)
+def _count_upper_halves(bits: NDArray[np.uint32]) -> NDArray[np.int64]:
+    counts = np.zeros(_BINS, np.int64)
+    for position in range(len(bits)):
+        counts[np.uint64(bits[position] >> 16)] += 1
+    return counts
+
+
+@kernel(release_gil=True)
+def _count_lower_halves(bits: NDArray[np.uint32], slots: NDArray[np.int8], slot_count: int) -> NDArray[np.int64]:
+    """Of the values whose upper half has a slot."""
+    counts = np.zeros((slot_count, _BINS), np.int64)
+    for position in range(len(bits)):
+        slot = slots[np.uint64(bits[position] >> 16)]
+        if slot >= 0:
+            counts[slot, np.uint64(bits[position] & (_BINS - 1))] += 1
+    return counts

@@ -51,8 +51,8 @@ def _lines(path: Path) -> tuple[list[Point], str | None]:
     table = read_table(path, lambda columns: any(set(axes) <= set(columns) for axes in _NAMED_AXES))
     if table:
         axes = next(axes for axes in _NAMED_AXES if set(axes) <= set(table.columns))
-        if crowded := [row.line for row in table.rows if row.surplus]:
-            raise BadFile(path, f"line {crowded[0]} has more cells than the header; write decimals with a point")
+        if too_long := [row.line for row in table.rows if row.surplus]:
+            raise BadFile(path, f"line {too_long[0]} has more cells than the header; write decimals with a point")
         if sums := [row.line for row in table.rows if {"total", "sum"} & set(map(str.lower, row.cells.values()))]:
             raise BadFile(path, f"line {sums[0]} is a total, not a landmark; remove it")
         points = [parse_point(path, row.line, [row.cells.get(axis, "") for axis in axes]) for row in table.rows]
@@ -102,12 +102,12 @@ def _markups(path: Path) -> tuple[list[Point], str | None]:
         markups = json.loads(read_text(path))["markups"]
         # The schema's default is LPS.
         spaces = {_slicer_space(path, markup.get("coordinateSystem", "LPS")) for markup in markups}
-        placed = [(markup, point) for markup in markups for point in markup.get("controlPoints", ())]
-        if any(point.get("positionStatus", "defined") != "defined" for _, point in placed):
+        listed = [(markup, point) for markup in markups for point in markup.get("controlPoints", ())]
+        if any(point.get("positionStatus", "defined") != "defined" for _, point in listed):
             raise BadFile(path, "has a control point that is not placed; place it or delete it")
         if len(spaces) > 1 or any(markup.get("coordinateUnits", "mm") != "mm" for markup in markups):
             raise BadFile(path, "mixes coordinate systems, or does not measure in mm; export it again from Slicer")
-        points = [(float(x), float(y), float(z)) for x, y, z in (point["position"] for _, point in placed)]
+        points = [(float(x), float(y), float(z)) for x, y, z in (point["position"] for _, point in listed)]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise BadFile(path, "is not a Slicer markups file with a position for each point; export it again") from None
     return points, next(iter(spaces), None)

@@ -1,18 +1,15 @@
 """Volumes as a `Preprocessor`."""
 
-from functools import partial
-from typing import Any, cast
+from pathlib import Path
+from typing import cast
 
-import numpy as np
-from numpy.typing import NDArray
-
-from feedline.batch import EnterStage
 from feedline.config.source import SourceSettings
-from feedline.errors import ConfigError
-from feedline.preprocess.preprocessor import Converted, Discovery, Fit, Preprocessor, Source, Totals, digest
-from feedline.preprocess.sources.walk import Listing
-from feedline.preprocess.volume.cases import VolumeSource
-from feedline.preprocess.volume.discover import discover
+from feedline.errors import ConfigError, DataError
+from feedline.preprocess.preprocessor import Converted, Fit, FitInput, Preprocessor, Transforms
+from feedline.preprocess.sources.discovery import Discovery, Source, digest
+from feedline.preprocess.volume.cases import VolumeSource, add_cases, cases_by_name, with_companions
+from feedline.preprocess.volume.discover import LAYOUTS, choose_layout
+from feedline.preprocess.volume.files import header_for, is_image
 from feedline.preprocess.volume.scan import Scan
 from feedline.preprocess.volume.statistics import fit_statistics
 from feedline.volume.config import VolumePreprocessSettings
@@ -20,39 +17,51 @@ from feedline.volume.config import VolumePreprocessSettings
 
 class VolumePreprocessor(Preprocessor):
     kind = "volume"
+    id_labels = ("subject",)
+    transform_keys = ("image", "affine", "label", "landmarks")
 
     def __init__(self, settings: VolumePreprocessSettings) -> None:
         super().__init__(settings)
         self._settings = settings.volume
         self.shard_settings = settings.volume.model_dump(exclude_defaults=True)
 
-    def discover(self, source: SourceSettings, listing: Listing, enter: EnterStage) -> Discovery:
-        found = discover(source, listing)
+    def discover(self, source: SourceSettings, files: list[Path], found: Discovery) -> None:
+        if source.root.is_file():
+            files = [header_for(source.root)] if is_image(source.root) else []
+        for key in ("labels", "landmarks"):
+            if (path := getattr(source, key)) and not path.exists():
+                raise ConfigError(f"{path} does not exist. Check `preprocess.source.{key}`.")
+        layout = choose_layout(source, files)
+        named = cases_by_name(layout.cases(source, files, found), found)
+        if not named and not found.rejected:
+            raise DataError(f"{source.root} names no volume. Check `preprocess.source`.")
+        cases = with_companions(source, named, found, is_list=layout is LAYOUTS["lists"])
+        add_cases(found, cases, source.landmark_space)
+
+    def finish_source(self, source: SourceSettings, found: Discovery, transforms: Transforms) -> None:
         sources = cast(list[VolumeSource], found.sources)
         if self._settings.centroids and sources and not any(each.label for each in sources):
             raise ConfigError(
                 f"`preprocess.volume.centroids` needs label maps, and {source} has none. "
                 "Put them in labels/ beside images/, or name them with `preprocess.source.labels`."
             )
-        return found
 
-    def reconcile(self, found: Discovery) -> None:
+    def unify_sources(self, found: Discovery) -> None:
         found.require_label("subject", "has no subject, unlike other volumes; fill it in")
 
     def read(self, source: Source) -> Scan:
-        from feedline.preprocess.volume.assemble import read_image  # Spares discovery the import of nibabel.
+        from feedline.preprocess.volume.convert import read_image  # Spares discovery the import of nibabel.
 
         return read_image(cast(VolumeSource, source))
 
-    def convert(self, source: Source, content: Scan, enter: EnterStage) -> Converted:
+    def convert(self, source: Source, content: Scan, transforms: Transforms) -> Converted:
         from feedline.preprocess.volume.convert import convert
 
-        transform = partial(self.transforms.apply, enter=enter) if self.transforms else None
-        return convert(cast(VolumeSource, source), content, self._settings, transform)
+        return convert(cast(VolumeSource, source), content, self._settings, transforms)
 
-    def fit(self, index: Any, is_train: NDArray[np.bool_], totals: Totals, earlier: dict[str, Any]) -> Fit:
+    def fit(self, data: FitInput) -> Fit:
         settings_digest = digest([self.shard_settings, self.transforms.digests()])
-        statistics = fit_statistics(totals)
-        if earlier.get("settings_digest") == settings_digest:
-            statistics |= earlier["statistics"]
-        return Fit({}, {"settings_digest": settings_digest, "statistics": statistics}, {})
+        statistics = fit_statistics(data.totals)
+        if data.earlier.get("settings_digest") == settings_digest:
+            statistics |= data.earlier["statistics"]
+        return Fit({"settings_digest": settings_digest, "statistics": statistics})

@@ -1,16 +1,20 @@
-"""A volume as a reader returns it."""
+"""Reads a volume of any format as a `Scan`, and holds what the modules in readers/ share."""
 
+import importlib
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.errors import BadFile
-from feedline.preprocess.preprocessor import CHECK
+from feedline.errors import BadFile, FeedlineError, require_extra
+from feedline.preprocess.sources.discovery import CHECK
+from feedline.preprocess.volume import files
 
 Affine = NDArray[np.float64]
 
@@ -18,6 +22,15 @@ LPS_TO_RAS = np.diag([-1.0, -1, 1, 1])
 # Eight times a whole-body CT of 512 by 512 by 1000. A header that claims more is not believed.
 MAX_VOXELS = 2**31
 _MM_PER_UNIT = {"m": 1e3, "meter": 1e3, "cm": 10, "um": 1e-3, "µm": 1e-3, "micron": 1e-3, "microns": 1e-3, "nm": 1e-6}
+# Our module for each suffix.
+_READERS = {
+    **dict.fromkeys(files.NIBABEL_SUFFIXES, "nifti"),
+    **dict.fromkeys(files.NRRD_SUFFIXES, "nrrd"),
+    **dict.fromkeys(files.METAIMAGE_SUFFIXES, "metaimage"),
+    ".npy": "npy",
+}
+# What those modules need from the `medical` extra.
+_LIBRARIES = {"dicom": "pydicom", "nrrd": "nrrd", "metaimage": "SimpleITK"}
 
 
 @dataclass
@@ -26,7 +39,7 @@ class Scan:
     """[X, Y, Z, C]"""
     affine: Affine
     """From voxels to RAS millimetres."""
-    placed: bool = True
+    has_position: bool = True
     """False if the file does not say how it lies, so that the affine is an assumption."""
     notes: list[str] = field(default_factory=list)
 
@@ -58,3 +71,39 @@ def with_four_axes(path: Path, voxels: NDArray[Any]) -> NDArray[Any]:
         raise BadFile(path, f"has the shape {list(voxels.shape)}, with two axes beyond space; split it along one")
     native = voxels.astype(np.uint8 if voxels.dtype.kind == "b" else voxels.dtype.newbyteorder("="), copy=False)
     return native.reshape((*(*voxels.shape, 1)[:3], math.prod(further)))
+
+
+class Image(NamedTuple):
+    """A volume file, or a DICOM series."""
+
+    path: Path
+    slices: tuple[Path, ...] = ()
+    """The files of a series, whose `path` is then its folder or its one file."""
+
+    def files(self) -> list[Path]:
+        return list(self.slices) or [self.path, *_reader(self).data_files(self.path)]
+
+
+def read_scan(image: Image) -> Scan:
+    reader = _reader(image)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Their messages can quote a header.
+            scan: Scan = reader.read(image) if image.slices else reader.read(image.path)
+    except (FeedlineError, MemoryError):
+        raise
+    except Exception as error:  # These libraries raise all sorts for a damaged file.
+        cause = " ".join(str(error).strip().splitlines()[-1:])[:200] or type(error).__name__
+        raise BadFile(image.path, f"is damaged or cut short ({cause}); replace it") from None
+    axes = scan.affine[:3, :3]
+    if not np.isfinite(scan.affine).all() or abs(np.linalg.det(axes)) <= 1e-6 * np.linalg.norm(axes, axis=0).prod():
+        raise BadFile(image.path, "has no usable geometry: its axes are zero, parallel or not finite; fix its header")
+    return scan
+
+
+def _reader(image: Image) -> ModuleType:
+    name = "dicom" if image.slices else _READERS.get(files.suffix_of(image.path))
+    if not name:
+        raise BadFile(image.path, "is not in a format that feedline reads; convert it to NIfTI")
+    if name in _LIBRARIES:
+        require_extra("medical", _LIBRARIES[name], f"reading {image.path}")
+    return importlib.import_module(f"{__package__}.readers.{name}")

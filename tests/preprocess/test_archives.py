@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import feedline
 from feedline.errors import BadFile
-from feedline.preprocess.preprocessor import Discovery
 from feedline.preprocess.sources.archive import unpack
+from feedline.preprocess.sources.discovery import Discovery
 from tests import corpora
 from tests.support import build, flip_byte, manifest_of, needs, rejections, shards_of, write_audio
 from tests.volumes import write_scans

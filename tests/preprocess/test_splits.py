@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from feedline import ConfigError
 from feedline.config.splits import Splits
 from feedline.preprocess.output.splits import assign_splits
-from feedline.preprocess.preprocessor import Source
+from feedline.preprocess.sources.discovery import Source
 
 
 def sources(sizes):

@@ -4,13 +4,13 @@ from pathlib import Path
 
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile
-from feedline.preprocess.preprocessor import CHECK, Discovery
+from feedline.preprocess.sources.discovery import CHECK, Discovery
 from feedline.preprocess.sources.locate import locate
 from feedline.preprocess.sources.table import find_header, read_table
 from feedline.preprocess.speech.utterances import add_utterance, unlisted_audio
 from feedline.utils.textfile import read_head
 
-SIGN = "train.tsv with clips/"
+MARKER = "train.tsv with clips/"
 _SPLITS = ("train", "dev", "test")
 
 
@@ -28,13 +28,11 @@ def discover(source: SourceSettings, files: list[Path], found: Discovery) -> Non
         table = read_table(path, _is_header, quoting=not _is_native(path))
         split = path.stem.lower() if path.stem.lower() in _SPLITS else None
         for row in table.rows if table else ():
-            try:
+            with found.rejecting_bad_files():
                 if row.surplus or not {"path", "sentence"} <= row.cells.keys():
                     raise BadFile(path, f"line {row.line} lacks its path or sentence, or has a cell too many; fix it")
                 clip = locate(path, row.line, row.cells["path"], ["clips"])
                 add_utterance(found, clip.stem, clip, row.cells["sentence"], row.cells.get("client_id"), split)
-            except BadFile as error:
-                found.reject(error.path, error.reason)
     if left := unlisted_audio(files, found):
         found.notes["clips in none of the lists that were read, left out"] = len(left)
 

@@ -6,30 +6,30 @@ from pathlib import Path
 from feedline.config.source import SourceSettings
 from feedline.config.splits import TRAIN
 from feedline.errors import BadFile
-from feedline.preprocess.preprocessor import Discovery
+from feedline.preprocess.sources.discovery import Discovery
 from feedline.preprocess.sources.locate import locate
 from feedline.preprocess.sources.split_names import split_in_name
 from feedline.preprocess.speech.pipes import read_pipe
 from feedline.preprocess.speech.utterances import Span, add_utterance, note_unlisted_audio, parse_seconds
 from feedline.utils.textfile import read_text
 
-SIGN = "wav.scp"
+MARKER = "wav.scp"
 
 
 def recognises(source: SourceSettings, files: list[Path]) -> bool:
-    return any(path.name.lower() == SIGN for path in files)
+    return any(path.name.lower() == MARKER for path in files)
 
 
 def discover(source: SourceSettings, files: list[Path], found: Discovery) -> None:
-    lists = {path.parent: path for path in files if path.name.lower() == SIGN}
+    lists = {path.parent: path for path in files if path.name.lower() == MARKER}
     for folder, path in lists.items():
         # Kaldi keeps copies for parallel jobs in split4/1 and the like.
         if not (re.fullmatch(r"split\d+\w*", folder.parent.name) and folder.parent.parent in lists):
-            _Directory(path, found).add_all()
+            _add_directory(path, found)
     note_unlisted_audio(files, found)
 
 
-class _Map:
+class _KeyValueFile:
     """A file of `KEY VALUE` lines."""
 
     def __init__(self, path: Path) -> None:
@@ -52,56 +52,51 @@ class _Map:
         return line, value
 
 
-class _Directory:
-    def __init__(self, recordings: Path, found: Discovery) -> None:
-        self._found = found
-        self._recordings = _Map(recordings)
-        present = {path.name.lower(): path for path in recordings.parent.iterdir() if path.is_file()}
-        self._texts, self._segments, self._speakers = (
-            _Map(present[name]) if name in present else None for name in ("text", "segments", "utt2spk")
-        )
-        name = recordings.parent.name
-        # Names such as test_dev93 and test_eval92 tell sets apart.
-        self._split = split_in_name(name) and (TRAIN if split_in_name(name) == TRAIN else re.sub(r"\W", "-", name)[:64])
+def _add_directory(scp: Path, found: Discovery) -> None:
+    recordings = _KeyValueFile(scp)
+    present = {path.name.lower(): path for path in scp.parent.iterdir() if path.is_file()}
+    texts = _KeyValueFile(present["text"]) if "text" in present else None
+    segments = _KeyValueFile(present["segments"]) if "segments" in present else None
+    speakers = _KeyValueFile(present["utt2spk"]) if "utt2spk" in present else None
+    split = split_in_name(scp.parent.name)
+    if split not in (None, TRAIN):  # Names such as test_dev93 and test_eval92 tell sets apart.
+        split = re.sub(r"\W", "-", scp.parent.name)[:64]
 
-    def add_all(self) -> None:
-        utterances = (self._segments or self._recordings).entries
-        for example_id in utterances:
-            try:
-                self._add(example_id)
-            except BadFile as error:
-                self._found.reject(error.path, error.reason)
-        for example_id, (line, _) in self._texts.entries.items() if self._texts else ():
-            if self._texts and example_id not in utterances:
-                self._found.reject(
-                    self._texts.path, f"line {line}: {example_id!r:.80} has no audio; add it or remove it"
-                )
+    utterances = (segments or recordings).entries
+    for example_id in utterances:
+        with found.rejecting_bad_files():
+            recording, span = _segment(segments, example_id) if segments else (example_id, Span())
+            line, value = recordings.get(recording)
+            name, span = _audio_file(value, span, scp, f"line {line}: {example_id!r}")
+            text = texts.get(example_id)[1] if texts else None
+            speaker = speakers.get(example_id)[1] if speakers and example_id in speakers.entries else None
+            add_utterance(found, example_id, locate(scp, line, name.strip("\"'")), text, speaker, split, span)
+    if texts:
+        for example_id, (line, _) in texts.entries.items():
+            if example_id not in utterances:
+                found.reject(texts.path, f"line {line}: {example_id!r:.80} has no audio; add it or remove it")
 
-    def _add(self, example_id: str) -> None:
-        recording, span = self._segment(self._segments, example_id) if self._segments else (example_id, Span())
-        listing = self._recordings.path
-        (line, value) = self._recordings.get(recording)
-        if value.endswith("|"):
-            if not (conversion := read_pipe(value[:-1])):
-                raise BadFile(
-                    listing,
-                    f"line {line}: {example_id!r} comes from a shell command, which is never run; only plain flac, sox "
-                    "and sph2pipe conversions are understood. Write its output to a file, and name that",
-                )
-            value = conversion[0]
-            span = span._replace(channel=conversion[1])
-        elif re.search(r"\.ark:\d+$", value):
-            raise BadFile(listing, f"line {line}: {example_id!r} lies in an .ark archive; extract it with wav-copy")
-        text = self._texts.get(example_id)[1] if self._texts else None
-        speaker = self._speakers.get(example_id)[1] if self._speakers and example_id in self._speakers.entries else None
-        path = locate(listing, line, value.strip("\"'"))
-        add_utterance(self._found, example_id, path, text, speaker, self._split, span)
 
-    @staticmethod
-    def _segment(segments: _Map, example_id: str) -> tuple[str, Span]:
-        line, value = segments.get(example_id)
-        fields = value.split()
-        if len(fields) not in (3, 4) or not (fields[3:] or ["0"])[0].isdecimal():
-            raise BadFile(segments.path, f"line {line} is not `UTTERANCE RECORDING START END`; correct it")
-        start, end = (parse_seconds(field, segments.path, line) for field in fields[1:3])
-        return fields[0], Span(start, None if end == -1 else end, int(fields[3][:3]) if fields[3:] else None)
+def _audio_file(value: str, span: Span, scp: Path, subject: str) -> tuple[str, Span]:
+    """The file that an entry of wav.scp names, and the span with the channel that its command picks."""
+    if re.search(r"\.ark:\d+$", value):
+        raise BadFile(scp, f"{subject} lies in an .ark archive; extract it with wav-copy")
+    if not value.endswith("|"):
+        return value, span
+    if conversion := read_pipe(value[:-1]):
+        return conversion[0], span._replace(channel=conversion[1])
+    raise BadFile(
+        scp,
+        f"{subject} comes from a shell command, which is never run; only plain flac, sox and sph2pipe conversions "
+        "are understood. Write its output to a file, and name that",
+    )
+
+
+def _segment(segments: _KeyValueFile, example_id: str) -> tuple[str, Span]:
+    line, value = segments.get(example_id)
+    fields = value.split()
+    if len(fields) not in (3, 4) or not (fields[3:] or ["0"])[0].isdecimal():
+        raise BadFile(segments.path, f"line {line} is not `UTTERANCE RECORDING START END`; correct it")
+    start = parse_seconds(fields[1], segments.path, line)
+    end = parse_seconds(fields[2], segments.path, line)
+    return fields[0], Span(start, None if end == -1 else end, int(fields[3][:3]) if fields[3:] else None)

@@ -5,17 +5,22 @@ from typing import Any
 
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile
-from feedline.preprocess.preprocessor import Discovery
+from feedline.preprocess.sources.discovery import Discovery
 from feedline.preprocess.sources.locate import locate
 from feedline.preprocess.sources.split_names import split_of
+from feedline.preprocess.sources.walk import folder_of
 from feedline.preprocess.speech.pipes import read_pipe
 from feedline.preprocess.speech.records import is_json, read_records
 from feedline.preprocess.speech.utterances import Span, add_utterance, note_unlisted_audio, parse_seconds
 from feedline.utils.textfile import read_head
 
-SIGN = "recordings and supervisions, or cuts"
+MARKER = "recordings and supervisions, or cuts"
 Record = dict[str, Any]
-Recordings = dict[str, tuple[Path, int, Record]]
+Located = tuple[Path, int, Record]
+"""A record, with its manifest and line."""
+
+_Part = tuple[str, Located, Record, float]
+"""An example's id, its recording, its supervision, and the time that the supervision counts from."""
 
 # A cut holds the keys of the other two, so it is tried first.
 _ROLES = {
@@ -27,14 +32,13 @@ _SAME_SECONDS = 0.001
 
 
 def recognises(source: SourceSettings, files: list[Path]) -> bool:
-    return not source.changed("columns") and any(
-        _manifests(source.root, files)[role] for role in ("cuts", "recordings")
-    )
+    manifests = _manifests(source.root, files)
+    return not source.changed("columns") and bool(manifests["cuts"] or manifests["recordings"])
 
 
 def discover(source: SourceSettings, files: list[Path], found: Discovery) -> None:
     manifests = _manifests(source.root, files)
-    recordings: Recordings = {
+    recordings = {
         str(record.get("id")): (path, line, record)
         for path in manifests["recordings"]
         for line, record in read_records(path, found)
@@ -42,11 +46,11 @@ def discover(source: SourceSettings, files: list[Path], found: Discovery) -> Non
     # Cuts are made from the others, often with perturbed copies added.
     role = "supervisions" if recordings and manifests["supervisions"] else "cuts" if manifests["cuts"] else "recordings"
     for path in manifests[role]:
-        split = split_of(path, source.root if source.root.is_dir() else path.parent)
+        split = split_of(path, folder_of(source))
         for line, record in read_records(path, found):
             try:
-                for example_id, home, supervision, offset in _parts(role, record, (path, line), recordings):
-                    _add(found, example_id, home, supervision, offset, split)
+                for part in _parts(role, (path, line, record), recordings):
+                    _add(found, part, split)
             except BadFile as error:
                 found.reject(error.path, error.reason)
             except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -56,12 +60,8 @@ def discover(source: SourceSettings, files: list[Path], found: Discovery) -> Non
 
 def _manifests(root: Path, files: list[Path]) -> dict[str, list[Path]]:
     if root.is_file():  # One half of a pair stands for both.
-        names = {
-            root.name,
-            root.name.replace("supervisions", "recordings"),
-            root.name.replace("recordings", "supervisions"),
-        }
-        files = [root.with_name(name) for name in sorted(names)]
+        names = {root.name.replace("supervisions", "recordings"), root.name.replace("recordings", "supervisions")}
+        files = [root.with_name(name) for name in sorted({root.name, *names})]
     manifests: dict[str, list[Path]] = {role: [] for role in _ROLES}
     for path in filter(is_json, files):
         head = read_head(path)
@@ -70,58 +70,48 @@ def _manifests(root: Path, files: list[Path]) -> dict[str, list[Path]]:
     return manifests
 
 
-def _parts(
-    role: str, record: Record, place: tuple[Path, int], recordings: Recordings
-) -> list[tuple[str, tuple[Path, int, Record], Record, float]]:
-    """Each example's id, recording, supervision, and the time that the supervision counts from."""
-    path, line = place
+def _parts(role: str, located: Located, recordings: dict[str, Located]) -> list[_Part]:
+    """The examples of one record."""
+    path, line, record = located
     if role == "recordings":
-        return [(record["id"], (path, line, record), {"start": 0, "duration": record["duration"]}, 0)]
+        return [(record["id"], located, {"start": 0, "duration": record["duration"]}, 0)]
     if role == "supervisions":
         if record["recording_id"] not in recordings:
             raise BadFile(path, f"line {line}: no manifest has the recording {record['recording_id']!r:.80}; add it")
         return [(record["id"], recordings[record["recording_id"]], record, 0)]
     if "recording" not in record:
         raise BadFile(path, f"line {line} is a mixed cut, or has no recording; save its audio with cuts.save_audios()")
-    supervisions = record["supervisions"] or [
-        {"start": 0, "duration": record["duration"], "channel": record["channel"]}
-    ]
+    if not (supervisions := record["supervisions"]):
+        supervisions = [{"start": 0, "duration": record["duration"], "channel": record["channel"]}]
     offset = parse_seconds(record["start"], path, line)
     home = (path, line, record["recording"])
     return [((record if len(supervisions) == 1 else each)["id"], home, each, offset) for each in supervisions]
 
 
-def _add(
-    found: Discovery,
-    example_id: str,
-    home: tuple[Path, int, Record],
-    supervision: Record,
-    offset: float,
-    split: str | None,
-) -> None:
-    listing, line, recording = home
+def _add(found: Discovery, part: _Part, split: str | None) -> None:
+    example_id, (listing, line, recording), supervision, offset = part
+    subject = f"line {line}: {example_id!r}"
     if changes := [step["name"] for step in recording.get("transforms") or () if step["name"] != "Resample"]:
-        raise BadFile(
-            listing, f"line {line}: {example_id!r} is changed by {changes[0]}; use `pipeline.augment` instead"
-        )
+        raise BadFile(listing, f"{subject} is changed by {changes[0]}; use `pipeline.augment` instead")
     wanted = supervision.get("channel")
     channels = [wanted] if isinstance(wanted, int) else wanted or recording["sources"][0]["channels"]
     origin = next((each for each in recording["sources"] if set(channels) <= set(each["channels"])), None)
     if origin is None or 1 < len(channels) < len(origin["channels"]):
-        raise BadFile(listing, f"line {line}: {example_id!r} needs one channel, or all those of one file; choose one")
+        raise BadFile(listing, f"{subject} needs one channel, or all those of one file; choose one")
     channel = origin["channels"].index(channels[0]) if len(channels) < len(origin["channels"]) else None
     name = origin["source"]
     if origin["type"] != "file":
         if not (conversion := read_pipe(name) if origin["type"] == "command" else None):
-            raise BadFile(listing, f"line {line}: {example_id!r} comes from a {origin['type']}; save it as a file")
+            raise BadFile(listing, f"{subject} comes from a {origin['type']}; save it as a file")
         name = conversion[0]
         channel = channel if conversion[1] is None else conversion[1]
 
-    times = (supervision["start"], supervision["duration"], recording["duration"])
-    start, duration, whole = (parse_seconds(value, listing, line) for value in times)
-    start += offset
+    start = parse_seconds(supervision["start"], listing, line) + offset
+    duration = parse_seconds(supervision["duration"], listing, line)
+    whole = parse_seconds(recording["duration"], listing, line)
     span = Span(start, start + duration, channel)
     if abs(start) < _SAME_SECONDS and abs(duration - whole) < _SAME_SECONDS:
         span = Span(0, None, channel, whole)
-    text, speaker = (str(supervision.get(key) or "") for key in ("text", "speaker"))
+    text = str(supervision.get("text") or "")
+    speaker = str(supervision.get("speaker") or "")
     add_utterance(found, str(example_id), locate(listing, line, str(name)), text, speaker, split, span)

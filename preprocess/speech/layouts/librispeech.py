@@ -5,12 +5,12 @@ from pathlib import Path
 
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile
-from feedline.preprocess.preprocessor import Discovery
+from feedline.preprocess.sources.discovery import Discovery
 from feedline.preprocess.sources.split_names import split_of
 from feedline.preprocess.speech.files import is_audio, numbered_lines
 from feedline.preprocess.speech.utterances import add_utterance
 
-SIGN = ".trans.txt"
+MARKER = ".trans.txt"
 
 
 def recognises(source: SourceSettings, files: list[Path]) -> bool:
@@ -27,7 +27,7 @@ def discover(source: SourceSettings, files: list[Path], found: Discovery) -> Non
 
 
 def _is_transcript(path: Path) -> bool:
-    return path.name.lower().endswith(SIGN)
+    return path.name.lower().endswith(MARKER)
 
 
 def _add_chapter(members: list[Path], split: str | None, found: Discovery) -> None:

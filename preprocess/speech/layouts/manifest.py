@@ -1,21 +1,50 @@
-"""Manifests with a row an utterance: NeMo's, any table with mapped columns, and Parquet that holds the sound itself."""
+"""Manifests with a row an utterance: NeMo's, any table with mapped columns, and Parquet that holds the audio itself."""
 
+import re
 from collections import Counter
 from pathlib import Path, PureWindowsPath
+from typing import Any, NamedTuple
 
-from feedline.config.source import SourceSettings
-from feedline.errors import BadFile
-from feedline.preprocess.preprocessor import CHECK, Discovery
+from feedline.config.source import Columns, SourceSettings
+from feedline.errors import BadFile, ConfigError
+from feedline.preprocess.sources.discovery import CHECK, Discovery
 from feedline.preprocess.sources.locate import locate
-from feedline.preprocess.sources.parquet import is_parquet
-from feedline.preprocess.sources.split_names import split_named, split_of
-from feedline.preprocess.sources.table import Row
+from feedline.preprocess.sources.split_names import split_in_cell, split_of
+from feedline.preprocess.sources.table import Row, Table, find_header, is_parquet, open_parquet, read_table
+from feedline.preprocess.sources.walk import folder_of
+from feedline.preprocess.speech import utterances
 from feedline.preprocess.speech.files import is_audio
-from feedline.preprocess.speech.manifests import Manifest, is_manifest, peek, read_manifest
-from feedline.preprocess.speech.utterances import Span, add_utterance, parse_seconds, segment_id, unlisted_audio
+from feedline.preprocess.speech.records import is_json, read_records
+from feedline.preprocess.speech.utterances import ParquetCell, Span, parse_seconds, segment_id
+from feedline.utils.formatting import column_name
+from feedline.utils.textfile import read_head
 
-SIGN = "a CSV, TSV, JSON or Parquet table with columns of audio and text"
-AUDIO_FOLDERS = ("clips", "wav", "wavs", "audio")
+MARKER = "a CSV, TSV, JSON or Parquet table with columns of audio and text"
+_AUDIO_FOLDERS = ("clips", "wav", "wavs", "audio")
+_USUAL_NAMES = {
+    "audio": (
+        *("audio_filepath", "audio", "audio_path", "audio_file", "wav_filename", "wav_path", "wav"),
+        *("file_path", "filepath", "file_name", "filename", "path", "file"),
+    ),
+    "text": ("text", "transcript", "transcription", "sentence", "normalized_text", "wrd"),
+    "speaker": ("speaker", "speaker_id", "spk_id", "spk", "client_id"),
+    "id": ("id", "utt_id", "utterance_id", "audio_id"),
+    "split": ("split",),
+    "start": ("start", "offset", "start_time"),
+    "end": ("end", "end_time"),
+    "duration": ("duration",),
+}
+
+
+class ManifestTable(NamedTuple):
+    path: Path
+    table: Table
+    roles: dict[str, str]
+    """The name of the column for each of audio, text, speaker and so on that there is."""
+    embedded: dict[int, ParquetCell]
+    """Where the audio lies, by line, if a Parquet file holds it."""
+    uses: Counter[str | None]
+    """How many rows name each audio file."""
 
 
 def recognises(source: SourceSettings, files: list[Path]) -> bool:
@@ -23,95 +52,167 @@ def recognises(source: SourceSettings, files: list[Path]) -> bool:
 
 
 def discover(source: SourceSettings, files: list[Path], found: Discovery) -> None:
-    root = source.root if source.root.is_dir() else source.root.parent
+    root = folder_of(source)
     splits = {path: split_of(path, root) for path in _manifests(source, files)}
     for path, split in splits.items():
         # A table of everything often lies beside those of the splits.
         if split is None and any(splits.values()):
             found.notes[f"{CHECK}tables that name no split, unlike others, and were not read: {path.name!r}"] += 1
         else:
-            _Rows(path, root, read_manifest(path, source.columns, found), split).add_all(found)
-    for path in unlisted_audio(files, found):
+            _add_rows(_read_manifest(path, source.columns, found), root, split, found)
+    for path in utterances.unlisted_audio(files, found):
         found.reject(path, "has no transcript: no manifest names it; add it, or give the manifest itself as the source")
 
 
 def _manifests(source: SourceSettings, files: list[Path]) -> list[Path]:
     if source.root.is_file():
         return files if is_manifest(source.root) or (source.changed("columns") and not is_audio(source.root)) else []
-    sounds = {path.with_suffix("") for path in files if is_audio(path)}
-    needed = {"audio"} if source.changed("columns", "layout") or not sounds else {"audio", "text"}
-    tables = (path for path in files if is_manifest(path) and path.with_suffix("") not in sounds)
-    roles = {path: peek(path, source.columns) for path in tables}
+    stems = {path.with_suffix("") for path in files if is_audio(path)}
+    needed = {"audio"} if source.changed("columns", "layout") or not stems else {"audio", "text"}
+    tables = (path for path in files if is_manifest(path) and path.with_suffix("") not in stems)
+    roles = {path: peek_roles(path, source.columns) for path in tables}
     fitting = [path for path in roles if needed <= roles[path].keys()]
     # One damaged part of a Parquet dataset must be named, not passed over.
     damaged = [path for path in roles if is_parquet(path) and not roles[path]] if any(map(is_parquet, fitting)) else []
     return sorted(fitting + damaged)
 
 
-class _Rows:
-    def __init__(self, path: Path, root: Path, manifest: Manifest, split: str | None) -> None:
-        self._path = path
-        self._root = root
-        self._manifest = manifest
-        self._split = split
-        self._uses = Counter(row.cells.get(manifest.roles["audio"]) for row in manifest.table.rows)
+def _add_rows(manifest: ManifestTable, root: Path, split: str | None, found: Discovery) -> None:
+    others = [name for name in manifest.table.columns if name and name not in manifest.roles.values()]
+    if "text" not in manifest.roles and others:
+        advice = f"if it is among {', '.join(others):.100}, name it in `preprocess.source.columns.text`"
+        found.notes[f"{CHECK}tables with no column of text; {advice}"] += 1
+    for row in manifest.table.rows:
+        with found.rejecting_bad_files():
+            _add_row(manifest, row, root, split, found)
 
-    def add_all(self, found: Discovery) -> None:
-        table = self._manifest.table
-        roles = self._manifest.roles
-        if "text" not in roles and (others := [name for name in table.columns if name and name not in roles.values()]):
-            advice = f"if it is among {', '.join(others):.100}, name it in `preprocess.source.columns.text`"
-            found.notes[f"{CHECK}tables with no column of text; {advice}"] += 1
-        for row in table.rows:
-            try:
-                self._add(row, {role: row.cells.get(name) for role, name in roles.items()}, found)
-            except BadFile as error:
-                found.reject(error.path, error.reason)
 
-    def _add(self, row: Row, cells: dict[str, str | None], found: Discovery) -> None:
-        listing = self._path
-        cell = self._manifest.embedded.get(row.line)
-        name = cells["audio"]
-        if row.surplus:
-            raise BadFile(listing, f"line {row.line} has more cells than the header; put quotes around the text")
-        if cell:
-            path = listing
-            own = f"{self._id_of(listing)}/{row.line:07}"
-            own = PureWindowsPath(name).stem if name and self._uses[name] == 1 else own
-        elif name:
-            path = locate(listing, row.line, name, AUDIO_FOLDERS)
-            own = self._id_of(path)
-        else:
-            raise BadFile(listing, f"line {row.line} names no audio; fill it in, or remove the line")
-        if "text" in cells and not cells["text"]:
-            raise BadFile(path, f"has no transcript in line {row.line} of {listing.name}; add it, or remove the line")
+def _add_row(manifest: ManifestTable, row: Row, root: Path, split: str | None, found: Discovery) -> None:
+    listing = manifest.path
+    cells = {role: row.cells.get(name) for role, name in manifest.roles.items()}
+    cell = manifest.embedded.get(row.line)
+    name = cells["audio"]
+    if row.surplus:
+        raise BadFile(listing, f"line {row.line} has more cells than the header; put quotes around the text")
+    if cell:
+        path = listing
+        own = f"{_id_of(listing, root)}/{row.line:07}"
+        own = PureWindowsPath(name).stem if name and manifest.uses[name] == 1 else own
+    elif name:
+        path = locate(listing, row.line, name, _AUDIO_FOLDERS)
+        own = _id_of(path, root)
+    else:
+        raise BadFile(listing, f"line {row.line} names no audio; fill it in, or remove the line")
+    if "text" in cells and not cells["text"]:
+        raise BadFile(path, f"has no transcript in line {row.line} of {listing.name}; add it, or remove the line")
+    split = split_in_cell(cells.get("split"), listing, row.line) or split
+    # Embedded audio is already cut, and its times tell where it came from.
+    span = Span() if cell else _span(manifest, row.line, cells)
+    is_part = span.listed_seconds is None and (span.start or span.end)
+    example_id = cells.get("id") or (segment_id(own, span.start, span.end) if is_part else own)
+    utterances.add_utterance(found, example_id, path, cells.get("text"), cells.get("speaker"), split, span, cell)
+
+
+def _span(manifest: ManifestTable, line: int, cells: dict[str, str | None]) -> Span:
+    def seconds(role: str) -> float | None:
+        return parse_seconds(cells[role], manifest.path, line) if cells.get(role) else None
+
+    start = seconds("start")
+    end = seconds("end")
+    duration = seconds("duration")
+    if start is None and "start" in cells and (end is not None or manifest.uses[cells["audio"]] > 1):
+        raise BadFile(manifest.path, f"line {line} is a segment with no start; fill it in, or remove the line")
+    if start is None and end is None:
+        return Span(listed_seconds=duration)
+    start = start or 0
+    if end is None and duration:
+        # `offset: 0` often stands in front of the length of a whole file.
+        alone = not start and manifest.uses[cells["audio"]] == 1
+        return Span(start, start + duration, listed_seconds=duration if alone else None)
+    return Span(start, end)
+
+
+def _id_of(path: Path, root: Path) -> str:
+    """Below the source, or else below the nearest folder that holds both."""
+    home = next(folder for folder in (root, *root.parents) if path.is_relative_to(folder))
+    return path.relative_to(home).with_suffix("").as_posix()
+
+
+def is_manifest(path: Path) -> bool:
+    return path.suffix.lower() in (".csv", ".tsv") or is_json(path) or is_parquet(path)
+
+
+def peek_roles(path: Path, mapped: Columns) -> dict[str, str]:
+    """The roles that a file's columns have, from its start alone."""
+    if is_parquet(path):
         try:
-            split = split_named(given) if (given := cells.get("split")) else self._split
-        except ValueError as error:
-            raise BadFile(listing, f"line {row.line}: {error}") from None
-        # Embedded sound is already cut, and its times tell where it came from.
-        span = Span() if cell else self._span(row.line, cells)
-        is_part = span.listed_seconds is None and (span.start or span.end)
-        example_id = cells.get("id") or (segment_id(own, span.start, span.end) if is_part else own)
-        add_utterance(found, example_id, path, cells.get("text"), cells.get("speaker"), split, span, cell)
+            with open_parquet(path) as file:
+                return _roles(list(map(column_name, file.schema_arrow.names)), mapped)
+        except BadFile:
+            return {}
+    if is_json(path):
+        return _roles([column_name(key) for key in re.findall(r'"([^"]+)"\s*:', read_head(path))], mapped)
+    header = find_header(read_head(path).split("\n"), lambda columns: "audio" in _roles(columns, mapped))
+    return _roles(header.columns, mapped) if header else {}
 
-    def _span(self, line: int, cells: dict[str, str | None]) -> Span:
-        start, end, duration = (
-            parse_seconds(cells[key], self._path, line) if cells.get(key) else None
-            for key in ("start", "end", "duration")
-        )
-        if start is None and "start" in cells and (end is not None or self._uses[cells["audio"]] > 1):
-            raise BadFile(self._path, f"line {line} is a segment with no start; fill it in, or remove the line")
-        if start is None and end is None:
-            return Span(listed_seconds=duration)
-        start = start or 0
-        if end is None and duration:
-            # `offset: 0` often stands in front of the length of a whole file.
-            alone = not start and self._uses[cells["audio"]] == 1
-            return Span(start, start + duration, listed_seconds=duration if alone else None)
-        return Span(start, end)
 
-    def _id_of(self, path: Path) -> str:
-        """Below the source, or else below the nearest folder that holds both."""
-        home = next(folder for folder in (self._root, *self._root.parents) if path.is_relative_to(folder))
-        return path.relative_to(home).with_suffix("").as_posix()
+def _read_manifest(path: Path, mapped: Columns, found: Discovery) -> ManifestTable:
+    embedded: dict[int, ParquetCell] = {}
+    if is_parquet(path):
+        table = _parquet_table(path, mapped, embedded)
+    elif is_json(path):
+        records = list(read_records(path, found))
+        names = dict.fromkeys(column_name(key) for _, record in records for key in record)
+        table = Table(list(names), [_row(line, record) for line, record in records])
+    else:
+        first_line = re.split(r"[,;\t|]", read_head(path).strip().partition("\n")[0])  # To show if it is no header.
+        table = read_table(path, lambda columns: "audio" in _roles(columns, mapped)) or Table(first_line, [])
+    roles = _roles(table.columns, mapped)
+    for role, name in mapped:
+        if role not in roles and (name or role == "audio"):
+            raise ConfigError(
+                f"{path} has no column {f'named {name!r}' if name else 'of audio'}; it has: "
+                f"{', '.join(table.columns):.300}. Name the right one in `preprocess.source.columns.{role}`."
+            )
+    return ManifestTable(path, table, roles, embedded, Counter(row.cells.get(roles["audio"]) for row in table.rows))
+
+
+def _roles(columns: list[str], mapped: Columns) -> dict[str, str]:
+    given = {role: column_name(name) for role, name in mapped if name}
+    roles = {}
+    for role, usual in _USUAL_NAMES.items():
+        names = [given[role]] if role in given else [name for name in usual if name not in given.values()]
+        if present := [name for name in names if name in columns]:
+            roles[role] = present[0]
+    return roles
+
+
+def _row(line: int, record: dict[str, Any]) -> Row:
+    # Hugging Face nests a file's name as {"path": ...}.
+    values = {key: value.get("path") if isinstance(value, dict) else value for key, value in record.items()}
+    values = {column_name(key): value for key, value in values.items()}
+    cells = {key: str(value).strip() for key, value in values.items() if value is not None and value == value}
+    return Row(line, {key: cell for key, cell in cells.items() if cell}, 0)
+
+
+def _parquet_table(path: Path, mapped: Columns, embedded: dict[int, ParquetCell]) -> Table:
+    with open_parquet(path) as file:
+        spelt = {column_name(name): name for name in file.schema_arrow.names}
+        roles = _roles(list(spelt), mapped)
+        if "audio" not in roles:
+            return Table(list(spelt), [])
+        audio = spelt[roles["audio"]]
+        kind = file.schema_arrow.field(audio).type
+        parts = [kind.field(number).name for number in range(kind.num_fields)]
+        holds_audio = "binary" in str(kind) or "array" in parts
+        wanted = {spelt[name] for name in roles.values()} - ({audio} if holds_audio else set())
+        wanted |= {f"{audio}.path"} if holds_audio and "path" in parts else set()
+        rows: list[Row] = []
+        for group in range(file.num_row_groups):
+            facts = file.metadata.row_group(group)
+            records = file.read_row_group(group, sorted(wanted)).to_pylist() if wanted else [{}] * facts.num_rows
+            for number, record in enumerate(records):
+                rows.append(_row(len(rows) + 1, record))
+                if holds_audio:
+                    embedded[len(rows)] = ParquetCell(audio, group, number, facts.total_byte_size)
+    return Table(list(spelt), rows)

@@ -4,35 +4,33 @@ from pathlib import Path
 
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile
-from feedline.preprocess.preprocessor import Discovery
+from feedline.preprocess.sources.discovery import Discovery
 from feedline.preprocess.sources.locate import locate
+from feedline.preprocess.sources.walk import folder_of
 from feedline.preprocess.speech.files import numbered_lines
 from feedline.preprocess.speech.utterances import add_utterance, unlisted_audio
 
-SIGN = "index.tags.txt"
+MARKER = "index.tags.txt"
 
 
 def recognises(source: SourceSettings, files: list[Path]) -> bool:
-    return any(path.name.lower() == SIGN for path in files)
+    return any(path.name.lower() == MARKER for path in files)
 
 
 def discover(source: SourceSettings, files: list[Path], found: Discovery) -> None:
-    root = source.root if source.root.is_dir() else source.root.parent
-    for index in (path for path in files if path.name.lower() == SIGN):
+    root = folder_of(source)
+    for index in (path for path in files if path.name.lower() == MARKER):
         shared, sections = _read_index(index)
         for line, name, own in sections:
             tags = shared | own
-            try:
+            with found.rejecting_bad_files():
                 path = locate(index, line, name, ["flac", "ogg", "mp3"])
                 if not tags.get("SWAC_TEXT"):
                     raise BadFile(path, f"has no transcript: line {line} of {index.name} lacks SWAC_TEXT; add it")
-            except BadFile as error:
-                found.reject(error.path, error.reason)
-                continue
-            example_id = (path.relative_to(root) if path.is_relative_to(root) else path).with_suffix("").as_posix()
-            add_utterance(found, example_id, path, tags["SWAC_TEXT"], tags.get("SWAC_SPEAK_NAME"))
+                example_id = (path.relative_to(root) if path.is_relative_to(root) else path).with_suffix("").as_posix()
+                add_utterance(found, example_id, path, tags["SWAC_TEXT"], tags.get("SWAC_SPEAK_NAME"))
     for path in unlisted_audio(files, found):
-        found.reject(path, f"has no transcript: {SIGN} has no section [{path.name}]; add it, or remove the file")
+        found.reject(path, f"has no transcript: {MARKER} has no section [{path.name}]; add it, or remove the file")
 
 
 def _read_index(index: Path) -> tuple[dict[str, str], list[tuple[int, str, dict[str, str]]]]:

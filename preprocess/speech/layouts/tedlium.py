@@ -6,12 +6,12 @@ from pathlib import Path
 
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile
-from feedline.preprocess.preprocessor import Discovery
+from feedline.preprocess.sources.discovery import Discovery
 from feedline.preprocess.sources.split_names import split_of
 from feedline.preprocess.speech.files import is_audio, numbered_lines
 from feedline.preprocess.speech.utterances import Span, add_utterance, parse_seconds, segment_id
 
-SIGN = ".stm"
+MARKER = ".stm"
 _CHANNELS = {"1": 0, "a": 0, "2": 1, "b": 1}
 _NOT_SPEECH = ("ignore_time_segment_in_scoring", "inter_segment_gap", "excluded_region")
 # Labels are told from a tag such as <unk> by their commas.
@@ -32,23 +32,18 @@ def discover(source: SourceSettings, files: list[Path], found: Discovery) -> Non
     named = set()
     for stm in filter(_is_stm, files):
         split = split_of(stm.parent, source.root) if source.root.is_dir() else None
-        try:
-            lines = [(number, line) for number, line in numbered_lines(stm) if not line.startswith(";;")]
-        except BadFile as error:
-            found.reject(error.path, error.reason)
-            continue
-        for number, line in lines:
-            named.add(line.split()[0])
-            try:
-                _add(found, stm, number, line, audio, split)
-            except BadFile as error:
-                found.reject(error.path, error.reason)
+        with found.rejecting_bad_files():
+            for number, line in numbered_lines(stm):
+                if not line.startswith(";;"):
+                    named.add(line.split()[0])
+                    with found.rejecting_bad_files():
+                        _add(found, stm, number, line, audio, split)
     for path in (path for name, paths in audio.items() if name not in named for path in paths):
         found.reject(path, "has no transcript: no .stm file names it; add one, or remove the audio")
 
 
 def _is_stm(path: Path) -> bool:
-    return path.suffix.lower() == SIGN
+    return path.suffix.lower() == MARKER
 
 
 def _add(found: Discovery, stm: Path, number: int, line: str, audio: dict[str, list[Path]], split: str | None) -> None:

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from feedline.config.source import SourceSettings
-from feedline.preprocess.preprocessor import Discovery
+from feedline.preprocess.sources.discovery import Discovery
 from feedline.preprocess.speech.files import is_audio
-from feedline.preprocess.speech.layouts.folder import pair_up
+from feedline.preprocess.speech.layouts.folder import add_pairs
 
-SIGN = ".wav.trn"
+MARKER = ".wav.trn"
 
 
 def recognises(source: SourceSettings, files: list[Path]) -> bool:
@@ -16,7 +16,7 @@ def recognises(source: SourceSettings, files: list[Path]) -> bool:
 
 def discover(source: SourceSettings, files: list[Path], found: Discovery) -> None:
     transcripts = {path.with_suffix("").with_suffix(""): path for path in filter(_is_transcript, files)}
-    pair_up(source.root, files, transcripts, "{name}.trn", found)
+    add_pairs(source, files, transcripts, "{name}.trn", found)
 
 
 def _is_transcript(path: Path) -> bool:

@@ -6,13 +6,13 @@ all that `dataset.json` would, and stay right when a case is added.
 
 import re
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 from feedline.config.source import SourceSettings
-from feedline.preprocess.preprocessor import Discovery
-from feedline.preprocess.volume.cases import Case
-from feedline.preprocess.volume.inventory import attach, cases_by_name, volumes_among
-from feedline.preprocess.volume.readers import Image
+from feedline.preprocess.sources.discovery import Discovery
+from feedline.preprocess.volume.cases import VolumeSource, attach, case_of, cases_of, volumes_among
+from feedline.preprocess.volume.scan import Image
 
 _PARTS = {"Tr": "train", "Val": "validation", "Ts": "test"}
 
@@ -21,7 +21,7 @@ def recognises(root: Path, files: list[Path]) -> bool:
     return any(_below(root / f"images{part}", files) for part in _PARTS)
 
 
-def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[Case]:
+def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[VolumeSource]:
     def volumes(name: str) -> list[tuple[str, Image]]:
         return volumes_among(source.root / name, _below(source.root / name, files), found)
 
@@ -29,21 +29,17 @@ def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[C
     labels = {part: volumes(f"labels{part}") for part in _PARTS}
     names = {name for part in images.values() for name, _ in part}
     # A case number may have four digits too, but then a label has that very name.
-    numbered = any(name.endswith("_0000") for name in names) and not any(
-        name in names for part in labels.values() for name, _ in part
-    )
+    label_names = {name for part in labels.values() for name, _ in part}
+    numbered = any(name.endswith("_0000") for name in names) and names.isdisjoint(label_names)
     channels = 1 + max(_split_channel(name)[1] for name in names) if numbered else 0
-    result: list[Case] = []
+    result: list[VolumeSource] = []
     for part, split in _PARTS.items():
-        single = [Case(name, (image,)) for name, image in images[part]]
-        named = cases_by_name(single, found)
+        named = cases_of(images[part], found)
         if numbered:
             named = _join_channels(named, channels, found)
         if source.labels is None:
             attach(named, "label", labels[part], found)
-        for case in named.values():
-            case.split = split
-        result += named.values()
+        result += [replace(case, split=split) for case in named.values()]
     return result
 
 
@@ -56,7 +52,7 @@ def _split_channel(name: str) -> tuple[str, int]:
     return (match[1], int(match[2])) if match else (name, -1)
 
 
-def _join_channels(files: dict[str, Case], count: int, found: Discovery) -> dict[str, Case]:
+def _join_channels(files: dict[str, VolumeSource], count: int, found: Discovery) -> dict[str, VolumeSource]:
     grouped: defaultdict[str, dict[int, Image]] = defaultdict(dict)
     for name, file in files.items():
         case, channel = _split_channel(name)
@@ -68,5 +64,5 @@ def _join_channels(files: dict[str, Case], count: int, found: Discovery) -> dict
         elif -1 in images:
             found.reject(images[-1].path, "has no channel number, unlike the other files of its case; remove it")
         else:
-            joined[case] = Case(case, tuple(images[channel] for channel in range(count)))
+            joined[case] = case_of(case, *(images[channel] for channel in range(count)))
     return joined

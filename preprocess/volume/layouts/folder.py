@@ -5,10 +5,10 @@ from pathlib import Path
 
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile
-from feedline.preprocess.preprocessor import Discovery
-from feedline.preprocess.volume.cases import Case
+from feedline.preprocess.sources.discovery import Discovery
+from feedline.preprocess.sources.walk import folder_of
+from feedline.preprocess.volume.cases import VolumeSource, attach, cases_of, landmarks_among, volumes_among
 from feedline.preprocess.volume.files import DECLARED_LANDMARK_SUFFIXES, is_dicom, is_volume, suffix_of
-from feedline.preprocess.volume.inventory import attach, cases_by_name, landmarks_among, volumes_among
 from feedline.preprocess.volume.landmarks import read_landmarks
 
 
@@ -16,11 +16,11 @@ def recognises(root: Path, files: list[Path]) -> bool:
     return any(map(is_volume, files)) or any(map(is_dicom, files))
 
 
-def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[Case]:
-    root = source.root if source.root.is_dir() else source.root.parent
+def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[VolumeSource]:
+    root = folder_of(source)
     # Folders of labels or landmarks may lie inside the source.
     files = [path for path in files if not {source.labels, source.landmarks} - {root} & set(path.parents)]
-    named = cases_by_name([Case(name, (image,)) for name, image in volumes_among(root, files, found)], found)
+    named = cases_of(volumes_among(root, files, found), found)
     if source.landmarks is None:
         beside = [(name, path) for name, path in landmarks_among(root, files) if name in named]
         if not (source.landmark_space or any(_holds_points(path) for _, path in beside)):

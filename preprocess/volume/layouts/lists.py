@@ -1,14 +1,14 @@
 """A text file that names an image on each line. Lists of labels and of landmarks go with it line by line."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from feedline.config.source import SourceSettings
-from feedline.errors import BadFile, DataError
-from feedline.preprocess.preprocessor import Discovery
+from feedline.errors import DataError
+from feedline.preprocess.sources.discovery import Discovery
 from feedline.preprocess.sources.locate import locate
-from feedline.preprocess.volume.cases import Case
-from feedline.preprocess.volume.listed import image_at, names_for
+from feedline.preprocess.volume.cases import VolumeSource, case_of, image_at, names_for
 from feedline.utils.textfile import read_text
 
 
@@ -16,19 +16,16 @@ def recognises(root: Path, files: list[Path]) -> bool:
     return root.is_file() and not files
 
 
-def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[Case]:
+def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[VolumeSource]:
     images = _entries(source.root)
-    labels, landmarks = (_partner(path, source.root, len(images)) for path in (source.labels, source.landmarks))
+    labels = _parallel_entries(source.labels, source.root, len(images))
+    landmarks = _parallel_entries(source.landmarks, source.root, len(images))
     result = []
     for number, name in enumerate(names_for([text for _, _, text in images])):
-        try:
-            case = Case(name, (image_at(locate(*images[number])),))
-            case.label = image_at(locate(*labels[number])) if labels else None
-            case.landmarks = locate(*landmarks[number]) if landmarks else None
-        except BadFile as error:
-            found.reject(error.path, error.reason)
-        else:
-            result.append(case)
+        with found.rejecting_bad_files():
+            case = case_of(name, image_at(locate(*images[number])))
+            label = image_at(locate(*labels[number])) if labels else None
+            result.append(replace(case, label=label, landmark_file=locate(*landmarks[number]) if landmarks else None))
     return result
 
 
@@ -38,7 +35,7 @@ def _entries(listing: Path) -> list[tuple[Path, int, str]]:
     return [(listing, number, line) for number, line in enumerate(lines, start=1) if line and line[0] != "#"]
 
 
-def _partner(listing: Path | None, images: Path, count: int) -> list[tuple[Path, int, str]]:
+def _parallel_entries(listing: Path | None, images: Path, count: int) -> list[tuple[Path, int, str]]:
     if listing is None or listing.is_dir():
         return []
     entries = _entries(listing)

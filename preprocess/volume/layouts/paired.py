@@ -1,12 +1,12 @@
 """`images/` beside `labels/` or `landmarks/`, matched by name. There may be several such sets, as under `train/`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from feedline.config.source import SourceSettings
-from feedline.preprocess.preprocessor import Discovery
-from feedline.preprocess.volume.cases import Case
+from feedline.preprocess.sources.discovery import Discovery
+from feedline.preprocess.volume.cases import VolumeSource, attach, cases_of, landmarks_among, volumes_among
 from feedline.preprocess.volume.files import is_volume
-from feedline.preprocess.volume.inventory import attach, cases_by_name, landmarks_among, volumes_among
 
 _ROLES = {
     **dict.fromkeys(("images", "image", "imgs"), "images"),
@@ -20,23 +20,19 @@ def recognises(root: Path, files: list[Path]) -> bool:
     return any(len(roles) > 1 and "images" in roles for roles in _sets(root, files).values())
 
 
-def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[Case]:
-    root = source.root
-    result = list[Case]()
+def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[VolumeSource]:
+    result = list[VolumeSource]()
     used = set[Path]()
-    for parent, roles in _sets(root, files).items():
+    for parent, roles in _sets(source.root, files).items():
         if "images" not in roles:
             continue
-        volumes = volumes_among(*roles["images"], found)
-        named = cases_by_name([Case(name, (image,)) for name, image in volumes], found)
+        named = cases_of(volumes_among(*roles["images"], found), found)
         if "label" in roles and source.labels is None:
             attach(named, "label", volumes_among(*roles["label"], found), found)
         if "landmarks" in roles and source.landmarks is None:
             attach(named, "landmarks", landmarks_among(*roles["landmarks"]), found)
-        for case in named.values():
-            case.id = (parent / case.id).as_posix()
-            case.split = _SPLITS.get(parent.name.lower())
-        result += named.values()
+        split = _SPLITS.get(parent.name.lower())
+        result += [replace(case, id=(parent / case.id).as_posix(), split=split) for case in named.values()]
         used.update(path for _, members in roles.values() for path in members)
     for path in files:
         if path not in used and is_volume(path):

@@ -1,18 +1,18 @@
 """A CSV or TSV file with a row an example."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile, DataError
-from feedline.preprocess.preprocessor import Discovery
+from feedline.preprocess.sources.discovery import Discovery
 from feedline.preprocess.sources.locate import locate
-from feedline.preprocess.sources.split_names import split_named
+from feedline.preprocess.sources.split_names import split_in_cell
 from feedline.preprocess.sources.table import Row, find_header, read_table
-from feedline.preprocess.volume.cases import Case
+from feedline.preprocess.volume.cases import VolumeSource, case_of, image_at, names_for
 from feedline.preprocess.volume.files import DICOM_SUFFIXES, VOLUME_SUFFIXES
 from feedline.preprocess.volume.landmarks import Landmarks, parse_point
-from feedline.preprocess.volume.listed import image_at, names_for
 from feedline.utils.textfile import read_head
 
 SUFFIXES = (".csv", ".tsv")
@@ -38,7 +38,7 @@ def has_images(path: Path) -> bool:
     return bool(named) or any(suffix in head for suffix in (*VOLUME_SUFFIXES, *DICOM_SUFFIXES))
 
 
-def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[Case]:
+def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[VolumeSource]:
     path = source.root
     table = read_table(path, lambda columns: bool(_image_columns(columns)))
     if table is None:
@@ -50,12 +50,9 @@ def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[C
     columns = {role: next((name for name in names if name in table.columns), role) for role, names in _COLUMNS.items()}
     result = []
     for row, name in zip(table.rows, names_for([row.cells.get(channels[0], "") for row in table.rows]), strict=True):
-        try:
-            result.append(
-                _case(path, row, name, channels, {role: row.cells.get(name) for role, name in columns.items()})
-            )
-        except BadFile as error:
-            found.reject(error.path, error.reason)
+        with found.rejecting_bad_files():
+            cells = {role: row.cells.get(column) for role, column in columns.items()}
+            result.append(_case(path, row, name, channels, cells))
     return result
 
 
@@ -66,23 +63,18 @@ def _image_columns(columns: list[str]) -> list[str]:
     return [name for name in _COLUMNS["image"] if name in columns][:1]
 
 
-def _case(path: Path, row: Row, name: str, channels: list[str], cells: dict[str, str | None]) -> Case:
+def _case(path: Path, row: Row, name: str, channels: list[str], cells: dict[str, str | None]) -> VolumeSource:
     if row.surplus:
         raise BadFile(path, f"line {row.line} has more cells than the header; put quotes around a cell with a comma")
     if empty := [column for column in channels if column not in row.cells]:
         raise BadFile(path, f"line {row.line} has nothing under `{empty[0]}`; fill it in, or remove the line")
-    case = Case(cells["id"] or name, tuple(image_at(locate(path, row.line, row.cells[key])) for key in channels))
+    case = case_of(cells["id"] or name, *(image_at(locate(path, row.line, row.cells[key])) for key in channels))
     if label := cells["label"]:
-        case.label = image_at(locate(path, row.line, label))
+        case = replace(case, label=image_at(locate(path, row.line, label)))
     if landmarks := cells["landmarks"]:
-        case.landmarks = locate(path, row.line, landmarks)
+        case = replace(case, landmark_file=locate(path, row.line, landmarks))
     elif row.cells.keys() & set("xyz"):
         point = parse_point(path, row.line, [row.cells.get(axis, "") for axis in "xyz"])
-        case.landmarks = Landmarks(str(path), (point,), None)
-    if subject := cells["subject"]:
-        case.facts["subject"] = subject
-    try:
-        case.split = split_named(cells["split"]) if cells["split"] else None
-    except ValueError as error:
-        raise BadFile(path, f"line {row.line}: {error}") from None
-    return case
+        case = replace(case, landmarks=Landmarks(str(path), (point,), None))
+    labels = {"subject": cells["subject"]} if cells["subject"] else {}
+    return replace(case, labels=labels, split=split_in_cell(cells["split"], path, row.line))

@@ -4,23 +4,17 @@ import hashlib
 import warnings
 from collections import defaultdict
 from pathlib import Path
-from typing import NamedTuple
 
 from feedline.errors import BadFile, require_extra
-from feedline.preprocess.volume.readers import Image
+from feedline.preprocess.volume.scan import Image
 
 _TAGS = ["SeriesInstanceUID", "SeriesNumber", "SOPClassUID", "Rows"]
 
 
-class Series(NamedTuple):
-    image: Image
-    name: str
-    """Tells it from the others in its folder. It holds nothing of the header but the series' number."""
-
-
-def series_in(folder: Path, files: list[Path]) -> list[Series]:
+def series_in(folder: Path, files: list[Path]) -> dict[str, Image]:
     """The series among the DICOM files of one folder. Reports, directories and other files without an image are none.
 
+    A series' name tells it from the others, and holds nothing of the header but the series' number.
     One unreadable file fails them all: it could be the first or last slice of any, and no gap would show.
     """
     require_extra("medical", "pydicom", f"reading the DICOM files in {folder}")
@@ -35,13 +29,11 @@ def series_in(folder: Path, files: list[Path]) -> list[Series]:
         if header:
             members[header[0]].append(path)
             numbers[header[0]] = header[1]
-    return [
-        Series(
-            Image(folder if len(members) == 1 else paths[0], tuple(paths)),
-            f"series-{numbers[uid]}-{hashlib.sha256(uid.encode()).hexdigest()[:8]}",
-        )
-        for uid, paths in members.items()
-    ]
+    series = {}
+    for uid, paths in members.items():
+        name = f"series-{numbers[uid]}-{hashlib.sha256(uid.encode()).hexdigest()[:8]}"
+        series[name] = Image(folder if len(members) == 1 else paths[0], tuple(paths))
+    return series
 
 
 def _identify(path: Path) -> tuple[str, int] | None:

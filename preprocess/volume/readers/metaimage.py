@@ -11,7 +11,7 @@ import SimpleITK
 from feedline.errors import BadFile
 from feedline.preprocess.volume.scan import LPS_TO_RAS, Scan, check_size, with_four_axes
 
-_PIECE = 1 << 16
+_CHUNK_BYTES = 1 << 16
 _DATA_LINE = re.compile(rb"^ElementDataFile\s*=(.*)\n?", re.MULTILINE)
 
 
@@ -48,7 +48,7 @@ def read(path: Path) -> Scan:
 
 def _head(path: Path) -> bytes:
     with path.open("rb") as file:
-        return file.read(_PIECE)
+        return file.read(_CHUNK_BYTES)
 
 
 def _check_compressed_data(path: Path) -> None:
@@ -62,7 +62,7 @@ def _check_compressed_data(path: Path) -> None:
         unpacker = zlib.decompressobj(zlib.MAX_WBITS | 32)  # Either a zlib or a gzip stream.
         with data.open("rb") as file:
             file.seek(start)
-            while not unpacker.eof and (piece := file.read(_PIECE)):
+            while not unpacker.eof and (piece := file.read(_CHUNK_BYTES)):
                 unpacker.decompress(piece)
         if not unpacker.eof:
             raise EOFError("the compressed voxels end early")

@@ -11,12 +11,12 @@ from isal import igzip
 from numpy.typing import NDArray
 
 from feedline.errors import BadFile
-from feedline.preprocess.preprocessor import CHECK
+from feedline.preprocess.sources.discovery import CHECK
 from feedline.preprocess.volume.files import DATA_SUFFIXES, suffix_of, without_suffix
 from feedline.preprocess.volume.geometry import voxels_apart
 from feedline.preprocess.volume.scan import Affine, Scan, check_size, with_four_axes
 
-_PIECE = 1 << 22
+_CHUNK_BYTES = 1 << 22
 _UNITS = {1: "meter", 3: "micron"}
 
 
@@ -49,12 +49,12 @@ def read(path: Path) -> Scan:
 
     header = image.header
     if isinstance(image, nibabel.Nifti1Pair):
-        scan.placed = bool(header["sform_code"] or header["qform_code"])
+        scan.has_position = bool(header["sform_code"] or header["qform_code"])
         if header["sform_code"] and header["qform_code"] and _qform_disagrees(header, scan.affine, voxels.shape):
             scan.notes.append(f"{CHECK}files whose qform and sform disagree, read by the sform")
         scan.convert_unit(_UNITS.get(int(header["xyzt_units"]) % 8, "mm"))
     elif isinstance(image, nibabel.AnalyzeImage):
-        scan.placed = any(file.suffix == ".mat" for file in data_files(path))
+        scan.has_position = any(file.suffix == ".mat" for file in data_files(path))
     return scan
 
 
@@ -68,9 +68,9 @@ def _stored_values(path: Path, proxy: Any) -> NDArray[Any]:
     gzipped = str(proxy.file_like).lower().endswith((".gz", ".mgz"))
     with (igzip.IGzipFile if gzipped else nibabel.openers.ImageOpener)(proxy.file_like, "rb") as file:
         file.seek(proxy.offset)
-        while len(unread) and (count := file.readinto(unread[:_PIECE])):
+        while len(unread) and (count := file.readinto(unread[:_CHUNK_BYTES])):
             unread = unread[count:]
-        while file.read(_PIECE):
+        while file.read(_CHUNK_BYTES):
             pass
     if len(unread):
         raise BadFile(path, f"is cut short: {len(unread):,} bytes of its voxels are missing; replace it")

@@ -20,4 +20,4 @@ def read(path: Path) -> Scan:
     if dtype.hasobject:
         raise BadFile(path, "holds pickled Python objects, which are never loaded; save a plain array of numbers")
     check_size(path, shape)
-    return Scan(with_four_axes(path, np.load(path, allow_pickle=False)), np.eye(4), placed=False)
+    return Scan(with_four_axes(path, np.load(path, allow_pickle=False)), np.eye(4), has_position=False)

@@ -48,7 +48,8 @@ def read(path: Path) -> Scan:
     origin = np.nan_to_num(header.get("space origin", np.zeros(0)))
     affine[: len(origin), 3] = origin
     signs = _SPACES.get(header.get("space", "").lower()) if "space directions" in header else None
-    scan = Scan(with_four_axes(path, voxels), np.diag([*(signs or (1, 1, 1)), 1]) @ affine, placed=signs is not None)
+    affine = np.diag([*(signs or (1, 1, 1)), 1]) @ affine
+    scan = Scan(with_four_axes(path, voxels), affine, has_position=signs is not None)
     scan.convert_unit(next(iter(header.get("space units", ())), "mm"))
     return scan
 

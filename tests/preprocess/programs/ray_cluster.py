@@ -29,7 +29,7 @@ def kill_while_converting():
     while not facts.get("killed"):
         try:
             family = raylet.children(recursive=True)
-            if any("preprocess.worker" in " ".join(process.cmdline()) for process in family):
+            if any("preprocess.execution.worker" in " ".join(process.cmdline()) for process in family):
                 for process in (raylet, *family):
                     process.kill()
                 facts["killed"] = not (out / "manifest.json").exists()

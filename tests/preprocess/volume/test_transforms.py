@@ -10,7 +10,7 @@ from scipy import ndimage
 
 import feedline
 from feedline.preprocess.volume.geometry import in_c_order
-from feedline.preprocess.volume.percentiles import percentiles
+from feedline.preprocess.volume.intensity import percentiles
 from tests.support import build, needs
 from tests.volumes import LAS, assert_same_in_world, only_example, ramp, reasons, world, write_nifti, write_text
 

@@ -14,7 +14,7 @@ MAX_VALUES = 2**31
 MISSING = ("", "na", "n/a", "#n/a", "nan", "-nan", "nat", "null", "none", "-", "--", "?", ".", "inf", "-inf", "<na>")
 
 
-class Frame(NamedTuple):
+class RawTable(NamedTuple):
     path: Path
     names: list[str]
     columns: list[Any]
@@ -25,9 +25,8 @@ class Frame(NamedTuple):
 
     def fault(self, column: int, row: int, cause: str) -> BadFile:
         cell = str(self.columns[column][row].as_py() or "")
-        return BadFile(
-            self.path, f"{self.noun} {self.lines[row]} has {cell!r:.60} under {self.names[column]!r:.60}, {cause}"
-        )
+        place = f"{self.noun} {self.lines[row]}"
+        return BadFile(self.path, f"{place} has {cell!r:.60} under {self.names[column]!r:.60}, {cause}")
 
 
 def check_size(path: Path, values: int) -> None:
