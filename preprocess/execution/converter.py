@@ -32,7 +32,7 @@ class Converter(NamedTuple):
             return reject_all(unit, error)
         finally:
             clock.enter(None)
-        for copy, path in placeholders.items():
+        for copy, path in placeholders.items():  # A download is gone by now, and means nothing to the user.
             outcomes = [
                 Rejection(*(text.replace(copy, path) for text in each)) if isinstance(each, Rejection) else each
                 for each in outcomes
@@ -62,8 +62,8 @@ def reject_all(unit: Unit, error: Exception) -> list[Outcome]:
 
 
 def _rejection(error: Exception, source: Source, unit: Unit) -> Rejection:
-    path, reason = (error.path, error.reason) if isinstance(error, BadFile) else (source.path, str(error))
     if isinstance(error, MemoryError):
-        reason = "is too large to convert in this machine's memory; split it"
-    named = len(unit) == 1 or repr(source.id) in reason
-    return Rejection(path, reason if named else f"{reason} (for {source.id!r})")
+        error = BadFile(source.path, "is too large to convert in this machine's memory; split it")
+    fault = error if isinstance(error, BadFile) else BadFile(source.path, str(error))
+    named = len(unit) == 1 or repr(source.id) in fault.reason
+    return Rejection(fault.path, fault.reason if named else f"{fault.reason} (for {source.id!r})")

@@ -61,7 +61,7 @@ def plan_tasks(sources: dict[str, Source], inventory: Inventory, target: ShardTa
     """The tasks that are not finished. `sources` are by their stamps."""
     published = {stamp for receipt in (*inventory.published, *inventory.damaged) for stamp in receipt.stamps}
     finished = {stamp for receipt in inventory.unpublished for stamp in receipt.stamps}
-    groups: list[tuple[int, list[list[str]]]] = []
+    groups: list[tuple[int, list[list[str]]]] = []  # Each task's number, and the stamps of each of its units.
     size = 0
     units = _units(sources, (stamp for stamp in sources if stamp not in published))
     for unit in sorted(units, key=lambda unit: str(sources[unit[0]].split)):

@@ -39,6 +39,7 @@ class TypedTable:
         """Of two columns with one name, the first."""
 
     def named(self, name: str, key: str) -> int:
+        """The column that the user names under this key of `preprocess.series`."""
         if column_name(name) not in self.places:
             match = nearest(name, self.places)
             advice = f"did you mean {match!r}?" if match else f"it has: {', '.join(self.raw.names):.200}"
@@ -46,10 +47,11 @@ class TypedTable:
         return self.places[column_name(name)]
 
     def is_filled(self, column: int) -> bool:
+        """Whether it has any value."""
         return bool(self._cells[column].null_count < len(self._cells[column]))
 
     def is_numeric(self, column: int) -> bool:
-        """Mostly, so that a stray word among numbers is an error and not a lost column."""
+        """Whether most of its values are numbers, so that a stray word is an error and not a lost column."""
         cells = self._cells[column]
         if is_text(cells):
             return 2 * numbers.count_numbers(numbers.without_currency(cells)) >= len(cells.drop_null())
@@ -89,6 +91,7 @@ class TypedTable:
         return cells
 
     def numbers(self, columns: list[int]) -> dict[int, NDArray[np.float64]]:
+        """These columns as floats, with NaN for each missing value."""
         texts = [column for column in columns if is_text(self._cells[column])]
         written = {column: numbers.without_currency(self._cells[column]) for column in texts}
         parsed = numbers.parse_numbers(self.raw, written, self._settings.decimal)
@@ -102,6 +105,7 @@ class TypedTable:
         return parsed
 
     def times(self, columns: list[int], parsed: dict[int, NDArray[np.float64]]) -> NDArray[Any]:
+        """The time of each row: microseconds for dates, which may span several columns, else the number itself."""
         first, *others = (self.without_gaps(column, "where a time belongs") for column in columns)
         if not others and not self.holds_dates(columns[0]):
             if (absent := np.isnan(parsed[columns[0]])).any():
@@ -141,6 +145,7 @@ class InterpretedTable(NamedTuple):
 
 
 def interpret(raw: RawTable, settings: SeriesSettings, notes: Counter[str]) -> InterpretedTable:
+    """Choose the id, time and value columns, by the settings or else by their names and cells, and parse them."""
     table = TypedTable(raw, settings)
     # Only a column that the user has not asked for as a value can be taken for the id or the time.
     asked_for = set(map(column_name, settings.columns or ()))
@@ -155,14 +160,14 @@ def interpret(raw: RawTable, settings: SeriesSettings, notes: Counter[str]) -> I
     if repeated := [name for name, uses in Counter(map(column_name, names)).items() if uses > 1]:
         raise BadFile(raw.path, f"has two columns named {repeated[0]!r}; rename one")
 
-    by_number = len(time_columns) == 1 and not table.holds_dates(time_columns[0])
-    parsed = table.numbers(wanted + time_columns if by_number else wanted)
+    time_is_number = len(time_columns) == 1 and not table.holds_dates(time_columns[0])
+    parsed = table.numbers(wanted + time_columns if time_is_number else wanted)
     times = table.times(time_columns, parsed) if time_columns else None
     ids = None
     if id_column is not None:
         ids = table.without_gaps(id_column, "where the series' id belongs").cast(pa.large_string())
-    clock = NUMBERS if by_number else DATES if time_columns else ROWS
-    if by_number and times is not None and dates.are_serial_days(raw.names[time_columns[0]], times):
+    clock = NUMBERS if time_is_number else DATES if time_columns else ROWS
+    if time_is_number and times is not None and dates.are_serial_days(raw.names[time_columns[0]], times):
         times = dates.from_serial_days(times)
         clock = DATES
         notes["tables whose dates were read as a spreadsheet's day numbers"] += 1

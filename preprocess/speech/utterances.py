@@ -21,7 +21,7 @@ class Span(NamedTuple):
     """The file's length according to its manifest. With it, an `end` past the real one is no fault."""
 
 
-WHOLE = Span()
+_WHOLE = Span()
 
 
 class ParquetCell(NamedTuple):
@@ -34,7 +34,7 @@ class ParquetCell(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Utterance(Source):
-    span: Span = WHOLE
+    span: Span = _WHOLE
     cell: ParquetCell | None = None
 
     @property
@@ -53,7 +53,7 @@ def add_utterance(
     text: str | None = None,
     speaker: str | None = None,
     split: str | None = None,
-    span: Span = WHOLE,
+    span: Span = _WHOLE,
     cell: ParquetCell | None = None,
 ) -> None:
     """Add it to `found`, or reject it if its file, its text or its times are unusable."""

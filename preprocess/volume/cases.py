@@ -70,6 +70,7 @@ def add_cases(found: Discovery, cases: list[VolumeSource], landmark_space: str |
 
 
 def _checked(case: VolumeSource, landmark_space: str | None) -> VolumeSource:
+    """The case with its landmarks read, and a digest of those and of the size and time of every file."""
     check_encodable(case.path, case.id)
     landmarks = read_landmarks(case.landmark_file) if case.landmark_file else case.landmarks
     if landmarks and not landmarks.space:
@@ -118,6 +119,7 @@ def volumes_among(root: Path, files: list[Path], found: Discovery) -> list[tuple
 
 
 def landmarks_among(root: Path, files: list[Path]) -> list[tuple[str, Path]]:
+    """Each file that may hold landmarks, named by its path below `root`."""
     return [(_name_of(root, path), path) for path in files if names.suffix_of(path) in names.LANDMARK_SUFFIXES]
 
 
