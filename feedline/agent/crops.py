@@ -10,7 +10,7 @@ from feedline.config.agent import EnvironmentSettings
 from feedline.errors import ConfigError
 from feedline.store.files import ShardFiles
 from feedline.store.native import ALL_READ, no_leases, release
-from feedline.volume.box import Box, StoredArray, open_box
+from feedline.volume.box import Box, StoredArray, Triple, open_box
 from feedline.volume.stored import StoredVolumes
 
 Views = NDArray[np.int64]
@@ -66,9 +66,9 @@ def _cut(files: ShardFiles, stored: StoredArray, views: Views, channel: int, out
         row = views[slot, 0]
         stride = views[slot, 4]
         shape = stored.shapes[max(row, 0)]
-        xs = _inside(views[slot, 1], stride, width, shape[0])
-        ys = _inside(views[slot, 2], stride, height, shape[1])
-        zs = _inside(views[slot, 3], stride, depth, shape[2])
+        xs = _clip_axis(views[slot, 1], stride, width, shape[0])
+        ys = _clip_axis(views[slot, 2], stride, height, shape[1])
+        zs = _clip_axis(views[slot, 3], stride, depth, shape[2])
         inside = 0 if row < 0 else xs[2] * ys[2] * zs[2]
         if inside < voxels:
             scratch[at : at + voxels].fill(0)
@@ -85,7 +85,7 @@ def _cut(files: ShardFiles, stored: StoredArray, views: Views, channel: int, out
             slid = at + move * (height * depth, depth, 1)[axis]
             if axis >= 0 and 4 * abs(move) <= (width, height, depth)[axis] and 0 <= slid <= 2 * voxels:
                 at = slid
-                _renew_face(box, first, (width, height, depth), axis, move, scratch[at:])
+                _fill_new_face(box, first, (width, height, depth), axis, move, scratch[at:])
             else:
                 target = at + (xs[1] * height + ys[1]) * depth + zs[1]
                 _gather(box, first, stride, (xs[2], ys[2], zs[2]), scratch[target:], height * depth, depth)
@@ -99,7 +99,8 @@ def _move(views: Views, slot: int) -> tuple[int, int]:
     """For a stride of 1: the one axis along which a frame is the frame before it, moved, and how far. Else -1."""
     if slot == 0 or views[slot - 1, 0] != views[slot, 0] or views[slot - 1, 4] != 1:
         return -1, 0
-    axis = move = 0
+    axis = 0
+    move = 0
     for each in range(3):
         gap = views[slot, 1 + each] - views[slot - 1, 1 + each]
         if gap and move:
@@ -111,10 +112,10 @@ def _move(views: Views, slot: int) -> tuple[int, int]:
 
 
 @kernel(inner=True)
-def _renew_face(box: Box, first: int, size: tuple[int, int, int], axis: int, move: int, frame: Frames) -> None:
+def _fill_new_face(box: Box, first: int, size: Triple, axis: int, move: int, frame: Frames) -> None:
     """A moved frame is the last one's bytes from another start, but for the face that it has moved into."""
     face = (size[axis] - move, size[axis]) if move >= 0 else (0, -move)
-    (width, height, depth) = size
+    width, height, depth = size
     xs = face if axis == 0 else (0, width)
     ys = face if axis == 1 else (0, height)
     values = box.values
@@ -133,7 +134,7 @@ def _renew_face(box: Box, first: int, size: tuple[int, int, int], axis: int, mov
 
 
 @kernel(inner=True)
-def _inside(centre: int, stride: int, size: int, length: int) -> tuple[int, int, int]:
+def _clip_axis(centre: int, stride: int, size: int, length: int) -> Triple:
     """Along one axis: the first voxel of the volume that the frame shows, its place in the frame, and their number."""
     start = centre - size // 2 * stride
     skipped = max(-(start // stride), 0)
@@ -141,9 +142,7 @@ def _inside(centre: int, stride: int, size: int, length: int) -> tuple[int, int,
 
 
 @kernel(inner=True)
-def _gather(
-    box: Box, first: int, stride: int, counts: tuple[int, int, int], target: Frames, plane: int, depth: int
-) -> None:
+def _gather(box: Box, first: int, stride: int, counts: Triple, target: Frames, plane: int, depth: int) -> None:
     values = box.values
     step = stride * box.channels
     count = counts[2]
@@ -153,8 +152,8 @@ def _gather(
     for x in range(counts[0]):
         start = first + x * x_step
         # Shuffles read a little past a row's end, which at the very end of the volume they may not.
-        quick = counts[1] if start + (counts[1] - 1) * y_step + read_by_shuffles <= len(values) else 0
-        rows = (address_of(target) + x * plane, depth, address_of(values) + start, y_step, quick, count, x_step)
+        simd_rows = counts[1] if start + (counts[1] - 1) * y_step + read_by_shuffles <= len(values) else 0
+        rows = (address_of(target) + x * plane, depth, address_of(values) + start, y_step, simd_rows, count, x_step)
         if step == 1:
             _pick_rows(rows, 1)
         elif step == 2:
@@ -162,8 +161,8 @@ def _gather(
         elif step == 3:
             _pick_rows(rows, 3)
         else:
-            quick = 0
-        for y in range(quick, counts[1]):
+            simd_rows = 0
+        for y in range(simd_rows, counts[1]):
             for z in range(count):
                 target[np.uint64(x * plane + y * depth + z)] = values[np.uint64(start + y * y_step + z * step)]
 
@@ -178,5 +177,5 @@ def _pick_rows(rows: tuple[int, int, int, int, int, int, int], step: int) -> Non
             pick_bytes(target + z, source + z * step, step)
         prefetch_line(source + ahead + count * step)
         pick_bytes(target + count, address_of(_ZEROS), 1)  # Wipes the overshoot.
-        target = target + target_step
-        source = source + source_step
+        target += target_step
+        source += source_step

@@ -1,12 +1,8 @@
 """A sum tree: draws slots in proportion to their weights."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from feedline.compiled import kernel
-
-Slots = NDArray[np.int64]
-Weights = NDArray[np.float64]
+from feedline.compiled import Doubles, Integers, kernel
 
 
 class SumTree:
@@ -16,19 +12,19 @@ class SumTree:
         self._slots = slots
         self.nodes = np.zeros(2 * slots)
 
-    def weights(self, slots: Slots) -> Weights:
+    def weights(self, slots: Integers) -> Doubles:
         return self.nodes[self._slots + slots]
 
-    def set(self, slots: Slots, weights: Weights) -> None:
+    def set(self, slots: Integers, weights: Doubles) -> None:
         _set(self.nodes, self._slots + slots, weights)
 
-    def find(self, shares: Weights) -> Slots:
-        """The slot that lies each share of the way through the total weight."""
-        return _find(self.nodes, shares) - self._slots
+    def find(self, fractions: Doubles) -> Integers:
+        """The slot that lies each fraction of the way through the total weight."""
+        return _find(self.nodes, fractions) - self._slots
 
 
 @kernel()
-def _set(nodes: Weights, leaves: Slots, weights: Weights) -> None:
+def _set(nodes: Doubles, leaves: Integers, weights: Doubles) -> None:
     for number, node in enumerate(leaves):
         nodes[node] = weights[number]
         while node > 1:
@@ -37,11 +33,11 @@ def _set(nodes: Weights, leaves: Slots, weights: Weights) -> None:
 
 
 @kernel()
-def _find(nodes: Weights, shares: Weights) -> Slots:
-    leaves = np.empty(len(shares), np.int64)
-    for number, share in enumerate(shares):
+def _find(nodes: Doubles, fractions: Doubles) -> Integers:
+    leaves = np.empty(len(fractions), np.int64)
+    for number, fraction in enumerate(fractions):
         node = 1
-        remaining = share * nodes[1]
+        remaining = fraction * nodes[1]
         while 2 * node < len(nodes):
             node *= 2
             # Rounding must not lead into an empty branch.

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core.registry import cpu_target
-from numba.extending import intrinsic, overload
 from numpy.typing import NDArray
 
-from feedline.compiled import kernel
+from feedline.compat.numba import cpu_features
+from feedline.compiled import kernel, llvm_function
 
 PCM_SCALE = 32768
 HALF_MAX = np.float32(65504)
@@ -21,18 +20,14 @@ def for_kernel(array: NDArray[Any]) -> NDArray[Any]:
     return array.view(np.uint16) if array.dtype == np.float16 else array
 
 
-def _widen_instruction(typing_context: Any, bits: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())
-
-    return types.float32(types.uint16), generate
+@llvm_function(types.float32(types.uint16))
+def _widen_in_hardware(builder: Any, bits: Any) -> Any:
+    return builder.fpext(builder.bitcast(bits, ir.HalfType()), ir.FloatType())
 
 
-def _narrow_instruction(typing_context: Any, value: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.bitcast(builder.fptrunc(arguments[0], ir.HalfType()), ir.IntType(16))
-
-    return types.uint16(types.float32), generate
+@llvm_function(types.uint16(types.float32))
+def _narrow_in_hardware(builder: Any, value: Any) -> Any:
+    return builder.bitcast(builder.fptrunc(value, ir.HalfType()), ir.IntType(16))
 
 
 @kernel()
@@ -54,79 +49,41 @@ def narrow_in_software(value: float | np.float32) -> np.uint16:
 
 
 # Without the instruction LLVM calls a library function that may not be loaded, and the process aborts.
-_features = cpu_target.target_context.codegen().magic_tuple()[2]
-HALVES_IN_HARDWARE = "+f16c" in _features or platform.machine() in ("aarch64", "arm64")
-_widen = intrinsic(_widen_instruction) if HALVES_IN_HARDWARE else widen_in_software
-_narrow = intrinsic(_narrow_instruction) if HALVES_IN_HARDWARE else narrow_in_software
+HALVES_IN_HARDWARE = "+f16c" in cpu_features() or platform.machine() in ("aarch64", "arm64")
+_widen: Any = _widen_in_hardware if HALVES_IN_HARDWARE else widen_in_software
+_narrow: Any = _narrow_in_hardware if HALVES_IN_HARDWARE else narrow_in_software
+
+# In the kernels below, `isinstance` is decided at compile time and costs nothing.
 
 
+@kernel(inner=True)
+def to_float32(stored: Any, half: bool) -> np.float32:
+    """A stored value as float32, unscaled. `half` says that uint16 stands for float16."""
+    return np.float32(_widen(np.uint16(stored)) if isinstance(stored, np.uint16) and half else np.float32(stored))
+
+
+@kernel(inner=True, counts_references=False)
 def load(array: NDArray[Any], position: int) -> np.float32:
     """`array[position]` as float32: float16 bits are widened, and int16 samples scaled to ±1."""
-    raise TypeError("load runs only inside a kernel")
+    value = to_float32(array[position], True)
+    return value * np.float32(1 / PCM_SCALE) if isinstance(array[position], np.int16) else value
 
 
+@kernel(inner=True, counts_references=False)
 def store(array: NDArray[Any], position: int, value: np.float32) -> None:
     """Set `array[position]`, which is float32 or float16 bits."""
-    raise TypeError("store runs only inside a kernel")
-
-
-def number_in(raw: Any, half: bool) -> np.float32:
-    """A stored value as float32, unscaled. `half` says that uint16 stands for float16."""
-    raise TypeError("number_in runs only inside a kernel")
-
-
-def put_number(array: NDArray[Any], position: Any, value: np.float32, half: bool) -> None:
-    """Set `array[position]` to the nearest value of its type. `half` says that uint16 stands for float16."""
-    raise TypeError("put_number runs only inside a kernel")
-
-
-def _compile_number_in(raw: Any, half: Any) -> Any:
-    def either(raw: Any, half: Any) -> Any:
-        return _widen(raw) if half else np.float32(raw)
-
-    def plain(raw: Any, half: Any) -> Any:
-        return np.float32(raw)
-
-    return either if raw == types.uint16 else plain
-
-
-def _compile_put_number(array: Any, position: Any, value: Any, half: Any) -> Any:
-    def either(array: Any, position: Any, value: Any, half: Any) -> Any:
-        array[position] = _narrow(min(max(value, -HALF_MAX), HALF_MAX)) if half else np.uint16(np.rint(value))
-
-    def rounded(array: Any, position: Any, value: Any, half: Any) -> Any:
-        array[position] = np.rint(value)
-
-    def plain(array: Any, position: Any, value: Any, half: Any) -> Any:
-        array[position] = value
-
-    return {types.uint16: either, types.float32: plain}.get(array.dtype, rounded)
-
-
-def _compile_load(array: Any, position: Any) -> Any:
-    def from_half(array: Any, position: Any) -> Any:
-        return _widen(array[position])
-
-    def from_pcm(array: Any, position: Any) -> Any:
-        return np.float32(array[position]) * np.float32(1 / PCM_SCALE)
-
-    def from_float(array: Any, position: Any) -> Any:
-        return array[position]
-
-    return {types.uint16: from_half, types.int16: from_pcm, types.float32: from_float}[array.dtype]
-
-
-def _compile_store(array: Any, position: Any, value: Any) -> Any:
-    def to_half(array: Any, position: Any, value: Any) -> Any:
+    if isinstance(array[position], np.uint16):
         array[position] = _narrow(value)
-
-    def to_float(array: Any, position: Any, value: Any) -> Any:
+    else:
         array[position] = value
 
-    return {types.uint16: to_half, types.float32: to_float}[array.dtype]
 
-
-overload(load)(_compile_load)
-overload(store)(_compile_store)
-overload(number_in)(_compile_number_in)
-overload(put_number)(_compile_put_number)
+@kernel(inner=True, counts_references=False)
+def store_nearest(array: NDArray[Any], position: int, value: np.float32, half: bool) -> None:
+    """Set `array[position]` to the nearest value of its type. `half` says that uint16 stands for float16."""
+    if isinstance(array[position], np.float32):
+        array[position] = value
+    elif isinstance(array[position], np.uint16) and half:
+        array[position] = _narrow(np.float32(min(max(value, -HALF_MAX), HALF_MAX)))
+    else:
+        array[position] = np.rint(value)

@@ -6,87 +6,77 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from feedline.compiled import kernel
+from feedline.compiled import kernel, llvm_function
 
+# Bytes in a cache line.
 LINE = 64
 # Bytes that one call of `pick_bytes` writes.
 PICKED = 16
 _BYTE = ir.IntType(8)
+_POINTER = _BYTE.as_pointer()
 _INT32 = ir.IntType(32)
 
 
-def _pointer_instruction(typing_context: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
-
-    return types.voidptr(types.int64), generate
-
-
-def _stream_line_instruction(typing_context: Any, target: Any, source: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        line = ir.VectorType(ir.IntType(64), LINE // 8).as_pointer()
-        values = builder.load(builder.inttoptr(arguments[1], line), align=1)
-        written = builder.store(values, builder.inttoptr(arguments[0], line), align=LINE)
-        written.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
-
-    return types.none(types.int64, types.int64), generate
+def emit_streamed_store(builder: Any, values: Any, address: Any, alignment: int) -> None:
+    """Emit a non-temporal store, which writes to memory past the cache."""
+    written = builder.store(values, builder.inttoptr(address, values.type.as_pointer()), align=alignment)
+    written.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
 
 
-def _fence_instruction(typing_context: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        builder.fence("seq_cst")
-
-    return types.none(), generate
-
-
-def _copy_instruction(typing_context: Any, target: Any, source: Any, count: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        to, origin = (builder.inttoptr(address, _BYTE.as_pointer()) for address in arguments[:2])
-        cgutils.raw_memcpy(builder, to, origin, arguments[2], 1)
-
-    return types.none(types.int64, types.int64, types.int64), generate
+@llvm_function(types.none(types.int64, types.int64))
+def stream_line(builder: Any, target: Any, source: Any) -> None:
+    """Copy a cache line to an aligned address, past the cache. Call `fence` after the last write."""
+    line = ir.VectorType(ir.IntType(64), LINE // 8).as_pointer()
+    emit_streamed_store(builder, builder.load(builder.inttoptr(source, line), align=1), target, LINE)
 
 
-def _prefetch_instruction(typing_context: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        shape = ir.FunctionType(ir.VoidType(), [_BYTE.as_pointer(), _INT32, _INT32, _INT32])
-        function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
-        for_reading = _INT32(0)
-        keep_near = _INT32(3)
-        is_data = _INT32(1)
-        builder.call(function, [builder.inttoptr(arguments[0], _BYTE.as_pointer()), for_reading, keep_near, is_data])
-
-    return types.none(types.int64), generate
+@llvm_function(types.none())
+def fence(builder: Any) -> None:
+    builder.fence("seq_cst")
 
 
-def _pick_instruction(typing_context: Any, target: Any, source: Any, step: Any) -> Any:
+@llvm_function(types.none(types.int64, types.int64, types.int64))
+def copy_bytes(builder: Any, target: Any, source: Any, count: Any) -> None:
+    """`memcpy` between two addresses."""
+    memcpy = builder.module.declare_intrinsic("llvm.memcpy", [_POINTER, _POINTER, count.type])
+    volatile = ir.IntType(1)(0)
+    builder.call(memcpy, [builder.inttoptr(target, _POINTER), builder.inttoptr(source, _POINTER), count, volatile])
+
+
+@llvm_function(types.none(types.int64))
+def prefetch_line(builder: Any, address: Any) -> None:
+    """Start fetching the cache line of an address. Any address is safe."""
+    signature = ir.FunctionType(ir.VoidType(), [_POINTER, _INT32, _INT32, _INT32])
+    prefetch = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
+    # The constants ask for a read, into the nearest cache, of data rather than instructions.
+    builder.call(prefetch, [builder.inttoptr(address, _POINTER), _INT32(0), _INT32(3), _INT32(1)])
+
+
+@llvm_function(types.voidptr(types.int64))
+def _pointer(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, _POINTER)
+
+
+def _define_pick_bytes(typing_context: Any, target: Any, source: Any, step: Any) -> Any:
+    # The instructions depend on the value of `step`, so this cannot be an `llvm_function`.
     if not isinstance(step, types.IntegerLiteral):
         return None
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         span = PICKED * step.literal_value
         values = builder.load(builder.inttoptr(arguments[1], ir.VectorType(_BYTE, span).as_pointer()), align=1)
-        lanes = ir.Constant(ir.VectorType(_INT32, PICKED), list(range(0, span, step.literal_value)))
-        picked = builder.shuffle_vector(values, values, lanes)
+        positions = ir.Constant(ir.VectorType(_INT32, PICKED), list(range(0, span, step.literal_value)))
+        picked = builder.shuffle_vector(values, values, positions)
         builder.store(picked, builder.inttoptr(arguments[0], picked.type.as_pointer()), align=1)
 
     return types.none(types.int64, types.int64, step), generate
 
 
-copy_bytes = intrinsic(_copy_instruction)
-"""(target address, source address, count)"""
-pick_bytes = intrinsic(_pick_instruction)
-"""(target address, source address, a constant step): copies every step-th of PICKED * step bytes, by shuffles."""
-prefetch_line = intrinsic(_prefetch_instruction)
-"""(address): starts fetching its cache line. Any address is safe."""
-_pointer = intrinsic(_pointer_instruction)
-stream_line = intrinsic(_stream_line_instruction)
-"""(aligned target address, source address): copies a cache line past the cache. Call `fence` after the last."""
-fence = intrinsic(_fence_instruction)
+pick_bytes = intrinsic(_define_pick_bytes)
+"""(target address, source address, a constant n): copies every n-th of PICKED * n bytes, with SIMD shuffles."""
 
 
 @kernel()

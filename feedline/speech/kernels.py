@@ -5,32 +5,30 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.compiled import kernel, lanes
+from feedline.compiled import Floats, Integers, kernel
 from feedline.compiled.floats import HALVES_IN_HARDWARE, load, store
-from feedline.compiled.lanes import LANE_BYTES, LANES, halves_at, stream_to, zeros
 from feedline.compiled.memory import address_of, array_at, copy_bytes, fence, prefetch_line, stream_unfenced
-from feedline.speech.augment.spec_augment import Masks
+from feedline.compiled.simd import VECTOR_BYTES, VECTOR_SIZE, aligned_zeros, load_halves, load_vector, stream_vector
+from feedline.speech.augment.spec_augment import Masks, apply_time_masks
+from feedline.speech.features.normalization import normalize
 from feedline.store.files import ShardFiles
 from feedline.store.gather import zero
 from feedline.store.index import ByteRanges, Ragged
 from feedline.store.native import ALL_READ, mapped_address, no_leases, read_into, release
 
-Rows = NDArray[np.int64]
-Floats = NDArray[np.float32]
-
 # A tile is converted in the nearest cache and streamed out. It has whole frames, and fills whole cache lines.
 _TILE_VALUES = 1280
 _TILE_FRAMES = 16
-# For an unmapped shard: so many are read at once, and still stay in the cache.
-_TILES_A_READ = 24
+# For an unmapped shard: this many tiles are read at once, and still fit in the cache.
+_TILES_PER_READ = 24
 _BYTES_AHEAD = 2048
 
 
 @kernel(release_gil=True)
 def gather_converted(
     files: ShardFiles,
-    places: ByteRanges,
-    rows: Rows,
+    ranges: ByteRanges,
+    rows: Integers,
     like: NDArray[Any],
     mean: Floats,
     scale: Floats,
@@ -40,25 +38,25 @@ def gather_converted(
     """Like `gather_as_stored`, for values with the dtype of `like`, which it converts, normalises and masks."""
     width = len(masks.fill)
     size = width * _TILE_FRAMES * max(_TILE_VALUES // (width * _TILE_FRAMES), 1)
-    scratch = np.empty(size * _TILES_A_READ, like.dtype)
+    scratch = np.empty(size * _TILES_PER_READ, like.dtype)
     tile = np.empty(size, out.dtype)
-    terms = zeros(3, size)
+    terms = aligned_zeros(3, size)
     leases = no_leases(files)
     failed = ALL_READ
     for slot, row in enumerate(rows):
-        count = min(places.size[row] // like.itemsize, out.shape[1]) if row >= 0 else 0
+        count = min(ranges.size[row] // like.itemsize, out.shape[1]) if row >= 0 else 0
         if slot == 0 or masks.bands.shape[1]:
             _set_terms(mean, scale, masks, slot, terms)
         for first in range(0, count, len(scratch)):
             values = scratch[: count - first]
-            shard = places.shard[row]
-            offset = places.offset[row] + first * like.itemsize
+            shard = ranges.shard[row]
+            offset = ranges.offset[row] + first * like.itemsize
             address = mapped_address(files, leases, shard, offset, values.nbytes)
             if address:
                 values = array_at(address, len(values), values)
             elif not read_into(values, files, shard, offset):
                 failed = shard
-            _convert_piece(values, terms, masks, slot, first // width, tile, out[slot, first:])
+            _convert_chunk(values, terms, masks, slot, first // width, tile, out[slot, first:])
         zero(out[slot, count:])
     fence()
     release(leases)
@@ -66,7 +64,7 @@ def gather_converted(
 
 
 @kernel(inner=True, counts_references=False)
-def _convert_piece(
+def _convert_chunk(
     values: NDArray[Any],
     terms: Floats,
     masks: Masks,
@@ -80,12 +78,12 @@ def _convert_piece(
     for start in range(0, len(values), len(tile)):
         part = values[start : start + len(tile)]
         target = out[start : start + len(part)]
-        aligned = address_of(target) % LANE_BYTES == 0 and len(part) % LANES == 0
-        if widens and aligned and not _is_spanned(masks, slot, first_frame, first_frame + frames):
+        aligned = address_of(target) % VECTOR_BYTES == 0 and len(part) % VECTOR_SIZE == 0
+        if widens and aligned and not _has_time_mask(masks, slot, first_frame, first_frame + frames):
             _stream_widened(address_of(part), terms, len(part), address_of(target))
         else:
-            _convert_tile(part, terms, tile)
-            _mask_spans(masks, slot, first_frame, tile)
+            normalize(part, terms[0], terms[1], terms[2], tile)
+            apply_time_masks(masks, slot, first_frame, tile)
             stream_unfenced(tile[: len(part)], target)
         first_frame += frames
 
@@ -95,7 +93,8 @@ def _set_terms(mean: Floats, scale: Floats, masks: Masks, slot: int, terms: Floa
     """A value becomes `(value - terms[0]) * terms[1] + terms[2]`, which also masks the bands at no further cost."""
     width = len(masks.fill)
     for mel in range(width):
-        terms[0, mel], terms[1, mel] = (mean[mel], scale[mel]) if len(mean) else (np.float32(0), np.float32(1))
+        terms[0, mel] = mean[mel] if len(mean) else 0
+        terms[1, mel] = scale[mel] if len(mean) else 1
         terms[2, mel] = 0
     for mask in range(masks.bands.shape[1]):
         for mel in range(masks.bands[slot, mask, 0], masks.bands[slot, mask, 1]):
@@ -108,72 +107,43 @@ def _set_terms(mean: Floats, scale: Floats, masks: Masks, slot: int, terms: Floa
 
 @kernel(inner=True)
 def _stream_widened(source: int, terms: Floats, count: int, target: int) -> None:
-    """The usual case, float16 to float32, straight from registers: reading then goes on while the writes drain."""
-    rows = terms.shape[1] // LANES
-    for number in range(count // LANES):
-        halves = source + number * (LANE_BYTES // 2)
+    """The usual case, float16 to float32, straight from registers: reading then goes on while the writes drain.
+
+    It repeats the arithmetic of `normalize` for speed: through that and a tile, a batch takes 1.3 to 1.4 times as long.
+    """
+    rows = terms.shape[1] // VECTOR_SIZE
+    for number in range(count // VECTOR_SIZE):
+        halves = source + number * (VECTOR_BYTES // 2)
         prefetch_line(halves + _BYTES_AHEAD)
-        mean = lanes.row(terms, number)
-        scale = lanes.row(terms, rows + number)
-        stream_to(
-            target + number * LANE_BYTES, (halves_at(halves) - mean) * scale + lanes.row(terms, 2 * rows + number)
-        )
+        mean = load_vector(terms, number)
+        scale = load_vector(terms, rows + number)
+        bias = load_vector(terms, 2 * rows + number)
+        stream_vector(target + number * VECTOR_BYTES, (load_halves(halves) - mean) * scale + bias)
 
 
 @kernel(inner=True, counts_references=False)
-def _is_spanned(masks: Masks, slot: int, first_frame: int, stop_frame: int) -> bool:
+def _has_time_mask(masks: Masks, slot: int, first_frame: int, stop_frame: int) -> bool:
     spans = masks.spans
-    spanned = False
+    masked = False
     for mask in range(spans.shape[1]):
-        spanned |= max(spans[slot, mask, 0], first_frame) < min(spans[slot, mask, 1], stop_frame)
-    return spanned
-
-
-@kernel(inner=True, counts_references=False)
-def _convert_tile(values: NDArray[Any], terms: Floats, tile: NDArray[Any]) -> None:
-    mean = terms[0]
-    scale = terms[1]
-    fill = terms[2]
-    for position in range(len(values)):
-        store(tile, position, (load(values, position) - mean[position]) * scale[position] + fill[position])
-
-
-@kernel(inner=True, counts_references=False)
-def _mask_spans(masks: Masks, slot: int, first_frame: int, tile: NDArray[Any]) -> None:
-    fill = masks.fill
-    spans = masks.spans
-    for mask in range(spans.shape[1]):
-        start = spans[slot, mask, 0] - first_frame
-        stop = spans[slot, mask, 1] - first_frame
-        for frame in range(max(start, 0), min(stop, len(tile) // len(fill))):
-            target = tile[frame * len(fill) :]
-            for mel in range(len(fill)):
-                store(target, mel, fill[mel])
+        masked |= max(spans[slot, mask, 0], first_frame) < min(spans[slot, mask, 1], stop_frame)
+    return masked
 
 
 @kernel(release_gil=True)
 def place(values: NDArray[Any], mean: Floats, scale: Floats, target: NDArray[Any]) -> None:
     """Convert one example into its row and zero the rest. An empty `mean` means no normalisation."""
     values = values[: len(target)]
-    _convert(values, mean, scale, target)
+    if len(mean):
+        normalize(values, mean, scale, None, target)
+    else:
+        for position in range(len(values)):
+            store(target, position, load(values, position))
     zero(target[len(values) :])
 
 
-@kernel(inner=True)
-def _convert(values: NDArray[Any], mean: Floats, scale: Floats, target: NDArray[Any]) -> None:
-    if len(mean) == 0:
-        for position in range(len(values)):
-            store(target, position, load(values, position))
-        return
-    for start in range(0, len(values), len(mean)):
-        source = values[start : start + len(mean)]
-        part = target[start:]
-        for position in range(len(source)):
-            store(part, position, (load(source, position) - mean[position]) * scale[position])
-
-
 @kernel()
-def gather_tokens(tokens: Ragged, rows: Rows, width: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+def gather_tokens(tokens: Ragged, rows: Integers, width: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
     out = np.zeros((len(rows), width), np.int32)
     lengths = np.zeros(len(rows), np.int32)
     for slot, row in enumerate(rows):

@@ -14,6 +14,7 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
+from feedline.compat.numba import CFunction
 from feedline.compiled import kernel
 from feedline.store.files import ShardFiles
 
@@ -21,11 +22,11 @@ Leases = NDArray[np.int32]
 # A kernel that reads returns this, or the number of a shard that failed.
 ALL_READ = -1
 
-_open = types.ExternalFunction("open", types.int32(types.uintp, types.int32))
-_close = types.ExternalFunction("close", types.int32(types.int32))
-_fcntl = types.ExternalFunction("fcntl", types.int32(types.int32, types.int32, types.intp))
-_lseek = types.ExternalFunction("lseek", types.int64(types.int32, types.int64, types.int32))
-_pread = types.ExternalFunction("pread", types.intp(types.int32, types.uintp, types.uintp, types.int64))
+_open = CFunction("open", types.int32(types.uintp, types.int32))
+_close = CFunction("close", types.int32(types.int32))
+_fcntl = CFunction("fcntl", types.int32(types.int32, types.int32, types.intp))
+_lseek = CFunction("lseek", types.int64(types.int32, types.int64, types.int32))
+_pread = CFunction("pread", types.intp(types.int32, types.uintp, types.uintp, types.int64))
 
 _READ_FLAGS = os.O_RDONLY | os.O_CLOEXEC
 # Other systems have no leases, and nothing is mapped there.
@@ -34,15 +35,15 @@ _SET_SIGNAL = getattr(fcntl, "F_SETSIG", -1)
 # A waiting writer is announced by a signal. The usual one, SIGIO, is fatal; this one is ignored by default.
 _HARMLESS_SIGNAL = int(signal.SIGURG)
 _REFUSED = -1
-_NOT_ASKED = -2
+_NOT_REQUESTED = -2
 # A signal can interrupt a read from a network mount, and errno is out of reach here.
 _ATTEMPTS = 3
 
 
 @kernel()
 def no_leases(files: ShardFiles) -> Leases:
-    """For one batch. Pass it to `release` before returning."""
-    return np.full(len(files.addresses), _NOT_ASKED, np.int32)
+    """The leases of one batch, none of them taken yet. Pass it to `release` before returning."""
+    return np.full(len(files.addresses), _NOT_REQUESTED, np.int32)
 
 
 @kernel()
@@ -50,7 +51,7 @@ def mapped_address(files: ShardFiles, leases: Leases, shard: int, offset: int, s
     """Where these bytes of a shard can safely be read until `release`, or 0 if `read_into` must fetch them."""
     if shard >= len(leases) or offset < 0 or offset + size > files.sizes[shard]:
         return 0
-    if leases[shard] == _NOT_ASKED:
+    if leases[shard] == _NOT_REQUESTED:
         leases[shard] = _lease(files, shard)
     return int(files.addresses[shard]) + offset if leases[shard] >= 0 else 0
 

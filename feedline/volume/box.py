@@ -11,6 +11,8 @@ from feedline.store.files import ShardFiles
 from feedline.store.index import ByteRanges
 from feedline.store.native import Leases, mapped_address, read_into
 
+Triple = tuple[int, int, int]
+
 
 class StoredArray(NamedTuple):
     places: ByteRanges
@@ -35,7 +37,7 @@ def open_box(
     leases: Leases,
     stored: StoredArray,
     row: int,
-    xs: tuple[int, int, int],
+    xs: Triple,
     ys: tuple[int, int],
     like: NDArray[Any],
 ) -> Box:

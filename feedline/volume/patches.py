@@ -6,18 +6,16 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
-from feedline.compiled import kernel
-from feedline.compiled.floats import number_in, put_number
+from feedline.compiled import Doubles, Floats, Integers, kernel
+from feedline.compiled.floats import store_nearest, to_float32
 from feedline.compiled.memory import stream_copy
 from feedline.plan.order import mix
 from feedline.store.files import ShardFiles
+from feedline.store.gather import zero
 from feedline.store.index import ByteRanges
-from feedline.store.native import ALL_READ, Leases, no_leases, read_into, release
+from feedline.store.native import ALL_READ, no_leases, read_into, release
 from feedline.volume import planes
-from feedline.volume.box import Box, StoredArray, open_box
-from feedline.volume.planes import Integers, Matrix
-
-Floats = NDArray[np.float32]
+from feedline.volume.box import StoredArray, open_box
 
 # Noise is looked up, four voxels to a hash, among evenly spaced quantiles of the normal distribution.
 _QUANTILES = ndtri((np.arange(4096) + 0.5) / 4096).astype(np.float32)
@@ -26,7 +24,7 @@ _QUANTILES = ndtri((np.arange(4096) + 0.5) / 4096).astype(np.float32)
 class IntensityTerms(NamedTuple):
     """A voxel becomes `value * gain + bias + sigma * noise`."""
 
-    terms: NDArray[np.float64]
+    terms: Doubles
     """[rows, 3, channels]: gain, bias and sigma."""
     seeds: Integers
 
@@ -43,7 +41,7 @@ class DtypeConversion(NamedTuple):
     from_half: bool
     to_half: bool
     as_stored: bool
-    """The dtypes agree and the tone is plain."""
+    """The dtypes agree and no intensity is changed."""
 
 
 @kernel(release_gil=True)
@@ -51,138 +49,88 @@ def cut_images(
     files: ShardFiles,
     stored: StoredArray,
     rows: Integers,
-    matrices: Matrix,
-    intensity: IntensityTerms,
+    matrices: Doubles,
+    intensity: IntensityTerms | None,
     conversion: DtypeConversion,
     out: NDArray[Any],
 ) -> int:
-    """Fill `out` [rows, X, Y, Z, C]. Returns ALL_READ, or a shard that failed."""
+    """Fill `out` [rows, X, Y, Z, C]. Returns ALL_READ, or a shard that failed.
+
+    Without `intensity` the voxels are labels: they keep their values, and are resampled by nearest neighbour.
+    """
     _, width, height, depth, channels = out.shape
     flat = (height, depth * channels)
     copied = np.empty(flat, conversion.like.dtype)
     warped = np.empty(flat, np.float32)
     noise = np.zeros(height * flat[1] + 3, np.float32)
-    finished = np.empty(flat, out.dtype)
+    converted = np.empty(flat, out.dtype)
     spans = np.empty((height, 2), np.int64)
     terms = np.empty((3, flat[1]), np.float32)
     leases = no_leases(files)
     failed = ALL_READ
     for slot, row in enumerate(rows):
         if row < 0:
-            out[slot].fill(0)
+            zero(out[slot].reshape(-1))
             continue
         matrix = matrices[slot]
-        shape = stored.shapes[row]
-        box, limits, inside = _open_patch(files, leases, stored, row, matrix, (width, height, depth), conversion.like)
+        limits, inside = planes.bounding_box(matrix, (width, height, depth), stored.shapes[row])
+        xs = (limits[0, 0], limits[1, 0] + 1, 1)
+        ys = (limits[0, 1], limits[1, 1] + 1)
+        box = open_box(files, leases, stored, row, xs, ys, conversion.like)
         if len(box.values) == 0:
             failed = stored.places.shard[row]
             break
-        whole_numbers = _is_whole(matrix)
-        noisy = _spread(intensity.terms[slot], terms)
-        if inside and whole_numbers and conversion.as_stored and planes.stream_patch(box, matrix, out[slot]):
+        on_grid = (matrix == np.floor(matrix)).all()
+        if inside and on_grid and conversion.as_stored and planes.stream_patch(box, matrix, out[slot]):
             continue
-        _span_everything(spans, depth)
+        if intensity is not None:
+            noisy = _repeat_terms(intensity.terms[slot], terms)
+        spans[:, 0] = 0
+        spans[:, 1] = depth
         for x in range(width):
             if not inside:
-                planes.find_spans(matrix, x, depth, shape, spans)
+                planes.find_spans(matrix, x, depth, stored.shapes[row], spans)
+            if on_grid:
+                planes.copy_plane(box, matrix, x, spans, copied)
+            elif intensity is None:
+                planes.nearest_plane(box, limits, matrix, x, spans, copied)
+            if intensity is None or (on_grid and conversion.as_stored):
+                _write_plane(copied, spans, inside, channels, out[slot, x])
+                continue
             if noisy:
                 _draw_noise(mix(np.uint64(intensity.seeds[slot]), x), noise)
-            if not whole_numbers:
+            if on_grid:
+                _convert(copied, terms, noise, conversion, converted)
+            else:
                 planes.linear_plane(box, limits, matrix, x, spans, conversion.from_half, warped)
-                _finish(warped, terms, noise, conversion, finished)
-            else:
-                planes.copy_plane(box, matrix, x, spans, copied)
-                if conversion.as_stored:
-                    _emit(copied, spans, inside, channels, out[slot, x])
-                    continue
-                _finish(copied, terms, noise, conversion, finished)
-            _emit(finished, spans, inside, channels, out[slot, x])
+                _convert(warped, terms, noise, conversion, converted)
+            _write_plane(converted, spans, inside, channels, out[slot, x])
     release(leases)
     return failed
 
 
-@kernel(release_gil=True)
-def cut_labels(files: ShardFiles, stored: StoredArray, rows: Integers, matrices: Matrix, out: NDArray[Any]) -> int:
-    """The same for `out` [rows, X, Y, Z] in the stored dtype, by nearest neighbour."""
-    _, width, height, depth = out.shape
-    plane = np.empty((height, depth), out.dtype)
-    spans = np.empty((height, 2), np.int64)
-    leases = no_leases(files)
-    failed = ALL_READ
-    for slot, row in enumerate(rows):
-        if row < 0:
-            out[slot].fill(0)
-            continue
-        matrix = matrices[slot]
-        shape = stored.shapes[row]
-        box, limits, inside = _open_patch(files, leases, stored, row, matrix, (width, height, depth), plane[0])
-        if len(box.values) == 0:
-            failed = stored.places.shard[row]
-            break
-        whole_numbers = _is_whole(matrix)
-        if inside and whole_numbers and planes.stream_patch(box, matrix, out[slot]):
-            continue
-        _span_everything(spans, depth)
-        for x in range(width):
-            if not inside:
-                planes.find_spans(matrix, x, depth, shape, spans)
-            if whole_numbers:
-                planes.copy_plane(box, matrix, x, spans, plane)
-            else:
-                planes.nearest_plane(box, limits, matrix, x, spans, plane)
-            _emit(plane, spans, inside, 1, out[slot, x])
-    release(leases)
-    return failed
+def cut_labels(files: ShardFiles, stored: StoredArray, rows: Integers, matrices: Doubles, out: NDArray[Any]) -> int:
+    """Like `cut_images`, for `out` [rows, X, Y, Z] in the stored dtype."""
+    conversion = DtypeConversion(np.empty(0, out.dtype), from_half=False, to_half=False, as_stored=True)
+    return cut_images(files, stored, rows, matrices, None, conversion, out[..., None])
 
 
 @kernel(release_gil=True)
 def pick_foreground(
-    files: ShardFiles, places: ByteRanges, rows: Integers, shares: NDArray[np.float64], out: NDArray[np.int32]
+    files: ShardFiles, ranges: ByteRanges, rows: Integers, fractions: Doubles, out: NDArray[np.int32]
 ) -> int:
-    """For each row that is not -1, read the voxel that lies `share` of the way through its foreground list."""
+    """For each row that is not -1, read the voxel that lies its fraction of the way through its foreground list."""
     for slot, row in enumerate(rows):
         if row >= 0:
             size = out[slot].nbytes
-            offset = places.offset[row] + int(shares[slot] * (places.size[row] // size)) * size
-            if not read_into(out[slot], files, places.shard[row], offset):
-                return int(places.shard[row])
+            offset = ranges.offset[row] + int(fractions[slot] * (ranges.size[row] // size)) * size
+            if not read_into(out[slot], files, ranges.shard[row], offset):
+                return int(ranges.shard[row])
     return ALL_READ
 
 
-@kernel(inline="always")
-def _open_patch(
-    files: ShardFiles,
-    leases: Leases,
-    stored: StoredArray,
-    row: int,
-    matrix: Matrix,
-    size: tuple[int, int, int],
-    like: NDArray[Any],
-) -> tuple[Box, Integers, bool]:
-    """The box that a patch needs, with what `planes.reach` says of it."""
-    limits, inside = planes.reach(matrix, size, stored.shapes[row])
-    xs = (limits[0, 0], limits[1, 0] + 1, 1)
-    ys = (limits[0, 1], limits[1, 1] + 1)
-    return open_box(files, leases, stored, row, xs, ys, like), limits, inside
-
-
 @kernel(inner=True)
-def _is_whole(matrix: Matrix) -> bool:
-    whole = True
-    for value in matrix.flat:
-        whole = whole and value == np.floor(value)
-    return whole
-
-
-@kernel(inner=True)
-def _span_everything(spans: Integers, depth: int) -> None:
-    for y in range(len(spans)):
-        spans[y, 0] = 0
-        spans[y, 1] = depth
-
-
-@kernel(inner=True)
-def _spread(by_channel: NDArray[np.float64], terms: Floats) -> bool:
+def _repeat_terms(by_channel: Doubles, terms: Floats) -> bool:
     """Repeat each channel's terms along a row, so that the loop over it needs no channel. True if there is noise."""
     noisy = False
     for position in range(terms.shape[1]):
@@ -201,25 +149,23 @@ def _draw_noise(key: np.uint64, noise: Floats) -> None:
 
 
 @kernel(inner=True, counts_references=False)
-def _finish(
+def _convert(
     plane: NDArray[Any], terms: Floats, noise: Floats, conversion: DtypeConversion, target: NDArray[Any]
 ) -> None:
     gain = terms[0]
     bias = terms[1]
     sigma = terms[2]
-    from_half = conversion.from_half
-    to_half = conversion.to_half
     for y in range(len(plane)):
         source = plane[y]
         row = target[y]
         row_noise = noise[y * len(gain) :]
         for position in range(len(gain)):
-            value = number_in(source[position], from_half) * gain[position] + bias[position]
-            put_number(row, position, value + sigma[position] * row_noise[position], to_half)
+            value = to_float32(source[position], conversion.from_half) * gain[position] + bias[position]
+            store_nearest(row, position, value + sigma[position] * row_noise[position], conversion.to_half)
 
 
 @kernel(inner=True)
-def _emit(plane: NDArray[Any], spans: Integers, inside: bool, channels: int, target: NDArray[Any]) -> None:
+def _write_plane(plane: NDArray[Any], spans: Integers, inside: bool, channels: int, target: NDArray[Any]) -> None:
     if not inside:
         planes.zero_outside(spans, channels, plane)
     stream_copy(plane, target)

@@ -9,19 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.compiled import kernel
-from feedline.compiled.floats import number_in
+from feedline.compiled import Doubles, Floats, Integers, kernel
+from feedline.compiled.floats import to_float32
 from feedline.compiled.memory import LINE, address_of, copy_bytes, fence, prefetch_line, stream_line
-from feedline.volume.box import Box
-
-Matrix = NDArray[np.float64]
-Integers = NDArray[np.int64]
+from feedline.volume.box import Box, Triple
 
 _PLANES_AHEAD = 3
 
 
 @kernel(inner=True)
-def find_spans(matrix: Matrix, x: int, depth: int, shape: Integers, spans: Integers) -> None:
+def find_spans(matrix: Doubles, x: int, depth: int, shape: Integers, spans: Integers) -> None:
     for y in range(len(spans)):
         first = 0.0
         last = float(depth)
@@ -35,7 +32,8 @@ def find_spans(matrix: Matrix, x: int, depth: int, shape: Integers, spans: Integ
                 last = min(last, np.floor(max(enters, leaves)) + 1)
             elif not -0.5 <= start < shape[axis] - 0.5:
                 last = 0.0
-        spans[y, 0], spans[y, 1] = (int(first), int(last)) if first < last else (0, 0)
+        spans[y, 0] = int(first) if first < last else 0
+        spans[y, 1] = int(last) if first < last else 0
 
 
 @kernel(inner=True)
@@ -48,8 +46,8 @@ def zero_outside(spans: Integers, channels: int, plane: NDArray[Any]) -> None:
 
 
 @kernel(inner=True)
-def copy_plane(box: Box, matrix: Matrix, x: int, spans: Integers, plane: NDArray[Any]) -> None:
-    """For a matrix of whole numbers: a shift, with any flips and quarter turns."""
+def copy_plane(box: Box, matrix: Doubles, x: int, spans: Integers, plane: NDArray[Any]) -> None:
+    """For a matrix of integers: a shift, with any flips and quarter turns."""
     values = box.values
     channels = box.channels
     size = plane.itemsize
@@ -75,7 +73,7 @@ def copy_plane(box: Box, matrix: Matrix, x: int, spans: Integers, plane: NDArray
 
 
 @kernel(inner=True)
-def stream_patch(box: Box, matrix: Matrix, out: NDArray[Any]) -> bool:
+def stream_patch(box: Box, matrix: Doubles, out: NDArray[Any]) -> bool:
     """The quickest way, for a patch inside its volume. False unless its rows are runs of whole cache lines."""
     row_bytes = out.strides[1]
     size = out.itemsize
@@ -95,20 +93,18 @@ def stream_patch(box: Box, matrix: Matrix, out: NDArray[Any]) -> bool:
 
 
 @kernel(inner=True)
-def nearest_plane(box: Box, limits: Integers, matrix: Matrix, x: int, spans: Integers, plane: NDArray[Any]) -> None:
+def nearest_plane(box: Box, limits: Integers, matrix: Doubles, x: int, spans: Integers, plane: NDArray[Any]) -> None:
     """For one channel. `limits` [2, 3] holds the box's first and last voxel, which rounding must not pass."""
     values = box.values
-    strides = (box.x_stride, box.y_stride, box.channels)
-    corner = _corner(box, limits)
-    ahead = _address_ahead(box, limits, matrix)
+    strides, corner, ahead = _addressing(box, limits, matrix)
     offsets = np.empty(plane.shape[1], np.int32)
-    shares = np.empty(plane.shape[1], np.float32)
+    fractions = np.empty(plane.shape[1], np.float32)
     for y in range(len(spans)):
         offsets.fill(0)
         for axis in range(3):
             start = _row_start(matrix, axis, x, y) - limits[0, axis]
             top = limits[1, axis] - limits[0, axis]
-            _locate(start + 0.5, matrix[axis, 2], top, strides[axis], offsets, shares)
+            _locate(start + 0.5, matrix[axis, 2], top, strides[axis], offsets, fractions)
         for z in range(np.uint64(spans[y, 0]), np.uint64(spans[y, 1])):
             prefetch_line(ahead + offsets[z] * values.itemsize)
             plane[y, z] = values[np.uint64(corner + offsets[z])]
@@ -116,21 +112,19 @@ def nearest_plane(box: Box, limits: Integers, matrix: Matrix, x: int, spans: Int
 
 @kernel(inner=True)
 def linear_plane(
-    box: Box, limits: Integers, matrix: Matrix, x: int, spans: Integers, half: bool, plane: NDArray[np.float32]
+    box: Box, limits: Integers, matrix: Doubles, x: int, spans: Integers, half: bool, plane: Floats
 ) -> None:
     """Trilinear. The outer half of a border voxel has that voxel's value."""
     values = box.values
     channels = box.channels
-    strides = (box.x_stride, box.y_stride, box.channels)
-    corner = _corner(box, limits)
-    ahead = _address_ahead(box, limits, matrix)
-    # The way to the next voxel along each axis, unless the box is one voxel thick.
+    strides, corner, ahead = _addressing(box, limits, matrix)
+    # The distance to the next voxel along each axis, unless the box is one voxel thick.
     to_x = box.x_stride * (limits[1, 0] > limits[0, 0])
     to_y = box.y_stride * (limits[1, 1] > limits[0, 1])
     to_z = channels * (limits[1, 2] > limits[0, 2])
     depth = plane.shape[1] // channels
     offsets = np.empty(depth, np.int32)
-    shares = np.empty((3, depth), np.float32)
+    fractions = np.empty((3, depth), np.float32)
     corners = np.empty((4, 2 * depth), values.dtype)
     blended = np.empty(depth, np.float32)
     for y in range(len(spans)):
@@ -138,29 +132,24 @@ def linear_plane(
         for axis in range(3):
             start = _row_start(matrix, axis, x, y) - limits[0, axis]
             top = limits[1, axis] - limits[0, axis]
-            _locate(start, matrix[axis, 2], max(top - 1, 0), strides[axis], offsets, shares[axis])
+            _locate(start, matrix[axis, 2], max(top - 1, 0), strides[axis], offsets, fractions[axis])
         for channel in range(channels):
             # Fetching apart from the arithmetic lets many loads wait at once, and the arithmetic be vectorised.
             _fetch_corners(values, offsets, corner + channel, (to_x, to_y, to_z), ahead, corners)
             if channels == 1:
-                _blend(corners, shares, half, plane[y])
+                _blend(corners, fractions, half, plane[y])
                 continue
-            _blend(corners, shares, half, blended)
+            _blend(corners, fractions, half, blended)
             for z in range(depth):
                 plane[y, np.uint64(z * channels + channel)] = blended[z]
 
 
 @kernel(inner=True, counts_references=False)
 def _fetch_corners(
-    values: NDArray[Any],
-    offsets: NDArray[np.int32],
-    start: int,
-    ways: tuple[int, int, int],
-    ahead: int,
-    out: NDArray[Any],
+    values: NDArray[Any], offsets: NDArray[np.int32], start: int, steps: Triple, ahead: int, out: NDArray[Any]
 ) -> None:
-    """Of the cell around each point: `out` has a row for each of its edges along z, with both ends side by side."""
-    to_x, to_y, to_z = ways
+    """Fetch the cell around each point: `out` has a row for each of its edges along z, with both ends side by side."""
+    to_x, to_y, to_z = steps
     size = values.itemsize
     for z in range(len(offsets)):
         prefetch_line(ahead + offsets[z] * size)
@@ -174,22 +163,23 @@ def _fetch_corners(
 
 
 @kernel(inner=True, counts_references=False)
-def _blend(corners: NDArray[Any], shares: NDArray[np.float32], half: bool, out: NDArray[np.float32]) -> None:
+def _blend(corners: NDArray[Any], fractions: Floats, half: bool, out: Floats) -> None:
     for z in range(len(out)):
-        along_y = shares[1, z]
-        along_z = shares[2, z]
-        near = _between(_along_z(corners, 0, z, along_z, half), _along_z(corners, 1, z, along_z, half), along_y)
-        far = _between(_along_z(corners, 2, z, along_z, half), _along_z(corners, 3, z, along_z, half), along_y)
-        out[z] = _between(near, far, shares[0, z])
+        along_y = fractions[1, z]
+        along_z = fractions[2, z]
+        near = _lerp(_along_z(corners, 0, z, along_z, half), _along_z(corners, 1, z, along_z, half), along_y)
+        far = _lerp(_along_z(corners, 2, z, along_z, half), _along_z(corners, 3, z, along_z, half), along_y)
+        out[z] = _lerp(near, far, fractions[0, z])
 
 
 @kernel(inner=True)
-def reach(matrix: Matrix, size: tuple[int, int, int], shape: Integers) -> tuple[Integers, bool]:
+def bounding_box(matrix: Doubles, size: Triple, shape: Integers) -> tuple[Integers, bool]:
     """The first and last voxel [2, 3] that a patch needs, and whether all of it lies inside the volume."""
     limits = np.empty((2, 3), np.int64)
     inside = True
     for axis in range(3):
-        low = high = matrix[axis, 3]
+        low = matrix[axis, 3]
+        high = matrix[axis, 3]
         for column in range(3):
             low += min(matrix[axis, column] * (size[column] - 1), 0.0)
             high += max(matrix[axis, column] * (size[column] - 1), 0.0)
@@ -200,59 +190,57 @@ def reach(matrix: Matrix, size: tuple[int, int, int], shape: Integers) -> tuple[
 
 
 @kernel(inner=True, counts_references=False)
-def _row_start(matrix: Matrix, axis: int, x: int, y: int) -> float:
+def _row_start(matrix: Doubles, axis: int, x: int, y: int) -> float:
     return float(matrix[axis, 0] * x + matrix[axis, 1] * y + matrix[axis, 3])
 
 
 @kernel(inner=True)
-def _flat_step(box: Box, matrix: Matrix, column: int) -> int:
+def _flat_step(box: Box, matrix: Doubles, column: int) -> int:
     return int(matrix[0, column] * box.x_stride + matrix[1, column] * box.y_stride + matrix[2, column] * box.channels)
 
 
 @kernel(inner=True)
-def _corner(box: Box, limits: Integers) -> int:
-    return int(box.start + limits[0, 0] * box.x_stride + limits[0, 1] * box.y_stride + limits[0, 2] * box.channels)
+def _addressing(box: Box, limits: Integers, matrix: Doubles) -> tuple[Triple, int, int]:
+    """The box's strides, the position of its first voxel in `box.values`, and the address to prefetch from.
 
-
-@kernel(inner=True)
-def _address_ahead(box: Box, limits: Integers, matrix: Matrix) -> int:
-    """Of the box's corner, moved on by a few planes of the patch. The processor cannot foresee a slanted path."""
-    voxel = _corner(box, limits)
+    That address is the first voxel's, a few planes of the patch ahead: the processor cannot predict a slanted path.
+    """
     strides = (box.x_stride, box.y_stride, box.channels)
+    corner = box.start
+    ahead = 0
     for axis in range(3):
-        voxel += int(np.rint(_PLANES_AHEAD * matrix[axis, 0])) * strides[axis]
-    return address_of(box.values) + voxel * box.values.itemsize
+        corner += limits[0, axis] * strides[axis]
+        ahead += int(np.rint(_PLANES_AHEAD * matrix[axis, 0])) * strides[axis]
+    return strides, corner, address_of(box.values) + (corner + ahead) * box.values.itemsize
 
 
 @kernel(inner=True, counts_references=False)
-def _locate(
-    start: float, step: float, top: int, stride: int, offsets: NDArray[np.int32], shares: NDArray[np.float32]
-) -> None:
+def _locate(start: float, step: float, top: int, stride: int, offsets: NDArray[np.int32], fractions: Floats) -> None:
     """For one axis and a whole row: add the offset of the voxel below each point, and note how far past it that is.
 
     All in 32 bits and with no branch, so that the loop is vectorised.
     """
     first = np.float32(start)
-    pace = np.float32(step)
+    increment = np.float32(step)
     last = np.float32(top)
     zero = np.float32(0)
     one = np.float32(1)
     for z in range(len(offsets)):
-        position = first + np.float32(np.int32(z)) * pace
+        position = first + np.float32(np.int32(z)) * increment
         below = np.floor(position if position < last else last)
         below = below if below > zero else zero
         offsets[z] += np.int32(below) * np.int32(stride)
-        share = position - below if position - below < one else one
-        shares[z] = share if share > zero else zero
+        fraction = position - below if position - below < one else one
+        fractions[z] = fraction if fraction > zero else zero
 
 
 @kernel(inner=True, counts_references=False)
-def _along_z(corners: NDArray[Any], edge: int, z: int, share: np.float32, half: bool) -> np.float32:
+def _along_z(corners: NDArray[Any], edge: int, z: int, fraction: np.float32, half: bool) -> np.float32:
     below = corners[edge, np.uint64(2 * z)]
     above = corners[edge, np.uint64(2 * z + 1)]
-    return _between(number_in(below, half), number_in(above, half), share)
+    return _lerp(to_float32(below, half), to_float32(above, half), fraction)
 
 
 @kernel(inner=True)
-def _between(first: np.float32, second: np.float32, share: np.float32) -> np.float32:
-    return first + (second - first) * share
+def _lerp(first: np.float32, second: np.float32, fraction: np.float32) -> np.float32:
+    return first + (second - first) * fraction

@@ -1,16 +1,25 @@
 """What Kaldi's `compute-fbank-feats` and `compute-mfcc-feats` do in their own way: frames, window and filters."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.compiled import kernel
+from feedline.compiled import Doubles, Floats, kernel
 from feedline.speech.config import FeatureSettings, KaldiSettings
 
-Floats = NDArray[np.float32]
-
 POWER_FLOOR = float(np.finfo(np.float32).eps)
+
+
+class Framing(NamedTuple):
+    """How audio is cut into frames. Only Kaldi's way uses `scale` and `preemphasis`."""
+
+    first_sample: int
+    hop: int
+    window: Floats
+    like_kaldi: bool = False
+    scale: np.float32 = np.float32(1)
+    preemphasis: np.float32 = np.float32(0)
 
 
 def frame_count(samples: Any, settings: FeatureSettings, kaldi: KaldiSettings) -> Any:
@@ -19,26 +28,22 @@ def frame_count(samples: Any, settings: FeatureSettings, kaldi: KaldiSettings) -
     return (samples + settings.hop // 2) // settings.hop
 
 
-def first_sample(settings: FeatureSettings, kaldi: KaldiSettings) -> int:
-    return 0 if kaldi.snip_edges else settings.hop // 2 - settings.window // 2
-
-
-def window(settings: FeatureSettings, kaldi: KaldiSettings) -> Floats:
+def framing(settings: FeatureSettings, kaldi: KaldiSettings) -> Framing:
+    first_sample = 0 if kaldi.snip_edges else settings.hop // 2 - settings.window // 2
     shapes = {"hamming": np.hamming(settings.window), "hanning": np.hanning(settings.window)}
-    return np.array(shapes.get(kaldi.window, np.abs(shapes["hanning"]) ** 0.85), np.float32)
+    window = np.array(shapes.get(kaldi.window, np.abs(shapes["hanning"]) ** 0.85), np.float32)
+    return Framing(first_sample, settings.hop, window, True, np.float32(kaldi.scale), np.float32(kaldi.preemphasis))
 
 
 def mel_filters(settings: FeatureSettings) -> Floats:
     """Triangles of height 1 on the HTK mel scale, [mels, frequencies]."""
     low, high = _mel(np.array([settings.min_hz, settings.top_hz]))
     corners = np.linspace(low, high, settings.mels + 2)
-    places = _mel(np.fft.rfftfreq(settings.fft_size, 1 / settings.sample_rate))
-    return np.array([np.interp(places, corners[mel : mel + 3], (0, 1, 0)) for mel in range(settings.mels)], np.float32)
+    bins = _mel(np.fft.rfftfreq(settings.fft_size, 1 / settings.sample_rate))
+    return np.array([np.interp(bins, corners[mel : mel + 3], (0, 1, 0)) for mel in range(settings.mels)], np.float32)
 
 
-def lifter(coefficients: int, kaldi: KaldiSettings) -> NDArray[np.float64]:
-    if not kaldi.lifter:
-        return np.ones(coefficients)
+def lifter(coefficients: int, kaldi: KaldiSettings) -> Doubles:
     return 1 + kaldi.lifter / 2 * np.sin(np.pi * np.arange(coefficients) / kaldi.lifter)
 
 
@@ -47,23 +52,21 @@ def _mel(hz: NDArray[Any]) -> NDArray[Any]:
 
 
 @kernel(inner=True, fastmath={"reassoc"})
-def cut_frames(
-    samples: Floats, start: int, hop: int, weights: Floats, shaping: tuple[float, float], frames: Floats, energy: Floats
-) -> None:
-    """`shaping` is (scale, pre-emphasis). `energy` gets each frame's, as it is before pre-emphasis and window."""
+def cut_frames(samples: Floats, start: int, framing: Framing, frames: Floats, energy: Floats) -> None:
+    """`energy` gets each frame's energy, as it is before pre-emphasis and the window."""
+    _, hop, weights, _, scale, emphasis = framing
     size = len(weights)
-    scale = np.float32(shaping[0])
-    emphasis = np.float32(shaping[1])
     raw = np.empty(size, np.float32)
     for number in range(len(frames)):
         origin = start + number * hop
         source = samples[max(origin, 0) : origin + size]
-        if len(source) < size:  # The sound is mirrored at its ends.
+        if len(source) < size:  # The audio is mirrored at its ends.
             for position in range(size):
-                place = (origin + position) % (2 * len(samples))
-                raw[position] = samples[min(place, 2 * len(samples) - 1 - place)]
+                index = (origin + position) % (2 * len(samples))
+                raw[position] = samples[min(index, 2 * len(samples) - 1 - index)]
             source = raw
-        total = power = np.float32(0)
+        total = np.float32(0)
+        power = np.float32(0)
         for position in range(size):
             total += source[position]
         mean = total / np.float32(size)

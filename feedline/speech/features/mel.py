@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.compiled import kernel
-from feedline.compiled.lanes import LANES, at_least, log, row, set_row, spread, transpose_square, zeros
+from feedline.compiled import Integers, kernel, simd
 from feedline.compiled.memory import address_of, copy_bytes
+from feedline.compiled.simd import VECTOR_SIZE, broadcast
 from feedline.errors import ConfigError
 from feedline.speech.config import FeatureSettings
 from feedline.speech.features import kaldi
-from feedline.speech.features.fft import Fourier, power_spectra
+from feedline.speech.features.fft import FftTables, power_spectra
 
 Floats = NDArray[np.float32]
 
@@ -24,22 +24,14 @@ _MELS_PER_LOG = 27 / np.log(6.4)
 
 
 def frame_count(samples: Any, settings: FeatureSettings) -> Any:
-    """For a number of samples, or an array of them. Kaldi gives no frame to a sound that is too short."""
+    """For a number of samples, or an array of them. Kaldi gives no frame to audio that is too short."""
     return kaldi.frame_count(samples, settings, settings.kaldi) if settings.kaldi else 1 + samples // settings.hop
-
-
-class _Framing(NamedTuple):
-    start: int
-    hop: int
-    window: Floats
-    like_kaldi: bool = False
-    shaping: tuple[float, float] = (1.0, 0.0)
 
 
 class _Filters(NamedTuple):
     weights: Floats
-    """Those that are not zero, one mel after another."""
-    spans: NDArray[np.int64]
+    """The weights that are not zero, one mel after another."""
+    spans: Integers
     """Each mel's first frequency, and the one after its last."""
     floor: float
 
@@ -47,15 +39,13 @@ class _Filters(NamedTuple):
 class MelTransform:
     def __init__(self, settings: FeatureSettings) -> None:
         self._settings = settings
-        self._fourier = Fourier.of_size(settings.fft_size)
+        self._fft_tables = FftTables.of_size(settings.fft_size)
         if style := settings.kaldi:
-            start = kaldi.first_sample(settings, style)
-            shaping = (float(style.scale), float(style.preemphasis))
-            self._framing = _Framing(start, settings.hop, kaldi.window(settings, style), True, shaping)
+            self._framing = kaldi.framing(settings, style)
             filters = kaldi.mel_filters(settings)
             floor = kaldi.POWER_FLOOR
         else:
-            self._framing = _Framing(-((settings.window + 1) // 2), settings.hop, hann_window(settings))
+            self._framing = kaldi.Framing(-((settings.window + 1) // 2), settings.hop, hann_window(settings))
             filters = mel_filters(settings)
             floor = POWER_FLOOR
         used = filters > 0
@@ -72,7 +62,7 @@ class MelTransform:
         total = max(int(frame_count(len(samples), self._settings)), 1)
         features = np.empty((total, self._settings.mels), np.float32)
         energy = np.empty(total, np.float32)
-        _log_mels(samples, self._framing, self._fourier, self._filters, features, energy)
+        _log_mels(samples, self._framing, self._fft_tables, self._filters, features, energy)
         return self._cepstra(features, energy) if self._settings.mfcc else features
 
     def _cepstra(self, log_mels: Floats, energy: Floats) -> Floats:
@@ -81,10 +71,10 @@ class MelTransform:
         count = self._settings.width
         style = self._settings.kaldi
         cepstra: Floats = np.ascontiguousarray(scipy.fft.dct(log_mels, norm="ortho")[:, :count])
-        if style:
+        if style and style.lifter:
             cepstra *= kaldi.lifter(count, style).astype(np.float32)
-            if style.energy:
-                cepstra[:, 0] = np.log(np.maximum(energy, self._filters.floor))
+        if style and style.energy:
+            cepstra[:, 0] = np.log(np.maximum(energy, self._filters.floor))
         return cepstra
 
 
@@ -112,31 +102,29 @@ def mel_filters(settings: FeatureSettings) -> Floats:
 
 @kernel(release_gil=True)
 def _log_mels(
-    samples: Floats, framing: _Framing, fourier: Fourier, filters: _Filters, out: Floats, energy: Floats
+    samples: Floats, framing: kaldi.Framing, fft_tables: FftTables, filters: _Filters, out: Floats, energy: Floats
 ) -> None:
     """Eight frames at a time go all the way from samples to logarithms, without leaving the nearest cache."""
-    size = max(len(fourier.turns), LANES)
+    size = max(len(fft_tables.twiddles), VECTOR_SIZE)
     mels = out.shape[1]
-    frames = zeros(LANES, size)
-    by_time = zeros(size, LANES)
-    power = zeros(size // 2 + 1, LANES)
-    by_mel = zeros(mels + LANES, LANES)
-    by_frame = zeros(LANES, mels + LANES)
-    for first in range(0, len(out), LANES):
-        count = min(len(out) - first, LANES)
-        start = framing.start + first * framing.hop
+    frames = simd.aligned_zeros(VECTOR_SIZE, size)
+    by_time = simd.aligned_zeros(size, VECTOR_SIZE)
+    power = simd.aligned_zeros(size // 2 + 1, VECTOR_SIZE)
+    by_mel = simd.aligned_zeros(mels + VECTOR_SIZE, VECTOR_SIZE)
+    by_frame = simd.aligned_zeros(VECTOR_SIZE, mels + VECTOR_SIZE)
+    for first in range(0, len(out), VECTOR_SIZE):
+        count = min(len(out) - first, VECTOR_SIZE)
+        start = framing.first_sample + first * framing.hop
         if framing.like_kaldi:
-            kaldi.cut_frames(
-                samples, start, framing.hop, framing.window, framing.shaping, frames[:count], energy[first:]
-            )
+            kaldi.cut_frames(samples, start, framing, frames[:count], energy[first:])
         else:
             _cut_frames(samples, start, framing.hop, framing.window, frames[:count])
-        for time in range(0, size, LANES):
-            transpose_square(frames, (0, time), by_time, (time, 0))
-        power_spectra(by_time, fourier, power)
+        for time in range(0, size, VECTOR_SIZE):
+            simd.transpose_square(frames, (0, time), by_time, (time, 0))
+        power_spectra(by_time, fft_tables, power)
         _filter(power, filters, by_mel)
-        for mel in range(0, mels, LANES):
-            transpose_square(by_mel, (mel, 0), by_frame, (0, mel))
+        for mel in range(0, mels, VECTOR_SIZE):
+            simd.transpose_square(by_mel, (mel, 0), by_frame, (0, mel))
         for frame in range(count):
             copy_bytes(address_of(out[first + frame]), address_of(by_frame[frame]), out.strides[0])
 
@@ -160,10 +148,10 @@ def _filter(power: Floats, filters: _Filters, out: Floats) -> None:
     weights, spans, floor = filters
     used = np.uint64(0)
     for mel in range(len(spans)):
-        total = spread(0)
+        total = broadcast(0)
         for frequency in range(spans[mel, 0], spans[mel, 1]):
-            total = total + spread(weights[used]) * row(power, frequency)
+            total = total + broadcast(weights[used]) * simd.load_vector(power, frequency)
             used += np.uint64(1)
-        set_row(out, mel, at_least(total, spread(floor)))
+        simd.store_vector(out, mel, simd.maximum(total, broadcast(floor)))
     for mel in range(len(spans)):
-        set_row(out, mel, log(row(out, mel)))
+        simd.store_vector(out, mel, simd.log(simd.load_vector(out, mel)))

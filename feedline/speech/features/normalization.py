@@ -1,0 +1,54 @@
+"""Mean and variance normalisation of features on the host."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.compiled import Floats, kernel
+from feedline.compiled.floats import load, store
+
+# Keeps a band that never varies, such as one above the bandwidth of upsampled audio, from blowing up.
+SMALLEST_STD = 0.01
+
+
+@kernel(counts_references=False)
+def normalize(values: NDArray[Any], mean: Floats, scale: Floats, bias: Floats | None, out: NDArray[Any] | None) -> None:
+    """Set the flat array `out` to `(values - mean) * scale + bias`, converting as `load` and `store` do.
+
+    `mean`, `scale` and `bias` repeat along `values`. A `bias` of zeros is not the same as None: it turns -0.0 into 0.0.
+    To work in place, give None for `out`: LLVM's vectorised loop does not run on two arrays that overlap.
+    """
+    for start in range(0, len(values), len(mean)):
+        source = values[start : start + len(mean)]
+        if out is not None:
+            target = out[start:]
+        for position in range(len(source)):
+            value = (load(source, position) - mean[position]) * scale[position]
+            if bias is not None:
+                value += bias[position]
+            if out is None:
+                store(source, position, value)
+            else:
+                store(target, position, value)
+
+
+@kernel(release_gil=True)
+def normalize_each(features: Floats, lengths: NDArray[np.int32]) -> None:
+    """Normalise each row of [rows, frames, bands] in place, by its own mean and standard deviation."""
+    width = features.shape[2]
+    for slot, length in enumerate(lengths):
+        sums = np.zeros(width)
+        squares = np.zeros(width)
+        for frame in range(length):
+            values = features[slot, frame]
+            for band in range(width):
+                sums[band] += np.float64(values[band])
+                squares[band] += np.float64(values[band]) * np.float64(values[band])
+        mean = np.empty(width, np.float32)
+        scale = np.empty(width, np.float32)
+        for band in range(width):
+            exact = sums[band] / max(length, 1)
+            mean[band] = exact
+            scale[band] = 1 / np.sqrt(max(squares[band] / max(length, 1) - exact * exact, SMALLEST_STD**2))
+        normalize(features[slot, :length].reshape(-1), mean, scale, None, None)
