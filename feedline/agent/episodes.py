@@ -12,8 +12,8 @@ from feedline.plan.order import EPISODE, EPISODE_ORDER, epoch_key, permuted, uni
 from feedline.volume.stored import Rows, StoredVolumes
 
 
-class Setting(NamedTuple):
-    """For each episode. All places are in the volume's voxels."""
+class EpisodeStarts(NamedTuple):
+    """One row for each episode. All positions are in the volume's voxels."""
 
     rows: Rows
     lowest: Rows
@@ -37,7 +37,7 @@ class Episodes:
                 "give landmarks with `preprocess.source.landmarks` or `preprocess.volume.centroids`."
             )
 
-    def setting(self, numbers: Rows, seed: int) -> Setting:
+    def starts(self, numbers: Rows, seed: int) -> EpisodeStarts:
         settings = self._settings
         count = len(self.rows)
         rounds, members = np.divmod(numbers, count)
@@ -49,6 +49,6 @@ class Episodes:
         shapes = self._volumes.shapes[rows, :3]
         field = np.maximum(shapes, settings.field or 0)
         lowest = -(draws[:, :3] * (field - shapes + 1)).astype(np.int64)
-        share = settings.start_margin + draws[:, 3:] * (1 - 2 * settings.start_margin) if self.training else 0.5
+        fraction = settings.start_margin + draws[:, 3:] * (1 - 2 * settings.start_margin) if self.training else 0.5
         target = self._volumes.landmarks(rows, settings.landmark + 1)[0][:, -1]
-        return Setting(rows, lowest, lowest + field - 1, lowest + (share * field).astype(np.int64), target)
+        return EpisodeStarts(rows, lowest, lowest + field - 1, lowest + (fraction * field).astype(np.int64), target)

@@ -33,7 +33,7 @@ class Experience(NamedTuple):
 
 
 class Ring:
-    """Transition `step * agents + agent` keeps that number for good.
+    """Transition `step * agents + agent` keeps that number after the ring wraps around.
 
     It can be drawn once its n steps are in. Extra rows keep the history of the oldest one that can.
     """
@@ -87,8 +87,7 @@ class Ring:
         )
 
     def _at(self, steps: NDArray[np.int64], agents: NDArray[np.int64]) -> NDArray[Any]:
-        records: NDArray[Any] = self.records.reshape(-1).take(steps % len(self.records) * self.agents + agents[:, None])
-        return records
+        return np.asarray(self.records.reshape(-1).take(steps % len(self.records) * self.agents + agents[:, None]))
 
     def _views(self, steps: NDArray[np.int64], agents: NDArray[np.int64], count: int) -> Views:
         """The `count` frames up to the one that each of these steps began with."""

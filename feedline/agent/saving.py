@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from feedline.agent.loader import ReplayLoader
+from feedline.agent.ring import TRANSITION
 from feedline.errors import ConfigError, DataError, SetupError
 from feedline.store.atomic import commit
 
@@ -54,9 +55,7 @@ def load_replay(loader: ReplayLoader, identity: dict[str, Any], sampling: dict[s
             header = json.loads(archive["header"].item())
             _check_header(header, identity, path)
             arrays = dict(archive)
-        records = (
-            arrays["transitions"].astype(memory.ring.records.dtype, casting="no").reshape(memory.ring.records.shape)
-        )
+        records = arrays["transitions"].astype(TRANSITION, casting="no").reshape(memory.ring.records.shape)
         nodes = arrays["sum_tree"].reshape(memory.tree.nodes.shape) if memory.tree else None
         steps = int(header["steps"])
         updates = int(header["updates"])

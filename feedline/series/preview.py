@@ -7,11 +7,11 @@ from feedline.batch import Batch
 from feedline.store.reader import Store
 from feedline.utils.preview import PANEL_HEIGHT, WIDTH, Strip
 
-_MOST_COLUMNS = 12
+_MAX_COLUMNS = 12
 
 
 def draw_window(store: Store, batch: Batch, slot: int) -> Strip:
-    parts = {key: batch[key][slot, :, :_MOST_COLUMNS] for key in ("inputs", "targets") if key in batch}
+    parts = {key: batch[key][slot, :, :_MAX_COLUMNS] for key in ("inputs", "targets") if key in batch}
     low = min(part.min() for part in parts.values())
     high = max(part.max() for part in parts.values())
     step = (WIDTH - 1) / max(sum(map(len, parts.values())) - 1, 1)

@@ -18,7 +18,7 @@ class ArrowWriter:
         self._path = path
         self._file = pa.OSFile(str(path), "wb")
         self._writer: Any = None
-        self._arrays: list[str] = []
+        self._offsets: dict[str, list[int]] = {}
         self._examples = 0
 
     @property
@@ -36,7 +36,7 @@ class ArrowWriter:
         batch = pa.RecordBatch.from_pydict(columns)
         if self._writer is None:
             self._writer = pa.ipc.new_file(self._file, batch.schema)
-            self._arrays = list(example.arrays)
+            self._offsets = {name: [] for name in example.arrays}
         self._writer.write_batch(batch)
         self._examples += 1
 
@@ -47,13 +47,12 @@ class ArrowWriter:
         with pa.memory_map(str(self._path)) as mapping:
             whole = mapping.read_buffer()
             reader = pa.ipc.open_file(whole)
-            offsets: dict[str, list[int]] = {name: [] for name in self._arrays}
             for number in range(reader.num_record_batches):
                 batch = reader.get_batch(number)
-                for name, found in offsets.items():
+                for name, found in self._offsets.items():
                     values = batch[name].buffers()[-1]
                     found.append(values.address - whole.address if values and values.size else 0)
-        return offsets, {}
+        return self._offsets, {}
 
     def close(self) -> None:
         self._file.close()

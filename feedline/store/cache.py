@@ -33,35 +33,37 @@ class Cache:
     def __init__(self, settings: StorageSettings) -> None:
         self.folder = settings.cache / "files"
         self.limit = settings.cache_size
-        self._patience = settings.retry_seconds
+        self._retry_seconds = settings.retry_seconds
 
     def path_of(self, file: StoredFile) -> Path:
         return self.folder / file.sha256
 
     @contextlib.contextmanager
-    def holding(self, remotes: Sequence[Remote]) -> Iterator[None]:
-        """The files are all in the cache, and stay there meanwhile."""
-        pins: list[int] = []
-        try:
-            with self._own_errors():
+    def pinned(self, remotes: Sequence[Remote]) -> Iterator[None]:
+        """Fetch any of these files that the cache lacks, and keep all from eviction until the block ends."""
+        with contextlib.ExitStack() as pins:
+            try:
                 if not self._pin_all(remotes, pins):
-                    _close_all(pins)
+                    pins.close()
                     # One at a time, or two could each hold half of what they need and leave no room for the rest.
                     with self._locked("turn"):
                         self._fetch_and_pin(remotes, pins)
+            except OSError as error:
+                raise SetupError(
+                    f"cannot use the cache in {self.folder}: {error.strerror or error}. "
+                    "Point `storage.cache` at a local disk with room, or lower `storage.cache_size`."
+                ) from None
             yield
-        finally:
-            _close_all(pins)
 
     def want(self, file: StoredFile) -> int:
-        """A descriptor, to be closed once the file is no longer wanted."""
+        """Ask that the file be evicted last. Returns a descriptor; closing it withdraws the request."""
         self.folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(self.path_of(file).with_suffix(".wanted"), os.O_RDWR | os.O_CREAT, 0o666)
         fcntl.flock(descriptor, fcntl.LOCK_SH)
         return descriptor
 
     def fetch(self, folder: Url, file: StoredFile, *, urgent: bool) -> bool:
-        """False if there is no room. Only an `urgent` fetch evicts what someone wants."""
+        """False if there is no room. Only an `urgent` fetch evicts files that are marked `.wanted`."""
         path = self.path_of(file)
         part = path.with_suffix(".part")
         while True:
@@ -71,17 +73,17 @@ class Cache:
                         return True
                     descriptor = os.open(part, os.O_RDWR | os.O_CREAT, 0o666)
                     stack.callback(os.close, descriptor)
-                    if mine := _try_lock(descriptor):
+                    if acquired := _try_lock(descriptor):
                         os.ftruncate(descriptor, 0)
                         if not self._make_room(file.bytes, urgent):
                             part.unlink()
                             return False
                         os.ftruncate(descriptor, file.bytes)  # So that others count it in full.
-                if not mine:
+                if not acquired:
                     fcntl.flock(descriptor, fcntl.LOCK_SH)
                     continue
                 try:
-                    self._download(folder.with_retry_seconds(self._patience) / file.name, file, descriptor)
+                    self._download(folder.with_retry_seconds(self._retry_seconds) / file.name, file, descriptor)
                 except BaseException:
                     part.unlink()
                     raise
@@ -89,12 +91,13 @@ class Cache:
                     part.rename(path)
                 return True
 
-    def _pin_all(self, remotes: Sequence[Remote], pins: list[int]) -> bool:
+    def _pin_all(self, remotes: Sequence[Remote], pins: contextlib.ExitStack) -> bool:
         for _, file in remotes:
             try:
-                pins.append(descriptor := os.open(self.path_of(file), os.O_RDONLY))
+                descriptor = os.open(self.path_of(file), os.O_RDONLY)
             except FileNotFoundError:
                 return False
+            pins.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_SH)
             if not (status := os.fstat(descriptor)).st_nlink:  # It was evicted before the lock was granted.
                 return False
@@ -105,7 +108,7 @@ class Cache:
                 os.utime(descriptor)
         return True
 
-    def _fetch_and_pin(self, remotes: Sequence[Remote], pins: list[int]) -> None:
+    def _fetch_and_pin(self, remotes: Sequence[Remote], pins: contextlib.ExitStack) -> None:
         if (needed := sum(file.bytes for _, file in remotes)) > self.limit:
             raise ConfigError(
                 f"{byte_size(needed)} of {remotes[0][0]} are needed at once, and `storage.cache_size` is "
@@ -113,7 +116,7 @@ class Cache:
             )
         # What is there comes first, so that it is not evicted for the rest.
         for folder, file in sorted(remotes, key=lambda remote: not self.path_of(remote[1]).exists()):
-            deadline = time.monotonic() + self._patience
+            deadline = time.monotonic() + self._retry_seconds
             while not self._pin_all([(folder, file)], pins):
                 if not self.fetch(folder, file, urgent=True):
                     if time.monotonic() > deadline:
@@ -122,19 +125,19 @@ class Cache:
 
     def _download(self, url: Url, file: StoredFile, descriptor: int) -> None:
         for pause in (*_PAUSES_AFTER_A_BAD_COPY, None):
-            running = hashlib.sha256()
+            digest = hashlib.sha256()
             fault = "is damaged: its checksum does not match"
             try:
                 with open(descriptor, "r+b", closefd=False) as target:
                     target.seek(0)
-                    for piece in url.pieces(file.bytes):
-                        running.update(piece)
-                        target.write(piece)
+                    for chunk in url.chunks(file.bytes):
+                        digest.update(chunk)
+                        target.write(chunk)
             except FileNotFoundError:
                 fault = "is missing"
-            if running.hexdigest() == file.sha256:
+            if digest.hexdigest() == file.sha256:
                 return os.fsync(descriptor)
-            if pause is None or pause > self._patience:
+            if pause is None or pause > self._retry_seconds:
                 raise DataError(f"{url} {fault}. {RESTORE_ADVICE}")
             time.sleep(pause)
 
@@ -163,16 +166,6 @@ class Cache:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield
 
-    @contextlib.contextmanager
-    def _own_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise SetupError(
-                f"cannot use the cache in {self.folder}: {error.strerror or error}. "
-                "Point `storage.cache` at a local disk with room, or lower `storage.cache_size`."
-            ) from None
-
 
 def _try_lock(descriptor: int) -> bool:
     try:
@@ -194,8 +187,3 @@ def _evict(path: Path) -> bool:
             return False
         path.unlink()
     return True
-
-
-def _close_all(descriptors: list[int]) -> None:
-    while descriptors:
-        os.close(descriptors.pop())

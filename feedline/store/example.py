@@ -1,8 +1,7 @@
-"""What goes into a shard, and what a shard writer must do."""
+"""What goes into a shard."""
 
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from numpy.typing import NDArray
 
@@ -37,20 +36,3 @@ def dtype_of(payload: Payload) -> str:
 
 class DoesNotFit(Exception):
     """The shard cannot hold this example. Nothing of it was written."""
-
-
-class ShardWriter(Protocol):
-    """Writes one shard. All its examples have the same labels, arrays and dtypes."""
-
-    def __init__(self, path: Path) -> None: ...
-
-    @property
-    def size(self) -> int:
-        """Bytes so far."""
-
-    def add(self, example: Example) -> None: ...
-
-    def finish(self) -> tuple[dict[str, list[int]], dict[str, bytes]]:
-        """Close the file. Returns each array's byte offsets, and the content of side files by suffix."""
-
-    def close(self) -> None: ...

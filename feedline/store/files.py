@@ -15,7 +15,7 @@ from feedline.store.manifest import Shard
 
 # Far below the usual limit of open files. Shards past this many are opened for each read.
 MAX_OPEN_SHARDS = 64
-# On any other, another machine could change a mapped file, and no local lease would stop it.
+# On any other file system, another machine could change a mapped file, and no local lease would stop it.
 _LOCAL_FILE_SYSTEMS = ("btrfs", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs")
 
 
@@ -28,21 +28,21 @@ class ShardFiles(NamedTuple):
     descriptors: NDArray[np.int32]
     """-1 where the shard is not kept open."""
     addresses: NDArray[np.int64]
-    """Of the shards that are mapped, which are the first ones."""
+    """Where each mapped shard starts in memory. Only the first shards are mapped."""
 
 
 class OpenShards:
-    def __init__(self, places: list[Path], shards: list[Shard], *, cached: bool) -> None:
-        """`cached` files come and go, so none is kept open."""
-        paths = list(map(os.fsencode, places))
+    def __init__(self, local_paths: list[Path], shards: list[Shard], *, cached: bool) -> None:
+        """`cached` files may be evicted, so none is kept open."""
+        paths = list(map(os.fsencode, local_paths))
         sizes = np.array([shard.bytes for shard in shards], np.int64)
         descriptors = np.full(len(shards), -1, np.int32)
-        weakref.finalize(self, _close_all, descriptors).atexit = False
         self._mappings: list[NDArray[np.uint8]] = []
         # Whatever fails here is tried again at the first read, which reports it.
         with contextlib.suppress(OSError, ValueError):
             for number, path in enumerate([] if cached else paths[:MAX_OPEN_SHARDS]):
                 descriptors[number] = os.open(path, os.O_RDONLY)
+                weakref.finalize(self, os.close, int(descriptors[number])).atexit = False
             kept = descriptors[:MAX_OPEN_SHARDS].tolist()
             if not cached and _worth_mapping(kept, int(sizes.sum())):
                 for descriptor, shard in zip(kept, shards, strict=False):
@@ -62,8 +62,3 @@ def _worth_mapping(descriptors: list[int], dataset_bytes: int) -> bool:
         if mount.partition(" - ")[2].partition(" ")[0] in _LOCAL_FILE_SYSTEMS:
             local.add(os.makedev(*map(int, mount.split()[2].split(":"))))
     return all(os.fstat(descriptor).st_dev in local for descriptor in descriptors)
-
-
-def _close_all(descriptors: NDArray[np.int32]) -> None:
-    for descriptor in descriptors[descriptors >= 0].tolist():
-        os.close(descriptor)

@@ -1,4 +1,4 @@
-"""The index: a row an example, sorted by id, with its labels and the place of each of its arrays."""
+"""The index: a row an example, sorted by id, with its labels and the location of each of its arrays."""
 
 import bisect
 import mmap
@@ -56,8 +56,7 @@ class Index:
         return self._columns[column][row].as_py()
 
     def numbers(self, column: str) -> NDArray[np.int64]:
-        numbers: NDArray[np.int64] = self._columns[column].to_numpy()
-        return numbers
+        return np.asarray(self._columns[column].to_numpy())
 
     def ragged(self, column: str) -> Ragged:
         lists = self._columns[column]
@@ -78,7 +77,7 @@ class Index:
         self._mapping.madvise(mmap.MADV_DONTNEED)
 
     def replace(self, columns: dict[str, Any]) -> None:
-        """In memory only."""
+        """Replace or add columns, in memory only."""
         self._columns |= columns
 
     def texts(self, column: str) -> Any:

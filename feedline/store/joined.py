@@ -30,16 +30,16 @@ class JoinedIndex(Index):
 
     def value(self, column: str, row: int) -> Any:
         number = self._part_of(row)
-        value: Any = (
-            self.parts[number].value(column, row - self.first_rows[number]) if column in self.parts[number] else ""
-        )
+        part = self.parts[number]
+        value: Any = part.value(column, row - self.first_rows[number]) if column in part else ""
         return value + self._first_shards[number] if column == "shard" else value
 
     def numbers(self, column: str) -> NDArray[np.int64]:
         if column not in self._joined:
-            self._joined[column] = joined = np.concatenate([part.numbers(column) for part in self.parts])
-            for row, stop, shard in zip(self.first_rows, self.first_rows[1:], self._first_shards, strict=False):
-                joined[row:stop] += shard if column == "shard" else 0
+            pieces = [part.numbers(column) for part in self.parts]
+            if column == "shard":
+                pieces = [piece + first for piece, first in zip(pieces, self._first_shards, strict=False)]
+            self._joined[column] = np.concatenate(pieces)
         return np.asarray(self._joined[column])
 
     def ragged(self, column: str) -> Ragged:

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from feedline.errors import ConfigError, DataError, SetupError
 from feedline.store.atomic import sha256_of
@@ -16,9 +16,7 @@ REJECTED = "rejected.jsonl"
 RESTORE_ADVICE = "Copy it again, or run `feedline preprocess` to rebuild it."
 
 
-class StoredFile(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class StoredFile(BaseModel, frozen=True):
     # A bare name: a manifest cannot point outside its folder.
     name: Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
     bytes: int
@@ -50,15 +48,13 @@ class StoredFile(BaseModel):
             raise DataError(f"{folder / self.name} {fault}. {RESTORE_ADVICE}")
 
 
-class Shard(StoredFile):
+class Shard(StoredFile, frozen=True):
     split: str
     examples: int
     sidecars: list[StoredFile] = Field(default_factory=list)
 
 
-class Manifest(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class Manifest(BaseModel, frozen=True):
     format_version: int = FORMAT_VERSION
     kind: str
     format: str
@@ -71,7 +67,7 @@ class Manifest(BaseModel):
     fitted: dict[str, Any]
     """What the kind of data learned from the train split, such as a vocabulary."""
     split_cuts: dict[str, str]
-    """Where each split by share ends in hash order."""
+    """Where each split that is given as a fraction ends in hash order."""
     source_digest: str
     rejected: int
     notes: dict[str, int]

@@ -26,7 +26,7 @@ _LARGEST_INDEX_CHECKED = 256_000_000
 
 
 class Store:
-    """One dataset, or several that are mixed. Kernels may read `files` only while `holding` the rows."""
+    """One dataset, or several that are mixed. Kernels may read `files` only inside `holding(rows)`."""
 
     def __init__(self, *folders: Location, storage: StorageSettings | None = None) -> None:
         self.folders = [each if isinstance(each, Url) else Path(os.path.abspath(each)) for each in folders]
@@ -41,19 +41,19 @@ class Store:
         self.index = JoinedIndex(indexes, self.manifests) if len(indexes) > 1 else indexes[0]
 
         self.dataset_of_shard = np.repeat(np.arange(len(folders)), [len(each.shards) for each in self.manifests])
-        self._homes = [self.folders[number] for number in self.dataset_of_shard]
-        self.is_remote = np.array([isinstance(home, Url) for home in self._homes])
+        self._shard_folders = [self.folders[number] for number in self.dataset_of_shard]
+        self.is_remote = np.array([isinstance(folder, Url) for folder in self._shard_folders])
         self.any_remote = bool(self.is_remote.any())
         self.local_paths = [
-            self.cache.path_of(shard) if isinstance(home, Url) else home / shard.name
-            for home, shard in zip(self._homes, self.manifest.shards, strict=True)
+            self.cache.path_of(shard) if isinstance(folder, Url) else folder / shard.name
+            for folder, shard in zip(self._shard_folders, self.manifest.shards, strict=True)
         ]
         self._shards = OpenShards(self.local_paths, self.manifest.shards, cached=self.any_remote)
         self.files = self._shards.files
 
     def _open_index(self, folder: Location, manifest: Manifest) -> Index:
         if isinstance(folder, Url):
-            with self.cache.holding([(folder, manifest.index)]):
+            with self.cache.pinned([(folder, manifest.index)]):
                 return Index(self.cache.path_of(manifest.index))
         manifest.index.check(folder, checksum=manifest.index.bytes <= _LARGEST_INDEX_CHECKED)
         for shard in manifest.shards:
@@ -64,29 +64,27 @@ class Store:
         first, *others = map(value_of, self.manifests)
         for folder, value in zip(self.folders[1:], others, strict=True):
             if value != first:
-                keys = (
-                    [key for key in first | value if first.get(key) != value.get(key)]
-                    if isinstance(first, dict)
-                    else None
-                )
-                own, theirs = ({key: each.get(key) for key in keys} if keys else each for each in (first, value))
+                if isinstance(first, dict):  # Show only the entries that differ.
+                    keys = [key for key in first | value if first.get(key) != value.get(key)] or list(first | value)
+                    first = {key: first.get(key) for key in keys}
+                    value = {key: value.get(key) for key in keys}
                 raise ConfigError(
-                    f"`pipeline.mix`: {folder} and {self.folder} differ in their {what}, {theirs} against {own}. "
+                    f"`pipeline.mix`: {folder} and {self.folder} differ in their {what}, {value} against {first}. "
                     "Preprocess them alike."
                 )
 
     def remote(self, shard: int) -> Remote:
-        home = self._homes[shard]
-        assert isinstance(home, Url)
-        return home, self.manifest.shards[shard]
+        folder = self._shard_folders[shard]
+        assert isinstance(folder, Url)
+        return folder, self.manifest.shards[shard]
 
     def holding(self, rows: NDArray[np.int64] | int) -> contextlib.AbstractContextManager[None]:
-        """Meanwhile, the shards of these rows are on this machine."""
+        """Keep the shards of these rows on this machine until the block ends."""
         if not self.any_remote:
             return contextlib.nullcontext()
         rows = np.atleast_1d(rows)
         shards = set(self.index.numbers("shard")[rows[rows >= 0]].tolist())
-        return self.cache.holding([self.remote(shard) for shard in shards if self.is_remote[shard]])
+        return self.cache.pinned([self.remote(shard) for shard in shards if self.is_remote[shard]])
 
     def keep_cached(self, rows: NDArray[np.int64] | None = None) -> None:
         """For readers that follow no plan: these rows, or all, stay on this machine while the store lives."""
@@ -127,23 +125,27 @@ class Store:
         return result
 
     def _read_into(self, unread: memoryview, shard: int, offset: int) -> None:
+        # Not `native.read_into`, although kernels use that. Its first call starts numba's runtime, and a process that
+        # opens a dataset and reads one example would take 1.5 times as long, with 60 MB more memory.
         kept = int(self.files.descriptors[shard])
-        descriptor = kept if kept >= 0 else self._open(shard)
+        descriptor = kept
         try:
+            if kept < 0:
+                descriptor = os.open(self.local_paths[shard], os.O_RDONLY)
             while len(unread) and (count := os.preadv(descriptor, [unread], offset)):
                 unread = unread[count:]
-                offset = offset + count
+                offset += count
         except OSError as error:
             raise self.read_error(shard) from error
         finally:
-            if kept < 0:
+            if descriptor != kept:
                 os.close(descriptor)
         if len(unread):
             raise self.read_error(shard)
 
     def shard_path(self, row: int) -> Location:
         shard = int(self.index.value("shard", row))
-        return self._homes[shard] / self.manifest.shards[shard].name
+        return self._shard_folders[shard] / self.manifest.shards[shard].name
 
     def check_read(self, outcome: int) -> None:
         """Raise unless a kernel returned ALL_READ."""
@@ -152,12 +154,6 @@ class Store:
 
     def read_error(self, shard: int) -> DataError:
         entry = self.manifest.shards[shard]
-        home = self._homes[shard]
-        fault = entry.fault(home) or "could not be read in full; check its permissions and the disk"
-        return DataError(f"{home / entry.name} {fault}. {RESTORE_ADVICE}")
-
-    def _open(self, shard: int) -> int:
-        try:
-            return os.open(self.local_paths[shard], os.O_RDONLY)
-        except OSError as error:
-            raise self.read_error(shard) from error
+        folder = self._shard_folders[shard]
+        fault = entry.fault(folder) or "could not be read in full; check its permissions and the disk"
+        return DataError(f"{folder / entry.name} {fault}. {RESTORE_ADVICE}")

@@ -40,12 +40,14 @@ class TFRecordWriter:
         features_start = self.size + _RECORD_HEADER_BYTES + _EXAMPLE_HEADER_BYTES
         for name, payload in example.arrays.items():
             raw = payload if isinstance(payload, bytes) else payload.tobytes()
-            head = _bytes_head(name, len(raw))
+            head = _entry_head(name, _BYTES_LIST, len(raw))
             unpadded = features_start + sum(map(len, parts)) + len(head)
             padding = _padding_entry(f"{name}_padding", unpadded)
             self._offsets.setdefault(name, []).append(unpadded + len(padding))
             parts += [padding, head, raw]
-        self._write_record(b"".join([_example_header(sum(map(len, parts))), *parts]))
+        # The length has a fixed width, so that offsets are known before the message's size is.
+        length = _varint(sum(map(len, parts)), _EXAMPLE_HEADER_BYTES - 1)
+        self._write_record(b"".join([b"\x0a", length, *parts]))
 
     def _write_record(self, message: bytes) -> None:
         length = struct.pack("<Q", len(message))
@@ -78,11 +80,6 @@ def _field_head(field: int, length: int) -> bytes:
     return bytes([field << 3 | 2]) + _varint(length)
 
 
-def _example_header(length: int) -> bytes:
-    # A length of fixed width, so that offsets are known before the message's size is.
-    return b"\x0a" + _varint(length, _EXAMPLE_HEADER_BYTES - 1)
-
-
 def _entry_head(name: str, list_field: int, length: int) -> bytes:
     """Everything in a feature's map entry that comes before its `length` bytes of values."""
     head = _field_head(1, length)
@@ -92,12 +89,8 @@ def _entry_head(name: str, list_field: int, length: int) -> bytes:
     return _field_head(1, len(head) + length) + head
 
 
-def _bytes_head(name: str, length: int) -> bytes:
-    return _entry_head(name, _BYTES_LIST, length)
-
-
 def _bytes_entry(name: str, value: bytes) -> bytes:
-    return _bytes_head(name, len(value)) + value
+    return _entry_head(name, _BYTES_LIST, len(value)) + value
 
 
 def _ints_entry(name: str, values: list[int]) -> bytes:
@@ -106,6 +99,6 @@ def _ints_entry(name: str, values: list[int]) -> bytes:
 
 
 def _padding_entry(name: str, offset: int) -> bytes:
-    """A feature of zeros, sized so that inserting it moves `offset` to an aligned place."""
-    zeros = -(offset + len(_bytes_head(name, 0))) % ALIGNMENT
+    """A feature of zeros, sized so that inserting it moves `offset` to a multiple of ALIGNMENT."""
+    zeros = -(offset + len(_entry_head(name, _BYTES_LIST, 0))) % ALIGNMENT
     return _bytes_entry(name, bytes(zeros))

@@ -42,5 +42,5 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def column_name(cell: str) -> str:
-    """What all spellings of a column's name have in common."""
+    """A column's name in lower case and with underscores, so that its spellings compare equal."""
     return re.sub(r"[\s-]+", "_", cell.strip().lower())

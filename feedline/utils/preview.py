@@ -33,8 +33,7 @@ def greys(values: NDArray[Any]) -> NDArray[np.uint8]:
     if low == high:
         low = values.min()
         high = values.max()
-    shades: NDArray[np.uint8] = (np.clip((values - low) / (high - low or 1), 0, 1) * 255).astype(np.uint8)
-    return shades
+    return np.asarray(np.clip((values - low) / (high - low or 1), 0, 1) * 255, np.uint8)
 
 
 def save_preview(strips: list[Strip], path: Path) -> None:

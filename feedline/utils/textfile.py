@@ -1,4 +1,4 @@
-"""Reads text files as people save them."""
+"""Reads text files in any Unicode encoding and with any line ends."""
 
 import codecs
 import gzip
@@ -10,12 +10,10 @@ from feedline.utils.formatting import byte_size
 
 _HEAD_BYTES = 1 << 16
 # UTF-32 first: its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_BYTE_ORDER_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
 
 
 def read_text(path: Path, *, most_bytes: int | None = None) -> str:
@@ -51,13 +49,13 @@ def read_head(path: Path) -> str:
 
 
 def _tidied(text: str) -> str:
-    # Marks turn up mid-file where files were concatenated, and Ctrl-Z ends files from old Windows tools.
+    # Byte order marks turn up mid-file in concatenated files, and old Windows tools end a file with Ctrl-Z.
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
 
 
 def _encoding_of(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
+    for encoding, marks in _BYTE_ORDER_MARKS.items():
+        if data.startswith(marks):
             return encoding
     even = data[0::2].count(0)
     odd = data[1::2].count(0)

@@ -1,4 +1,4 @@
-"""A folder or file behind an fsspec URL. Every request is tried again, with growing pauses, until patience runs out."""
+"""A folder or file behind an fsspec URL. Failed requests are retried with exponential backoff."""
 
 import errno
 import hashlib
@@ -15,18 +15,13 @@ from feedline.errors import ConfigError, FeedlineError, SetupError
 
 T = TypeVar("T")
 
-_PIECE = 16 << 20
+_CHUNK_BYTES = 16 << 20
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 10.0
-_NOT_PASSING = (
-    "NoCredentialsError",
-    "PartialCredentialsError",
-    "ParamValidationError",
-    "NotImplementedError",
-    "TypeError",
-)
+# By name, since botocore may not be installed.
+_BOTOCORE_REFUSALS = ("NoCredentialsError", "PartialCredentialsError", "ParamValidationError")
 _HTTP_REFUSALS = (400, 401, 403, 405, 501)
-_TIME_KEYS = ("ETag", "etag", "md5Hash", "LastModified", "last_modified", "mtime", "updated", "created")
+_VERSION_KEYS = ("ETag", "etag", "md5Hash", "LastModified", "last_modified", "mtime", "updated", "created")
 
 
 class Entry(NamedTuple):
@@ -39,7 +34,7 @@ class Entry(NamedTuple):
 class Url:
     text: str
     retry_seconds: float = field(default=10, compare=False)
-    """Seconds. Short by default, so that a wrong address is soon reported."""
+    """Short by default, so that a wrong address is soon reported."""
 
     def __str__(self) -> str:
         return re.sub(r"(://[^/:@]*):[^/@]*@", r"\1:***@", self.text)
@@ -64,50 +59,50 @@ class Url:
     def entry(self) -> Entry | None:
         """None unless it is a file."""
         try:
-            facts = self._ask(lambda system, path: system.info(path))
+            info = self._request(lambda system, path: system.info(path))
         except (FileNotFoundError, NotADirectoryError):
             return None
-        return _entry_of(facts) if facts["type"] == "file" else None
+        return _entry_of(info) if info["type"] == "file" else None
 
     def exists(self) -> bool:
         return self.entry() is not None
 
     def files(self, *, deep: bool = True) -> dict[str, Entry]:
-        """Those below this folder, by their relative paths."""
+        """The files below this folder, by their relative paths."""
 
         def find(system: Any, path: str) -> dict[str, Entry]:
             # A walk would skip a folder that fails to list, as if its files were removed. Object stores do not walk.
             strict = {} if system.async_impl else {"on_error": "raise"}
             listed = system.find(path, maxdepth=None if deep else 1, detail=True, **strict)
-            inside = {name.removeprefix(path).lstrip("/"): facts for name, facts in listed.items()}
-            return {name: _entry_of(facts) for name, facts in sorted(inside.items()) if name and name[-1] != "/"}
+            inside = {name.removeprefix(path).lstrip("/"): info for name, info in listed.items()}
+            return {name: _entry_of(info) for name, info in sorted(inside.items()) if name and name[-1] != "/"}
 
         try:
-            return self._ask(find)
+            return self._request(find)
         except (FileNotFoundError, NotADirectoryError):
             return {}
 
     def read_bytes(self) -> bytes:
-        return bytes(self._ask(lambda system, path: system.cat_file(path)))
+        return bytes(self._request(lambda system, path: system.cat_file(path)))
 
-    def pieces(self, size: int) -> Iterator[bytes]:
-        """About the first `size` bytes, so that a broken connection costs one piece and not the whole file."""
+    def chunks(self, size: int) -> Iterator[bytes]:
+        """About the first `size` bytes, so that a broken connection costs one chunk and not the whole file."""
         done = 0
         while done < size:
-            end = min(done + _PIECE, size)
-            yield (piece := self._ask(partial(_read_range, start=done, end=end)))
-            if (done := done + len(piece)) < end:
+            end = min(done + _CHUNK_BYTES, size)
+            yield (chunk := self._request(partial(_read_range, start=done, end=end)))
+            if (done := done + len(chunk)) < end:
                 return
 
     def download(self, size: int, target: Path) -> None:
         with target.open("wb") as file:
-            file.writelines(self.pieces(size))
+            file.writelines(self.chunks(size))
 
     def sha256(self, size: int) -> str:
-        running = hashlib.sha256()
-        for piece in self.pieces(size):
-            running.update(piece)
-        return running.hexdigest()
+        digest = hashlib.sha256()
+        for chunk in self.chunks(size):
+            digest.update(chunk)
+        return digest.hexdigest()
 
     def upload(self, source: Path) -> None:
         """The file appears whole or not at all."""
@@ -120,26 +115,26 @@ class Url:
             system.put_file(str(source), draft := f"{folder}/.{name}.{_jitter.getrandbits(32):x}")
             system.mv(draft, path)
 
-        self._ask(put)
+        self._request(put)
 
     def write_bytes(self, content: bytes, *, only_if_new: bool = False) -> None:
-        """Raises FileExistsError."""
+        """With `only_if_new`, raises FileExistsError if the file exists."""
 
         def write(system: Any, path: str) -> None:
             if not system.async_impl:
                 system.makedirs(path.rpartition("/")[0], exist_ok=True)
             system.pipe_file(path, content, mode="create" if only_if_new else "overwrite")
 
-        self._ask(write)
+        self._request(write)
 
     def unlink(self, missing_ok: bool = True) -> None:
         try:
-            self._ask(lambda system, path: system.rm_file(path))
+            self._request(lambda system, path: system.rm_file(path))
         except FileNotFoundError:
             if not missing_ok:
                 raise
 
-    def _ask(self, request: Callable[[Any, str], T]) -> T:
+    def _request(self, request: Callable[[Any, str], T]) -> T:
         deadline = time.monotonic() + self.retry_seconds
         pause = _FIRST_PAUSE
         while True:
@@ -150,7 +145,7 @@ class Url:
             except (FileNotFoundError, FileExistsError, NotADirectoryError, FeedlineError):
                 raise
             except Exception as error:  # Each protocol has exceptions of its own.
-                if _will_not_pass(error):
+                if _is_permanent(error):
                     raise SetupError(f"{self} is refused ({error}). Check the address and the credentials.") from None
                 if time.monotonic() > deadline:
                     raise SetupError(
@@ -160,11 +155,12 @@ class Url:
             time.sleep(pause * _jitter.uniform(0.5, 1))  # Ranks that failed together do not come back together.
             pause = min(2 * pause, _LONGEST_PAUSE)
 
-    def _open(self) -> tuple[Any, str]:
+    def _open(self) -> Any:
+        """The fsspec file system, and the path in it."""
         import fsspec
 
         try:
-            system, path = fsspec.core.url_to_fs(self.text)
+            return fsspec.core.url_to_fs(self.text)
         except ImportError as error:
             advice = "Install it with: pip install 'feedline[s3]'" if self.text.startswith("s3") else f"{error}"
             raise SetupError(f"{self} needs a package that is not installed. {advice}") from None
@@ -172,7 +168,6 @@ class Url:
             raise ConfigError(
                 f"{self} cannot be opened ({error}). Check how it begins, as in s3://bucket/name."
             ) from None
-        return system, path
 
 
 Location = Path | Url
@@ -184,16 +179,16 @@ def location_of(given: Any) -> Location:
     return given if isinstance(given, Url) else Url(str(given)) if "://" in str(given) else Path(given).expanduser()
 
 
-def _will_not_pass(error: Exception) -> bool:
+def _is_permanent(error: Exception) -> bool:
     return (
-        isinstance(error, PermissionError)
-        or type(error).__name__ in _NOT_PASSING
+        isinstance(error, PermissionError | NotImplementedError | TypeError)
+        or type(error).__name__ in _BOTOCORE_REFUSALS
         or getattr(error, "status", None) in _HTTP_REFUSALS
     )
 
 
-def _entry_of(facts: dict[str, Any]) -> Entry:
-    return Entry(int(facts.get("size") or 0), next((str(facts[key]) for key in _TIME_KEYS if facts.get(key)), ""))
+def _entry_of(info: dict[str, Any]) -> Entry:
+    return Entry(int(info.get("size") or 0), next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), ""))
 
 
 def _read_range(system: Any, path: str, start: int, end: int) -> bytes:

@@ -1,4 +1,4 @@
-"""Folds a batch's augmentation steps into one matrix and one tone a patch, so that voxels are touched once."""
+"""Composes the augmentation steps into one matrix and one intensity change a patch, so that voxels are read once."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Patches:
     """Of each patch's volume, in mm."""
     intensity: IntensityTerms
     deviation: Numbers
-    """Of each channel as the batch shows it, which is the unit of shifts and noise."""
+    """Each channel's standard deviation in the batch, which is the unit of shifts and noise."""
 
     def matrices(self, size: NDArray[np.int64]) -> Numbers:
         matrices = np.zeros((len(self.centres), 4, 4))
@@ -51,25 +51,25 @@ def _quarter_turn(patches: Patches, step: volume.QuarterTurn, draws: Numbers) ->
 
 
 def _affine(patches: Patches, step: volume.Affine, draws: Numbers) -> None:
-    amounts = _either_way(draws, step.probability)
+    amounts = _signed_amounts(draws, step.probability)
     angles = np.radians(amounts[:, :3] * step.degrees)
     cosines = np.cos(angles)
     sines = np.sin(angles)
     in_mm = np.eye(3) / (1 + amounts[:, 3, None, None] * step.scale)
     for axis, plane in enumerate(((1, 2), (2, 0), (0, 1))):
         in_mm = in_mm @ _rotations(plane, cosines[:, axis], sines[:, axis])
-    # Turning in voxels would shear a volume whose spacing differs among its axes.
+    # Rotating in voxels would shear a volume whose spacing differs among its axes.
     spacings = np.linalg.norm(patches.spacings[:, :, None] * patches.linear, axis=1)
     patches.centres += (patches.linear @ (amounts[:, 4:7] * step.translate_mm / spacings)[:, :, None])[:, :, 0]
     patches.linear = patches.linear @ (in_mm * spacings[:, None, :] / spacings[:, :, None])
 
 
 def _intensity_scale(patches: Patches, step: volume.IntensityScale, draws: Numbers) -> None:
-    patches.intensity.terms[:] *= 1 + step.by * _either_way(draws, step.probability)[:, :1, None]
+    patches.intensity.terms[:] *= 1 + step.by * _signed_amounts(draws, step.probability)[:, :1, None]
 
 
 def _intensity_shift(patches: Patches, step: volume.IntensityShift, draws: Numbers) -> None:
-    patches.intensity.terms[:, 1] += step.by * _either_way(draws, step.probability)[:, :1] * patches.deviation
+    patches.intensity.terms[:, 1] += step.by * _signed_amounts(draws, step.probability)[:, :1] * patches.deviation
 
 
 def _gaussian_noise(patches: Patches, step: volume.GaussianNoise, draws: Numbers) -> None:
@@ -78,17 +78,16 @@ def _gaussian_noise(patches: Patches, step: volume.GaussianNoise, draws: Numbers
     patches.intensity.seeds[:] = draws[:, 1] * 2**53
 
 
-def _either_way(draws: Numbers, probability: float) -> Numbers:
+def _signed_amounts(draws: Numbers, probability: float) -> Numbers:
     """Numbers between -1 and 1, or zeros for the patches that the step leaves alone."""
-    amounts: Numbers = (2 * draws[:, 1:] - 1) * (draws[:, :1] < probability)
-    return amounts
+    return np.asarray((2 * draws[:, 1:] - 1) * (draws[:, :1] < probability))
 
 
 def _rotations(plane: tuple[int, int], cosines: Numbers, sines: Numbers) -> Numbers:
     first, second = plane
     matrices = np.zeros((len(cosines), 3, 3))
     matrices[:, 3 - first - second, 3 - first - second] = 1
-    matrices[:, first, first] = matrices[:, second, second] = cosines
+    matrices[:, [first, second], [first, second]] = cosines[:, None]
     matrices[:, first, second] = -sines
     matrices[:, second, first] = sines
     return matrices

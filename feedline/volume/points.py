@@ -1,4 +1,4 @@
-"""Points between the voxels of a stored volume, those of its source file, and the scanner's millimetres."""
+"""Maps points between the voxels of a stored volume, those of its source file, and the scanner's millimetres."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -12,22 +12,46 @@ Points = NDArray[np.float64]
 
 
 class SourcePoints(NamedTuple):
+    """Points in the coordinates of a volume's source file, as `to_source` returns them.
+
+    Attributes:
+        voxel: [..., 3] indices into the source file's array, counted from 0 and not rounded. For DICOM they are the
+            column, the row, and the slice along the normal.
+        mm: [..., 3] RAS millimetres. For the LPS of DICOM and ITK, negate the first two.
+
+    Example:
+        >>> voxel, mm = feedline.volume.to_source(dataset[0], [10, 20, 5])
+    """
+
     voxel: Points
-    """In the source file's array, counted from 0. For DICOM: column, row, and slice along the normal."""
     mm: Points
-    """RAS millimetres. For DICOM's and ITK's LPS, negate the first two."""
 
 
 def moved(points: Points, matrix: NDArray[Any]) -> Points:
-    """Points [..., 3] through a 4 by 4 affine."""
-    result: Points = points @ matrix[:3, :3].T + matrix[:3, 3]
-    return result
+    """Apply a 4 by 4 affine to points [..., 3]."""
+    return np.asarray(points @ matrix[:3, :3].T + matrix[:3, 3])
 
 
 def to_source(example: Mapping[str, Any], points: ArrayLike, *, transform: ArrayLike | None = None) -> SourcePoints:
-    """Map points [..., 3] from the voxels of `example["image"]` back to the file that it was made from.
+    """Map points from a stored volume back to the file that it was made from.
 
-    For points in a patch, pass that row of the batch's `transform`.
+    This undoes preprocessing's reorientation, resampling and cropping.
+
+    Args:
+        example: An example of a volume dataset, as `dataset[row]` gives it.
+        points: [..., 3] voxel coordinates in `example["image"]`, or in a patch if `transform` is given.
+        transform: For points in a patch, that row of the batch's `transform`, a 4 by 4 matrix.
+
+    Returns:
+        The points in the source file's voxels and in millimetres, each with the shape of `points`.
+
+    Raises:
+        ConfigError: If `example` is not a volume, or `points` or `transform` has the wrong shape.
+
+    Example:
+        >>> example = dataset[int(batch["index"][0])]
+        >>> found = feedline.volume.to_source(example, batch["landmarks"][0], transform=batch["transform"][0])
+        >>> millimetres = found.mm
     """
     voxels = np.asarray(points, np.float64)
     if voxels.shape[-1:] != (3,):

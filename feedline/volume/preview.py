@@ -22,7 +22,7 @@ def draw_slices(volumes: StoredVolumes, batch: Batch, slot: int) -> Strip:
     image = batch["image"][slot, ..., 0]
     label = batch["label"][slot] if "label" in batch else np.zeros(image.shape, np.uint8)
     points = batch["landmarks"][slot][batch["landmark_mask"][slot]] if "landmarks" in batch else np.empty((0, 3))
-    through = _most_telling_voxel(label, points)
+    through = _voxel_to_show(label, points)
     spacing = np.linalg.norm(volumes.to_mm[row] @ batch["transform"][slot, :3, :3], axis=0)
     pixels_per_voxel = spacing * PANEL_HEIGHT / (spacing * image.shape).max()
 
@@ -46,7 +46,7 @@ def draw_slices(volumes: StoredVolumes, batch: Batch, slot: int) -> Strip:
     return Strip(caption, panels)
 
 
-def _most_telling_voxel(label: NDArray[Any], points: NDArray[Any]) -> list[int]:
+def _voxel_to_show(label: NDArray[Any], points: NDArray[Any]) -> list[int]:
     """The first landmark in the patch, else the slices with the most label, else the middle."""
     for point in np.rint(points).astype(int):
         if (point >= 0).all() and (point < label.shape).all():
@@ -59,5 +59,4 @@ def _most_telling_voxel(label: NDArray[Any], points: NDArray[Any]) -> list[int]:
 def _tinted(shades: Any, label: NDArray[Any]) -> NDArray[np.uint8]:
     opacity = (label != 0)[:, :, None] * _LABEL_OPACITY
     colours = _LABEL_COLOURS[(label.astype(int) - 1) % len(_LABEL_COLOURS)]
-    tinted: NDArray[np.uint8] = (shades[:, :, None] * (1 - opacity) + colours * opacity).astype(np.uint8)
-    return tinted
+    return np.asarray(shades[:, :, None] * (1 - opacity) + colours * opacity, np.uint8)

@@ -165,7 +165,7 @@ def test_flac_of_any_depth_has_one_scale_and_is_checked(tmp_path, bits):
 
 
 def test_without_pyav_the_file_that_needs_it_says_how_to_get_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("feedline.speech.audio.recording.has_ffmpeg", lambda: False)
+    monkeypatch.setattr("feedline.speech.audio.decoders.has_ffmpeg", lambda: False)
     (tmp_path / "a.flac").write_bytes(verbatim_flac(range(256), 12))
     with pytest.raises(BadFile, match=r"a\.flac: .*pip install 'feedline\[codecs\]'"):
         read_recording(tmp_path / "a.flac")
@@ -231,7 +231,7 @@ def test_a_recording_past_the_limit_is_refused_before_it_takes_memory(tmp_path, 
     path = write_audio(tmp_path / "a.flac", np.zeros(9_000_000, np.int16))
     overwrite(path, 22, bytes(4))
     monkeypatch.setattr("feedline.speech.audio.decoders._BLOCK_VALUES", 50_000)
-    monkeypatch.setattr("feedline.speech.audio.recording._KEPT_UNCOUNTED", 100_000)
+    monkeypatch.setattr("feedline.speech.audio.recording._MAX_UNDECLARED_SAMPLES", 100_000)
     assert len(samples_of(path)) == 9_000_000
     monkeypatch.setattr("feedline.speech.audio.recording.MAX_SAMPLES", 8_000_000)
     tracemalloc.start()

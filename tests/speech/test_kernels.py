@@ -6,7 +6,7 @@ import pytest
 import feedline
 from feedline.plan.plan import BatchIndices
 from feedline.speech import kernels
-from feedline.speech.audio import recording
+from feedline.speech.audio import decoders, recording
 from feedline.speech.audio.samples import decode_stored_flac
 from feedline.speech.augment.spec_augment import MaskDrawer, apply_masks, kept
 from feedline.speech.config import FeatureSettings, SpecAugment
@@ -71,15 +71,15 @@ def test_the_gather_normalises_and_masks(tmp_path, monkeypatch, mels, mapped):
 
 
 def test_what_the_quick_flac_decoder_gets_wrong_is_decoded_again(tmp_path, monkeypatch):
-    path, decode = write_audio(tmp_path / "a.flac", samples := noise(9000)), recording.with_dr_flac
+    path, decode = write_audio(tmp_path / "a.flac", samples := noise(9000)), decoders.with_dr_flac
     assert recording.read_recording(path).plain_flac == path.read_bytes()
-    monkeypatch.setattr(recording, "with_dr_flac", lambda data: (decode(data)[0] ^ 1, 16000))
+    monkeypatch.setattr(decoders, "with_dr_flac", lambda data: (decode(data)[0] ^ 1, 16000))
     again = recording.read_recording(path)
     assert again.plain_flac is None
     np.testing.assert_array_equal(again.frames[:, 0], samples)
 
 
-def test_no_flipped_bit_in_stored_flac_changes_the_sound_unnoticed(tmp_path):
+def test_no_flipped_bit_in_stored_flac_changes_the_audio_unnoticed(tmp_path):
     data = np.fromfile(write_audio(tmp_path / "a.flac", samples := noise(9000)), np.uint8)
     refused = 0
     for place in (*range(200), *np.random.default_rng(0).integers(len(data), size=200)):

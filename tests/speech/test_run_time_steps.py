@@ -161,7 +161,7 @@ def test_length_filters_thin_out_the_train_split_only(stored, truth):
 @pytest.mark.parametrize(
     ("store", "settings", "message"),
     [
-        ("logmel", {"augment": ["speed"]}, "`speed` acts on the sound. Preprocess with `store: pcm`"),
+        ("logmel", {"augment": ["speed"]}, "`speed` acts on the waveform. Preprocess with `store: pcm`"),
         ("logmel", {"max_seconds": 0.01}, "leaves no training example; they range from 0.4"),
         ("logmel", {"normalize": "minmax"}, "`normalize: minmax` is for series"),
         ("pcm", {"augment": [{"noise": {"dataset": "absent"}}]}, "Make one with: feedline preprocess"),

@@ -24,19 +24,19 @@ _FFMPEG_OPTIONS = {
 }
 
 
-class Refused(Exception):
+class UnknownFormat(Exception):
     """The decoder does not know the format."""
 
 
-class Damaged(Exception):
-    pass
+class DecodeError(Exception):
+    """The decoder knows the format, but fails part of the way through."""
 
 
-class Decoding(NamedTuple):
+class AudioStream(NamedTuple):
     rate: int
     channels: int
     frames: int | None
-    """What the file claims, where that claim is exact."""
+    """The length in the file's header, where that is exact."""
     blocks: Iterator[NDArray[Any]]
     """[time, channels]: int16, int32 or float32, each at its full scale."""
 
@@ -53,34 +53,34 @@ def with_dr_flac(data: bytes) -> tuple[NDArray[np.int16], int]:
     import miniaudio
 
     try:
-        sound = miniaudio.flac_read_s16(data)
+        audio = miniaudio.flac_read_s16(data)
     except (miniaudio.DecodeError, ZeroDivisionError):  # It divides by the rate.
         return np.empty((0, 1), np.int16), 0
-    return np.frombuffer(sound.samples, np.int16).reshape(-1, sound.nchannels), sound.sample_rate
+    return np.frombuffer(audio.samples, np.int16).reshape(-1, audio.nchannels), audio.sample_rate
 
 
 @contextlib.contextmanager
-def with_libsndfile(encoded: Encoded) -> Iterator[Decoding]:
+def with_libsndfile(encoded: Encoded) -> Iterator[AudioStream]:
     try:
-        sound = _ForwardOnly(io.BytesIO(encoded) if isinstance(encoded, bytes) else os.fsencode(encoded))
+        audio = _ForwardOnly(io.BytesIO(encoded) if isinstance(encoded, bytes) else os.fsencode(encoded))
     except (soundfile.LibsndfileError, TypeError) as error:  # TypeError: it takes a `.raw` for bare samples.
-        raise Refused(_cause(error)) from None
-    dtype = "int16" if sound.subtype in _SIXTEEN_BITS_AT_MOST else "int32" if sound.format == "FLAC" else "float32"
+        raise UnknownFormat(_cause(error)) from None
+    dtype = "int16" if audio.subtype in _SIXTEEN_BITS_AT_MOST else "int32" if audio.format == "FLAC" else "float32"
 
     def blocks() -> Iterator[NDArray[Any]]:
         # A header may claim any length, so memory is only taken a block at a time.
-        remaining = sound.frames
-        most = _BLOCK_VALUES // sound.channels
+        remaining = audio.frames
+        block_frames = _BLOCK_VALUES // audio.channels
         try:
-            while remaining and len(block := sound.read(min(remaining, most), dtype=dtype, always_2d=True)):
+            while remaining and len(block := audio.read(min(remaining, block_frames), dtype=dtype, always_2d=True)):
                 remaining -= len(block)
                 yield block
         except soundfile.LibsndfileError as error:
-            raise Damaged(_cause(error)) from None
+            raise DecodeError(_cause(error)) from None
 
-    with sound:
-        exact = sound.frames != _UNKNOWN_LENGTH and sound.format != "MP3"
-        yield Decoding(sound.samplerate, sound.channels, sound.frames if exact else None, blocks())
+    with audio:
+        exact = audio.frames != _UNKNOWN_LENGTH and audio.format != "MP3"
+        yield AudioStream(audio.samplerate, audio.channels, audio.frames if exact else None, blocks())
 
 
 def has_ffmpeg() -> bool:
@@ -88,23 +88,23 @@ def has_ffmpeg() -> bool:
 
 
 @contextlib.contextmanager
-def with_ffmpeg(encoded: Encoded) -> Iterator[Decoding]:
+def with_ffmpeg(encoded: Encoded) -> Iterator[AudioStream]:
     import av
 
-    # From version 19 it never minds a badly encoded tag, and lacks the option.
-    lenient = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
+    # From version 19 it always ignores a badly encoded tag, and lacks the option.
+    tag_options = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     with io.BytesIO(encoded) if isinstance(encoded, bytes) else encoded.open("rb") as file:
         try:
-            container = av.open(file, "r", options=_FFMPEG_OPTIONS, **lenient)
+            container = av.open(file, "r", options=_FFMPEG_OPTIONS, **tag_options)
         except (av.FFmpegError, OSError, ValueError) as error:
-            raise Refused(_cause(error)) from None
+            raise UnknownFormat(_cause(error)) from None
         with container:
             if not container.streams.audio or not (codec := container.streams.audio[0].codec_context):
-                raise Refused("it has no sound in a known codec")
+                raise UnknownFormat("it has no audio in a known codec")
             codec.options = {"err_detect": "crccheck+explode"}
             rate = codec.sample_rate
             channels = codec.layout.nb_channels
-            yield Decoding(rate, channels, None, _ffmpeg_blocks(container, rate, channels))
+            yield AudioStream(rate, channels, None, _ffmpeg_blocks(container, rate, channels))
 
 
 def _ffmpeg_blocks(container: Any, rate: int, channels: int) -> Iterator[NDArray[Any]]:
@@ -115,7 +115,7 @@ def _ffmpeg_blocks(container: Any, rate: int, channels: int) -> Iterator[NDArray
     try:
         for frame in container.decode(stream):
             if (frame.sample_rate, frame.layout.nb_channels) != (rate, channels):
-                raise Damaged("its rate or number of channels changes on the way")
+                raise DecodeError("its rate or number of channels changes midway")
             values = frame.to_ndarray()
             values = values.T if frame.format.is_planar else values.reshape(-1, channels)
             frames += len(values)
@@ -123,11 +123,11 @@ def _ffmpeg_blocks(container: Any, rate: int, channels: int) -> Iterator[NDArray
                 values = (values.astype(np.int16) - 128) << 8
             yield values if values.dtype in (np.int16, np.int32) else values.astype(np.float32)
     except (av.FFmpegError, ValueError) as error:
-        raise Damaged(_cause(error)) from None
+        raise DecodeError(_cause(error)) from None
     # These containers state their length, give or take the encoder's padding. Others only let FFmpeg guess it.
     stated = container.format.name.startswith(("mov", "matroska")) and len(container.streams) == 1
     if stated and frames / rate < (container.duration or 0) / av.time_base - 8192 / rate:
-        raise Damaged(f"{frames / rate:.2f} s of {container.duration / av.time_base:.2f} s decode")
+        raise DecodeError(f"{frames / rate:.2f} s of {container.duration / av.time_base:.2f} s decode")
 
 
 def _cause(error: Exception) -> str:

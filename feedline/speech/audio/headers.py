@@ -1,4 +1,4 @@
-"""The few facts about audio files that the decoders know but do not tell. Each `file` is at the start of its stream."""
+"""Reads the header fields that the decoders do not expose. Each `file` is at the start of its stream."""
 
 import os
 import re
@@ -24,7 +24,7 @@ def skip_id3(file: BinaryIO) -> int:
     """Move past any ID3v2 tags at the start, and return the position."""
     start = 0
     while (head := file.read(10))[:3] == b"ID3" and len(head) == 10:
-        size = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(reversed(head[6:])))
+        size = sum((byte & 0x7F) << 7 * number for number, byte in enumerate(reversed(head[6:])))
         footer = 10 if head[5] & 0x10 else 0
         start = file.seek(start + 10 + size + footer)
     return file.seek(start)
@@ -39,7 +39,7 @@ def flac_info(file: BinaryIO) -> FlacInfo | None:
 
 
 def missing_bytes(file: BinaryIO) -> int:
-    """How much less sound a WAV or AIFF file holds than it promises; libsndfile just returns the shorter signal."""
+    """The bytes of audio that a WAV or AIFF header declares but the file lacks. libsndfile does not report them."""
     magic = file.read(12)[:4]
     if magic not in (b"RIFF", b"RIFX", b"RF64", b"FORM"):
         return 0
@@ -65,7 +65,7 @@ def sphere_frames(file: BinaryIO) -> int | None:
 
 
 def ogg_fault(file: BinaryIO) -> str | None:
-    """libsndfile stops without a word at the end of the first stream, or of the file."""
+    """What is wrong with an Ogg file. libsndfile stops silently at the end of the first stream, or of the file."""
     start = file.tell()
     if file.read(4) != b"OggS":
         return None
@@ -84,7 +84,7 @@ def ogg_fault(file: BinaryIO) -> str | None:
 class Mp3Frames(NamedTuple):
     samples: int
     """In all frames; the encoder's delay and padding are among them."""
-    is_cut: bool
+    is_truncated: bool
 
 
 def mp3_frames(file: BinaryIO) -> Mp3Frames | None:
@@ -94,16 +94,17 @@ def mp3_frames(file: BinaryIO) -> Mp3Frames | None:
     if not size:
         return None
     data = head + file.read()
-    position = frames = 0
+    position = 0
+    frames = 0
     while position + 4 <= len(data):
         if size := _mp3_frame(data[position : position + 4])[0]:
-            position = position + size
-            frames = frames + 1
+            position += size
+            frames += 1
         elif (position := _next_mp3_frames(data, position)) < 0:  # Tags may lie between frames, or after them.
             break
     index = re.search(rb"(?:Xing|Info)\0\0\0[\x01\x03\x05\x07\x09\x0b\x0d\x0f](....)", data[:64], re.DOTALL)
-    promised = int.from_bytes(index[1]) if index else 0
-    return Mp3Frames(frames * samples_each, position > len(data) or frames < promised)
+    declared = int.from_bytes(index[1]) if index else 0
+    return Mp3Frames(frames * samples_each, position > len(data) or frames < declared)
 
 
 def _next_mp3_frames(data: bytes, position: int) -> int:
@@ -111,8 +112,7 @@ def _next_mp3_frames(data: bytes, position: int) -> int:
     while (position := data.find(data[:2], position + 1)) >= 0:
         end = position
         for _ in range(3):
-            size = _mp3_frame(data[end : end + 4])[0]
-            if not size:
+            if not (size := _mp3_frame(data[end : end + 4])[0]):
                 break
             end += size
         else:

@@ -11,30 +11,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import BadFile
-from feedline.speech.audio import headers
-from feedline.speech.audio.decoders import (
-    Damaged,
-    Decoding,
-    Encoded,
-    Refused,
-    has_ffmpeg,
-    with_dr_flac,
-    with_ffmpeg,
-    with_libsndfile,
-)
+from feedline.speech.audio import decoders, headers
+from feedline.speech.audio.decoders import AudioStream, DecodeError, Encoded, UnknownFormat
 
-Decoder = Callable[[Encoded], AbstractContextManager[Decoding]]
+Decoder = Callable[[Encoded], AbstractContextManager[AudioStream]]
 
 # Over all channels: 37 hours of 16 kHz mono, or 6 hours of 48 kHz stereo.
 MAX_SAMPLES = 2**31 - 1
-# A stream of unknown length that passes this is counted to its end before any more of it is kept.
-_KEPT_UNCOUNTED = 2**26
+# A longer stream of unknown length is first counted, and then decoded again, so that it cannot exhaust memory.
+_MAX_UNDECLARED_SAMPLES = 2**26
 # Resampling from a nonsense rate could multiply a file's size by thousands.
 LOWEST_RATE = 1000
 # A decoder drops the index frame and the encoder's delay and padding, in every file of a concatenation.
 _MP3_DROPPED_SAMPLES = 4 * 1152
-_MP3_DROPPED_SHARE = 0.001
-REPLACE = "replace or remove the file"
+_MP3_DROPPED_FRACTION = 0.001
+ADVICE = "replace or remove the file"
 
 
 @dataclass(frozen=True)
@@ -46,7 +37,9 @@ class Recording:
     """The file, if it is 16-bit FLAC that dr_flac decodes to the MD5 in its header."""
 
 
-class _Claims(NamedTuple):
+class _Header(NamedTuple):
+    """What the headers say of a file. The decoded audio is checked against it."""
+
     start: int
     flac: headers.FlacInfo | None
     frames: int | None
@@ -54,52 +47,51 @@ class _Claims(NamedTuple):
 
 
 def read_recording(encoded: Encoded, name: object = None) -> Recording:
-    """`name` is for errors, where the sound is not a file of its own."""
+    """`name` is for errors, where the audio is not a file of its own."""
     name = name or encoded
     try:
         with io.BytesIO(encoded) if isinstance(encoded, bytes) else encoded.open("rb") as file:
             if recording := _read_plain_flac(file):
                 return recording
             file.seek(0)
-            claims = _read_claims(file, name)
-            if claims.start:
-                file.seek(claims.start)
+            header = _read_header(file, name)
+            if header.start:
+                file.seek(header.start)
                 encoded = file.read()
-        frames, rate = _decode_with_either(encoded, claims, name)
+        frames, rate = _decode_with_fallback(encoded, header, name)
     except OSError as error:
         raise BadFile(name, f"cannot be read ({error.strerror}); check the path and its permissions") from None
-    except Damaged as error:
-        raise BadFile(name, f"truncated or damaged ({error}); {REPLACE}") from None
+    except DecodeError as error:
+        raise BadFile(name, f"truncated or damaged ({error}); {ADVICE}") from None
 
-    flac = claims.flac
-    if flac and flac.md5 and flac.md5 != _md5_of(frames, flac.bits):
-        raise BadFile(name, f"damaged: the samples do not match the MD5 in the FLAC header; {REPLACE}")
+    if header.flac and header.flac.md5 and header.flac.md5 != _md5_of(frames, header.flac.bits):
+        raise BadFile(name, f"damaged: the samples do not match the MD5 in the FLAC header; {ADVICE}")
     if frames.dtype == np.int32:
         frames = np.multiply(frames, 2.0**-31, dtype=np.float32)
     elif frames.dtype != np.int16 and not np.isfinite(frames).all():
-        raise BadFile(name, f"holds NaN or infinite samples; {REPLACE}")
+        raise BadFile(name, f"holds NaN or infinite samples; {ADVICE}")
     return Recording(frames, rate)
 
 
 def check_length(name: object, samples: float) -> None:
     if samples > MAX_SAMPLES:
         raise BadFile(
-            name, f"is too long: it has more than {MAX_SAMPLES:,} samples over all channels; split it, or {REPLACE}"
+            name, f"is too long: it has more than {MAX_SAMPLES:,} samples over all channels; split it, or {ADVICE}"
         )
 
 
 def _read_plain_flac(file: BinaryIO) -> Recording | None:
-    """The quick way. Whatever is unusual or wrong is left to the other decoders, which can name a cause."""
+    """The fast path. Whatever is unusual or wrong is left to the other decoders, which can name a cause."""
     flac = headers.flac_info(file)
-    if not (flac and flac.bits == 16 and flac.md5 and 0 < flac.frames <= _KEPT_UNCOUNTED):
+    if not (flac and flac.bits == 16 and flac.md5 and 0 < flac.frames <= _MAX_UNDECLARED_SAMPLES):
         return None
     file.seek(0)
-    frames, rate = with_dr_flac(data := file.read())
+    frames, rate = decoders.with_dr_flac(data := file.read())
     exact = len(frames) == flac.frames and rate >= LOWEST_RATE and _md5_of(frames, flac.bits) == flac.md5
     return Recording(frames, rate, data) if exact else None
 
 
-def _read_claims(file: BinaryIO, name: object) -> _Claims:
+def _read_header(file: BinaryIO, name: object) -> _Header:
     start = headers.skip_id3(file)
 
     def from_start() -> BinaryIO:
@@ -107,58 +99,59 @@ def _read_claims(file: BinaryIO, name: object) -> _Claims:
         return file
 
     if missing := headers.missing_bytes(from_start()):
-        raise BadFile(name, f"truncated: {missing:,} bytes of sound are missing; {REPLACE}")
+        raise BadFile(name, f"truncated: {missing:,} bytes of audio are missing; {ADVICE}")
     mp3 = headers.mp3_frames(from_start())
     if fault := headers.ogg_fault(from_start()):
         raise BadFile(name, fault)
-    if mp3 and mp3.is_cut:
-        raise BadFile(name, f"truncated: it stops before the end of its stream; {REPLACE}")
+    if mp3 and mp3.is_truncated:
+        raise BadFile(name, f"truncated: it stops before the end of its stream; {ADVICE}")
     flac = headers.flac_info(from_start())
     frames = (flac.frames or None) if flac else headers.sphere_frames(from_start())
-    return _Claims(start, flac, frames, mp3.samples if mp3 else 0)
+    return _Header(start, flac, frames, mp3.samples if mp3 else 0)
 
 
-def _decode_with_either(encoded: Encoded, claims: _Claims, name: object) -> tuple[NDArray[Any], int]:
+def _decode_with_fallback(encoded: Encoded, header: _Header, name: object) -> tuple[NDArray[Any], int]:
     try:
-        return _decode(with_libsndfile, encoded, claims, name)
-    except Refused as error:
+        return _decode(decoders.with_libsndfile, encoded, header, name)
+    except UnknownFormat as error:
         cause = str(error)
-    if not has_ffmpeg():
+    if not decoders.has_ffmpeg():
         raise BadFile(
             name,
             f"is damaged, or in a form that libsndfile does not decode ({cause}); "
             "pip install 'feedline[codecs]' adds a decoder for most others",
         )
     try:
-        return _decode(with_ffmpeg, encoded, claims, name)
-    except Refused:
-        raise BadFile(name, f"is damaged, or is not audio ({cause}); {REPLACE}") from None
+        return _decode(decoders.with_ffmpeg, encoded, header, name)
+    except UnknownFormat:
+        raise BadFile(name, f"is damaged, or is not audio ({cause}); {ADVICE}") from None
 
 
-def _decode(decoder: Decoder, encoded: Encoded, claims: _Claims, name: object) -> tuple[NDArray[Any], int]:
-    with decoder(encoded) as sound:
-        if sound.rate < LOWEST_RATE:
-            raise BadFile(name, f"claims a sample rate of {sound.rate} Hz, too low for sound; {REPLACE}")
-        promised = claims.frames or sound.frames
-        check_length(name, (promised or claims.mp3_samples) * sound.channels)
+def _decode(decoder: Decoder, encoded: Encoded, header: _Header, name: object) -> tuple[NDArray[Any], int]:
+    with decoder(encoded) as audio:
+        if audio.rate < LOWEST_RATE:
+            raise BadFile(name, f"declares a sample rate of {audio.rate} Hz, too low for audio; {ADVICE}")
+        declared = header.frames or audio.frames
+        expected = (declared or header.mp3_samples) * audio.channels
+        check_length(name, expected)
         blocks = []
         count = 0
-        keep = (promised or claims.mp3_samples) * sound.channels or _KEPT_UNCOUNTED
-        for block in sound.blocks:
+        keep = expected or _MAX_UNDECLARED_SAMPLES
+        for block in audio.blocks:
             count += len(block)
-            check_length(name, count * sound.channels)
-            if count * sound.channels <= keep:
+            check_length(name, count * audio.channels)
+            if count * audio.channels <= keep:
                 blocks.append(block)
 
-    if count < claims.mp3_samples * (1 - _MP3_DROPPED_SHARE) - _MP3_DROPPED_SAMPLES:
-        raise Refused(f"it stops after {count:,} of about {claims.mp3_samples:,} samples")
+    if count < header.mp3_samples * (1 - _MP3_DROPPED_FRACTION) - _MP3_DROPPED_SAMPLES:
+        raise UnknownFormat(f"it stops after {count:,} of about {header.mp3_samples:,} samples")
     if not count:
-        raise BadFile(name, f"holds no samples; {REPLACE}")
-    if promised and promised != count:
-        raise BadFile(name, f"truncated or damaged: {count:,} of {promised:,} samples decode; {REPLACE}")
-    if count * sound.channels > keep:
-        return _decode(decoder, encoded, claims._replace(frames=count), name)
-    return np.ascontiguousarray(blocks[0] if len(blocks) == 1 else np.concatenate(blocks)), sound.rate
+        raise BadFile(name, f"holds no samples; {ADVICE}")
+    if declared and declared != count:
+        raise BadFile(name, f"truncated or damaged: {count:,} of {declared:,} samples decode; {ADVICE}")
+    if count * audio.channels > keep:
+        return _decode(decoder, encoded, header._replace(frames=count), name)
+    return np.ascontiguousarray(blocks[0] if len(blocks) == 1 else np.concatenate(blocks)), audio.rate
 
 
 def _md5_of(frames: NDArray[Any], bits: int) -> bytes:

@@ -1,4 +1,4 @@
-"""Brings sound to one channel at one rate."""
+"""Converts audio to one channel at one rate."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from feedline.compiled.floats import PCM_SCALE
 from feedline.errors import BadFile
 from feedline.speech.audio.decoders import with_dr_flac
-from feedline.speech.audio.recording import REPLACE, check_length
+from feedline.speech.audio.recording import ADVICE, check_length
 from feedline.speech.config import FeatureSettings
 
 Samples = NDArray[np.float32]
@@ -58,5 +58,5 @@ def conform(frames: NDArray[Any], rate: int, settings: FeatureSettings, name: ob
         check_length(name, len(mono) * settings.sample_rate / rate)
         mono = soxr.resample(mono, rate, settings.sample_rate, quality="HQ")
     if not len(mono):
-        raise BadFile(name, f"holds no samples at {settings.sample_rate} Hz; {REPLACE}")
+        raise BadFile(name, f"holds no samples at {settings.sample_rate} Hz; {ADVICE}")
     return np.ascontiguousarray(mono)

@@ -1,12 +1,13 @@
-"""Augmentation of the sound itself: speed, gain and noise."""
+"""Augmentation of the waveform: speed, gain and noise."""
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
 import soxr
-from numpy.typing import NDArray
 
+from feedline.compiled import Doubles
 from feedline.errors import ConfigError
 from feedline.plan.order import AUGMENT, uniforms
 from feedline.speech.audio.samples import Samples, to_float
@@ -14,19 +15,17 @@ from feedline.speech.config import Gain, Noise, SpeechAugmentStep, Speed
 from feedline.speech.stored import StoredSpeech
 from feedline.store.reader import Store
 
-Draws = NDArray[np.float64]
-
 
 class WaveformSteps:
     def __init__(self, speech: StoredSpeech, augment: list[SpeechAugmentStep], seed: int) -> None:
         self._seed = seed
         self._rate = speech.feature_settings.sample_rate
-        # A step's place in the whole list keys its randomness.
+        # A step's position in the whole list seeds its random numbers.
         self._steps = {number: step for number, step in enumerate(augment) if not step.spec_augment}
         if self._steps and speech.stored_as == "logmel":
             raise ConfigError(
                 f"{speech.store.folder} stores features, and `{next(iter(self._steps.values())).name}` acts on the "
-                "sound. Preprocess with `store: pcm` or `store: flac`."
+                "waveform. Preprocess with `store: pcm` or `store: flac`."
             )
         self.speeds = [step.speed.factors for step in self._steps.values() if step.speed]
         self._noises = {
@@ -37,14 +36,10 @@ class WaveformSteps:
         return bool(self._steps)
 
     def longest(self, samples: Any) -> Any:
-        for factors in self.speeds:
-            samples = _at_speed(samples, min(factors))
-        return samples
+        return functools.reduce(_at_speed, map(min, self.speeds), samples)
 
     def shortest(self, samples: Any) -> Any:
-        for factors in self.speeds:
-            samples = _at_speed(samples, max(factors))
-        return samples
+        return functools.reduce(_at_speed, map(max, self.speeds), samples)
 
     def __call__(self, samples: Samples, row: int, epoch: int) -> Samples:
         for number, step in self._steps.items():
@@ -62,7 +57,7 @@ def _at_speed(samples: Any, factor: float) -> Any:
     return np.maximum(np.rint(samples / factor), 1).astype(np.int64)
 
 
-def _change_speed(samples: Samples, step: Speed, draws: Draws, rate: int) -> Samples:
+def _change_speed(samples: Samples, step: Speed, draws: Doubles, rate: int) -> Samples:
     """Pitch changes too, as with `sox speed`."""
     factor = step.factors[int(draws[0] * len(step.factors))]
     if factor == 1:
@@ -73,7 +68,7 @@ def _change_speed(samples: Samples, step: Speed, draws: Draws, rate: int) -> Sam
     return changed
 
 
-def _change_gain(samples: Samples, step: Gain, draws: Draws) -> Samples:
+def _change_gain(samples: Samples, step: Gain, draws: Doubles) -> Samples:
     if draws[0] >= step.probability:
         return samples
     return np.asarray(samples * np.float32(10 ** (step.db * (2 * draws[1] - 1) / 20)))
@@ -91,29 +86,30 @@ class _NoiseSource:
             try:
                 speech = StoredSpeech(Store(step.dataset))
             except ConfigError:
-                raise ConfigError(f"`noise.dataset`: {step.dataset} is not a dataset of sound. {advice}") from None
+                raise ConfigError(f"`noise.dataset`: {step.dataset} is not a dataset of audio. {advice}") from None
             if speech.stored_as != "pcm" or speech.feature_settings.sample_rate != rate:
                 raise ConfigError(f"`noise.dataset`: {step.dataset} does not store pcm at {rate} Hz. {advice}")
             self._store = speech.store
 
-    def mix(self, samples: Samples, draws: Draws) -> Samples:
+    def mix(self, samples: Samples, draws: Doubles) -> Samples:
         if draws[0] >= self._step.probability:
             return samples
-        noise = self._piece(len(samples), draws)
-        (first, last) = (self._step.snr_db[0], self._step.snr_db[-1])
+        noise = self._excerpt(len(samples), draws)
+        low = self._step.snr_db[0]
+        high = self._step.snr_db[-1]
         if not (noise_power := _power(noise)):
             return samples
-        ratio = 10 ** ((first + draws[1] * (last - first)) / 10)
+        ratio = 10 ** ((low + draws[1] * (high - low)) / 10)
         return np.asarray(samples + noise * np.float32(math.sqrt(_power(samples) / noise_power / ratio)))
 
-    def _piece(self, length: int, draws: Draws) -> Samples:
+    def _excerpt(self, length: int, draws: Doubles) -> Samples:
         if self._store is None:
             return np.random.default_rng(int(draws[2] * 2**53)).standard_normal(length, np.float32)
         row = int(draws[2] * len(self._store.index))
-        whole = self._store.index.value("samples", row)
-        if whole < length:
-            return np.resize(np.roll(to_float(self._store.read("pcm", row)), int(draws[3] * whole)), length)
-        start = int(draws[3] * (whole - length + 1))
+        available = self._store.index.value("samples", row)
+        if available < length:
+            return np.resize(np.roll(to_float(self._store.read("pcm", row)), int(draws[3] * available)), length)
+        start = int(draws[3] * (available - length + 1))
         return to_float(self._store.read("pcm", row, range(start, start + length)))
 
 

@@ -1,4 +1,4 @@
-"""The two ways to cut text into tokens. A piece is a token's number, or the text that no token spells."""
+"""The two tokenizers. A piece is a token's number, or the text that no token spells."""
 
 import base64
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ _WORD_START = "\u2581"
 
 
 class LongestMatch:
-    """With `whole_words`, white space only parts the tokens, as it does between phones."""
+    """With `whole_words`, white space only separates the tokens, as it does between phones."""
 
     def __init__(self, tokens: Sequence[str], *, whole_words: bool) -> None:
         self.tokens = list(tokens)
@@ -20,49 +20,49 @@ class LongestMatch:
         self._numbers = {token: number for number, token in enumerate(tokens)}
         self._lengths = sorted({len(token) for token in tokens}, reverse=True)
 
-    def cut(self, text: str) -> list[Piece]:
-        numbers = self._numbers
+    def encode(self, text: str) -> list[Piece]:
         if self._lengths == [1] and not self._whole_words:
-            return [numbers.get(character, character) for character in text]
+            return [self._numbers.get(character, character) for character in text]
         pieces: list[Piece] = []
         for word in text.split() if self._whole_words else [text]:
             start = 0
             while start < len(word):
                 options = (word[start : start + length] for length in self._lengths)
-                match = next((option for option in options if option in numbers), word[start])
-                pieces.append(numbers.get(match, match))
+                match = next((option for option in options if option in self._numbers), word[start])
+                pieces.append(self._numbers.get(match, match))
                 start += len(match)
         return pieces
 
-    def join(self, numbers: Sequence[int | None]) -> str:
+    def decode(self, numbers: Sequence[int | None]) -> str:
         spellings = (UNKNOWN_MARK if number is None else self.tokens[number] for number in numbers)
         return (" " if self._whole_words else "").join(spellings)
 
 
 class SentencePieces:
-    """The model's pieces in its own order, less its unknown and control ones, for which `Vocabulary` has ids."""
+    """The model's pieces in its own order, without its unknown and control ones, for which `Vocabulary` has ids."""
 
     def __init__(self, model_base64: str) -> None:
         self._encoded = model_base64
         library = import_sentencepiece()
         try:
-            self._model = model = library.SentencePieceProcessor(model_proto=base64.b64decode(model_base64) or b"?")
+            model = library.SentencePieceProcessor(model_proto=base64.b64decode(model_base64) or b"?")
         except (RuntimeError, ValueError):
             raise ConfigError("this is not a SentencePiece model; give the .model file, not the .vocab") from None
-        self._own_ids = [own for own in range(len(model)) if not model.is_unknown(own) and not model.is_control(own)]
-        self._numbers = {own: number for number, own in enumerate(self._own_ids)}
-        self.tokens: list[str] = [model.id_to_piece(own) for own in self._own_ids]
+        self._model = model
+        self._piece_ids = [id_ for id_ in range(len(model)) if not model.is_unknown(id_) and not model.is_control(id_)]
+        self._numbers = {id_: number for number, id_ in enumerate(self._piece_ids)}
+        self.tokens: list[str] = [model.id_to_piece(id_) for id_ in self._piece_ids]
 
     def __reduce__(self) -> tuple[Any, tuple[str]]:
         return SentencePieces, (self._encoded,)
 
-    def cut(self, text: str) -> list[Piece]:
+    def encode(self, text: str) -> list[Piece]:
         pieces = self._model.encode(text, out_type=str)
         return [self._numbers.get(self._model.piece_to_id(piece), piece.lstrip(_WORD_START)) for piece in pieces]
 
-    def join(self, numbers: Sequence[int | None]) -> str:
+    def decode(self, numbers: Sequence[int | None]) -> str:
         unknown = self._model.unk_id()
-        text: str = self._model.decode([unknown if number is None else self._own_ids[number] for number in numbers])
+        text: str = self._model.decode([unknown if number is None else self._piece_ids[number] for number in numbers])
         return text.replace(" \u2047 ", UNKNOWN_MARK)
 
 
