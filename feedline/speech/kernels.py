@@ -82,7 +82,7 @@ def _convert_chunk(
         if widens and aligned and not _has_time_mask(masks, slot, first_frame, first_frame + frames):
             _stream_widened(address_of(part), terms, len(part), address_of(target))
         else:
-            normalize(part, terms[0], terms[1], terms[2], tile)
+            normalize(part, terms[0, : len(part)], terms[1], terms[2], tile)
             apply_time_masks(masks, slot, first_frame, tile)
             stream_unfenced(tile[: len(part)], target)
         first_frame += frames

@@ -16,14 +16,15 @@ SMALLEST_STD = 0.01
 def normalize(values: NDArray[Any], mean: Floats, scale: Floats, bias: Floats | None, out: NDArray[Any] | None) -> None:
     """Set the flat array `out` to `(values - mean) * scale + bias`, converting as `load` and `store` do.
 
-    `mean`, `scale` and `bias` repeat along `values`. A `bias` of zeros is not the same as None: it turns -0.0 into 0.0.
+    `mean`, `scale` and `bias` repeat along `values`, whose length is a multiple of `len(mean)`.
+    A `bias` of zeros is not the same as None: it turns -0.0 into 0.0.
     To work in place, give None for `out`: LLVM's vectorised loop does not run on two arrays that overlap.
     """
-    for start in range(0, len(values), len(mean)):
-        source = values[start : start + len(mean)]
+    for repeat in range(len(values) // len(mean)):
+        source = values[repeat * len(mean) :]
         if out is not None:
-            target = out[start:]
-        for position in range(len(source)):
+            target = out[repeat * len(mean) :]
+        for position in range(len(mean)):
             value = (load(source, position) - mean[position]) * scale[position]
             if bias is not None:
                 value += bias[position]
