@@ -1,12 +1,13 @@
 """`Kind`: all that one kind of data supplies, offline and at run time. This is the only registry of kinds.
 
-Loading a config imports every kind, so a kind's module imports its heavy parts inside its methods.
+Loading a config imports every kind, so a built-in one names its heavy parts with `imported`.
 """
 
 from __future__ import annotations
 
 import importlib
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +44,15 @@ class Kind(ABC):
     identifying_keys: tuple[str, ...] = ()
     """Keys of `preprocess.source` or `pipeline` whose use chooses this kind, as its `preprocess` keys do."""
 
+    readable_files: str | None = None
+    """What detection looks for, in words, for the error when it finds nothing."""
+    layouts: Collection[str] = ()
+    """Its values of `preprocess.source.layout`."""
+    suffixes: tuple[str, ...] = ()
+    """Of its data files. A file behind a URL that mentions one is taken for a list of examples."""
+    self_contained_suffixes: tuple[str, ...] = ()
+    """Of the files that need not be opened to list the examples, and so are downloaded only to be converted."""
+
     def find_data_file(self, files: list[Path]) -> Path | None:
         """A file whose name alone shows that a source holds this kind of data."""
         return None
@@ -50,14 +60,6 @@ class Kind(ABC):
     def recognizes(self, source: SourceSettings, files: list[Path]) -> bool:
         """Asked of each kind in turn when no file name settles it. This may look inside the files."""
         return False
-
-    def readable_files(self) -> str | None:
-        """What detection looks for, in words, for the error when it finds nothing."""
-        return None
-
-    def layouts(self) -> list[str]:
-        """Its values of `preprocess.source.layout`."""
-        return []
 
     @abstractmethod
     def preprocessor(self, settings: Any) -> Preprocessor:

@@ -5,11 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from feedline.kind import Kind
+from feedline.utils.lazy import imported
 
 if TYPE_CHECKING:
-    from feedline.batch import Collator
-    from feedline.plan.split import Split
-    from feedline.preprocess.preprocessor import Preprocessor
     from feedline.store.reader import Store
 
 
@@ -17,15 +15,8 @@ class ArraysKind(Kind):
     name = "arrays"
     pipeline_options = ("shortest_first",)
 
-    def preprocessor(self, settings: Any) -> Preprocessor:
-        from feedline.preprocess.arrays.preprocessor import ArraysPreprocessor
-
-        return ArraysPreprocessor(settings)
-
-    def collator(self, split: Split[Any]) -> Collator:
-        from feedline.arrays.collator import ArraysCollator
-
-        return ArraysCollator(split)
+    preprocessor = imported("feedline.preprocess.arrays.preprocessor:ArraysPreprocessor")
+    collator = imported("feedline.arrays.collator:ArraysCollator")
 
     def read_example(self, store: Store, row: int) -> dict[str, Any]:
         texts = {name: store.index.value(name, row) for name in store.manifest.fitted["texts"]}

@@ -1,21 +1,11 @@
 """Speech as a `Kind`."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from feedline.config.source import SourceSettings
 from feedline.kind import Kind
+from feedline.preprocess.speech.files import AUDIO_SUFFIXES, is_audio
 from feedline.speech import config
-
-if TYPE_CHECKING:
-    from feedline.batch import Batch, Collator, GraphDecoder, Ops
-    from feedline.plan.split import Split
-    from feedline.preprocess.preprocessor import Preprocessor
-    from feedline.speech.stored import StoredSpeech
-    from feedline.store.reader import Store
-    from feedline.utils.preview import Strip
+from feedline.utils.lazy import imported
 
 
 class SpeechKind(Kind):
@@ -31,61 +21,22 @@ class SpeechKind(Kind):
         "dtype: float16",
     )
     identifying_keys = ("preprocess.source.text_map", "preprocess.source.columns")
+    readable_files = imported("feedline.preprocess.speech.discover:WHAT_IS_READ")
+    layouts = imported("feedline.preprocess.speech.discover:LAYOUTS")
+    suffixes = AUDIO_SUFFIXES
+    self_contained_suffixes = AUDIO_SUFFIXES
+
+    recognizes = imported("feedline.preprocess.speech.discover:names_audio")
+    preprocessor = imported("feedline.preprocess.speech.preprocessor:SpeechPreprocessor")
+    collator = imported("feedline.speech.collator:SpeechCollator")
+    graph_decoder = imported("feedline.speech.graph:SpeechGraphDecoder")
+    read_example = imported("feedline.speech.stored:read_example")
+    describe = imported("feedline.speech.stored:describe")
+    prepare_mixture = imported("feedline.speech.stored:prepare_mixture")
+    preview = imported("feedline.speech.preview:draw_spectrogram")
 
     def find_data_file(self, files: list[Path]) -> Path | None:
-        from feedline.preprocess.speech.files import is_audio
-
         return next(filter(is_audio, files), None)
-
-    def recognizes(self, source: SourceSettings, files: list[Path]) -> bool:
-        from feedline.preprocess.speech.discover import names_audio
-
-        return names_audio(source, files)
-
-    def readable_files(self) -> str:
-        from feedline.preprocess.speech.discover import WHAT_IS_READ
-
-        return WHAT_IS_READ
-
-    def layouts(self) -> list[str]:
-        from feedline.preprocess.speech.discover import LAYOUTS
-
-        return list(LAYOUTS)
-
-    def preprocessor(self, settings: Any) -> Preprocessor:
-        from feedline.preprocess.speech.preprocessor import SpeechPreprocessor
-
-        return SpeechPreprocessor(settings)
-
-    def collator(self, split: Split[Any]) -> Collator:
-        from feedline.speech.collator import SpeechCollator
-
-        return SpeechCollator(split)
-
-    def graph_decoder(self, collator: Any, ops: Ops) -> GraphDecoder:
-        from feedline.speech.graph import SpeechGraphDecoder
-
-        return SpeechGraphDecoder(collator, ops)
-
-    def read_example(self, store: Store, row: int) -> dict[str, Any]:
-        return _stored(store).read_example(row)
-
-    def describe(self, store: Store) -> dict[str, Any]:
-        return _stored(store).describe()
-
-    def prepare_mixture(self, store: Store) -> None:
-        _stored(store).prepare_mixture()
-
-    def preview(self, store: Store, batch: Batch, slot: int) -> Strip:
-        from feedline.speech.preview import draw_spectrogram
-
-        return draw_spectrogram(_stored(store), batch, slot)
-
-
-def _stored(store: Store) -> StoredSpeech:
-    from feedline.speech.stored import StoredSpeech
-
-    return StoredSpeech(store)
 
 
 KIND = SpeechKind()

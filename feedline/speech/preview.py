@@ -6,14 +6,16 @@ from PIL import Image
 from feedline.batch import Batch
 from feedline.speech.features.mel import MelTransform
 from feedline.speech.stored import StoredSpeech
+from feedline.store.reader import Store
 from feedline.utils.preview import PANEL_HEIGHT, WIDTH, Strip, greys
 
 
-def draw_spectrogram(speech: StoredSpeech, batch: Batch, slot: int) -> Strip:
+def draw_spectrogram(store: Store, batch: Batch, slot: int) -> Strip:
+    speech = StoredSpeech(store)
     features = (
         batch["features"][slot] if "features" in batch else MelTransform(speech.feature_settings)(batch["audio"][slot])
     )
-    index = speech.store.index
+    index = store.index
     row = int(batch["index"][slot])
     caption = f"{index.value('id', row)} ({index.value('samples', row) / speech.feature_settings.sample_rate:.1f} s)"
     if "tokens" in batch:

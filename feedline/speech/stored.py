@@ -53,48 +53,49 @@ class StoredSpeech:
             return decode_stored_flac(stored, self.store.index.value("samples", row), self.store.shard_path(row))
         return stored
 
-    def read_example(self, row: int) -> dict[str, Any]:
-        labels = {
-            label: self.store.index.value(label, row) for label in ("speaker", "text") if label in self.store.index
-        }
-        example = {label: value for label, value in labels.items() if value}
-        stored = self.store.read(self.array, row)
-        if self.stored_as == "logmel":
-            return example | {"features": stored.astype(np.float32)}
-        return example | {"audio": to_float(self.pcm(stored, row))}
 
-    def describe(self) -> dict[str, Any]:
-        settings = self.feature_settings
-        seconds = self.store.index.numbers("samples") / settings.sample_rate
-        facts: dict[str, Any] = {
-            "stored_as": self.stored_as,
-            "sample_rate": settings.sample_rate,
-            "mels": settings.mels,
-            **({"mfcc": settings.mfcc} if settings.mfcc else {}),
-            "hours": float(seconds.sum() / 3600),
-            "shortest_seconds": float(seconds.min()),
-            "median_seconds": float(np.median(seconds)),
-            "longest_seconds": float(seconds.max()),
-        }
-        if self.transcribed:
-            characters = self.store.manifest.fitted["vocabulary"].get("characters")
-            facts |= {"characters": "".join(characters)} if characters else {"tokens": len(self.vocabulary())}
-        return facts
+def read_example(store: Store, row: int) -> dict[str, Any]:
+    speech = StoredSpeech(store)
+    labels = {label: store.index.value(label, row) for label in ("speaker", "text") if label in store.index}
+    example = {label: value for label, value in labels.items() if value}
+    stored = store.read(speech.array, row)
+    if speech.stored_as == "logmel":
+        return example | {"features": stored.astype(np.float32)}
+    return example | {"audio": to_float(speech.pcm(stored, row))}
 
-    def prepare_mixture(self) -> None:
-        self.store.require_alike(
-            "features", lambda manifest: FeatureSettings(**feature_keys(manifest.settings["speech"])).model_dump()
-        )
-        self.store.require_alike("having text", lambda manifest: "vocabulary" in manifest.fitted)
-        assert isinstance(self.store.index, JoinedIndex)
-        for folder, manifest, index in zip(
-            self.store.folders, self.store.manifests, self.store.index.parts, strict=True
-        ):
-            if manifest.fitted.get("vocabulary") != self.store.manifest.fitted.get("vocabulary"):
-                columns, unknown = token_columns(index.texts("text"), self.vocabulary())
-                index.replace(columns)
-                if unknown:
-                    warn(
-                        f"{folder} has {unknown.total():,} characters outside the vocabulary of {self.store.folder}, "
-                        f"such as {unknown.most_common(1)[0][0]!r}. Give that one a `vocabulary` that covers both."
-                    )
+
+def describe(store: Store) -> dict[str, Any]:
+    speech = StoredSpeech(store)
+    settings = speech.feature_settings
+    seconds = store.index.numbers("samples") / settings.sample_rate
+    facts: dict[str, Any] = {
+        "stored_as": speech.stored_as,
+        "sample_rate": settings.sample_rate,
+        "mels": settings.mels,
+        **({"mfcc": settings.mfcc} if settings.mfcc else {}),
+        "hours": float(seconds.sum() / 3600),
+        "shortest_seconds": float(seconds.min()),
+        "median_seconds": float(np.median(seconds)),
+        "longest_seconds": float(seconds.max()),
+    }
+    if speech.transcribed:
+        characters = store.manifest.fitted["vocabulary"].get("characters")
+        facts |= {"characters": "".join(characters)} if characters else {"tokens": len(speech.vocabulary())}
+    return facts
+
+
+def prepare_mixture(store: Store) -> None:
+    store.require_alike(
+        "features", lambda manifest: FeatureSettings(**feature_keys(manifest.settings["speech"])).model_dump()
+    )
+    store.require_alike("having text", lambda manifest: "vocabulary" in manifest.fitted)
+    assert isinstance(store.index, JoinedIndex)
+    for folder, manifest, index in zip(store.folders, store.manifests, store.index.parts, strict=True):
+        if manifest.fitted.get("vocabulary") != store.manifest.fitted.get("vocabulary"):
+            columns, unknown = token_columns(index.texts("text"), StoredSpeech(store).vocabulary())
+            index.replace(columns)
+            if unknown:
+                warn(
+                    f"{folder} has {unknown.total():,} characters outside the vocabulary of {store.folder}, "
+                    f"such as {unknown.most_common(1)[0][0]!r}. Give that one a `vocabulary` that covers both."
+                )

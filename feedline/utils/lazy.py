@@ -1,6 +1,8 @@
-"""Public names that are imported on first use, so that `feedline --help` does not wait for numba and pyarrow."""
+"""Names that are imported on first use, so that `feedline --help` does not wait for numba and pyarrow."""
 
+import functools
 import importlib
+import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,3 +17,8 @@ def lazy_attributes(package: str, modules: Mapping[str, str]) -> Callable[[str],
         return getattr(module, name) if modules[name] else module
 
     return load
+
+
+def imported(name: str) -> Any:
+    """An attribute whose value is `package.module:name`, which is imported when the attribute is first read."""
+    return functools.cached_property(lambda _: pkgutil.resolve_name(name))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from feedline.batch import Ops
 from feedline.volume.collator import VolumeCollator
 from feedline.volume.sampling import RandomSampler
 
@@ -13,7 +14,7 @@ from feedline.volume.sampling import RandomSampler
 class VolumeGraphDecoder:
     """A `GraphDecoder` whose items are patches in the stored type, so that a volume is parsed once."""
 
-    def __init__(self, collator: VolumeCollator) -> None:
+    def __init__(self, collator: VolumeCollator, ops: Ops) -> None:
         volumes = collator.volumes
         sampler = collator.sampler
         specs = collator.specs[0]

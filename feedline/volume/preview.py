@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
 from feedline.batch import Batch
+from feedline.store.reader import Store
 from feedline.utils.preview import PANEL_HEIGHT, Strip, greys
 from feedline.volume.stored import StoredVolumes
 
@@ -17,7 +18,8 @@ _LABEL_OPACITY = 0.45
 _MARK_RADIUS = 5
 
 
-def draw_slices(volumes: StoredVolumes, batch: Batch, slot: int) -> Strip:
+def draw_slices(store: Store, batch: Batch, slot: int) -> Strip:
+    volumes = StoredVolumes(store)
     row = int(batch["index"][slot])
     image = batch["image"][slot, ..., 0]
     label = batch["label"][slot] if "label" in batch else np.zeros(image.shape, np.uint8)

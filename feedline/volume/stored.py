@@ -1,5 +1,7 @@
 """A stored volume dataset, as far as its index tells."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -57,3 +59,24 @@ class StoredVolumes:
 
     def id_of(self, row: int | np.integer) -> str:
         return str(self.store.index.value("id", int(row)))
+
+
+def read_example(store: Store, row: int) -> dict[str, Any]:
+    index = store.index
+    subject = {"subject": index.value("subject", row)} if "subject" in index else {}
+    arrays = ("image", "affine", "source_affine", "label", "landmarks")
+    return subject | {name: store.read(name, row) for name in arrays if index.value(f"{name}_bytes", row)}
+
+
+def describe(store: Store) -> dict[str, Any]:
+    volumes = StoredVolumes(store)
+    return {
+        "dtype": volumes.dtype.name,
+        "channels": np.unique(volumes.shapes[:, 3]).tolist(),
+        "smallest_shape": volumes.shapes[:, :3].min(axis=0).tolist(),
+        "largest_shape": volumes.shapes[:, :3].max(axis=0).tolist(),
+        "finest_mm": volumes.spacings.min(axis=0).round(4).tolist(),
+        "coarsest_mm": volumes.spacings.max(axis=0).round(4).tolist(),
+        "labelled": int(volumes.labelled.sum()),
+        "landmarks": np.unique(volumes.landmark_counts).tolist(),
+    }

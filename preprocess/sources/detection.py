@@ -54,9 +54,9 @@ def _configured_kind(config: Config) -> str | None:
         for key in _identifying_keys(kind, config):
             keys.setdefault(kind.name, key)
     for layout in filter(None, (source.layout for source in settings.source)):
-        owners = [kind.name for kind in all_kinds().values() if layout.lower() in kind.layouts()]
+        owners = [kind.name for kind in all_kinds().values() if layout.lower() in kind.layouts]
         if not owners:
-            known = dict.fromkeys(name for kind in all_kinds().values() for name in kind.layouts())
+            known = dict.fromkeys(name for kind in all_kinds().values() for name in kind.layouts)
             raise ConfigError(f"`preprocess.source.layout` is {layout!r}; use one of: {', '.join(known)}")
         if len(owners) == 1:
             keys.setdefault(owners[0], "preprocess.source.layout")
@@ -85,7 +85,7 @@ def _detected_kind(source: SourceSettings, files: list[Path]) -> str:
         raise ConfigError(f"{source.root} holds both {clash}. Choose with `preprocess.kind: {'` or `'.join(found)}`.")
     for name in found or (kind.name for kind in kinds if kind.recognizes(source, files)):
         return name
-    readable = "; ".join(filter(None, (kind.readable_files() for kind in kinds)))
+    readable = "; ".join(filter(None, (kind.readable_files for kind in kinds)))
     raise DataError(
         f"{source.root} holds no corpus. It has {describe_files(files)}. Looked for: {readable}. "
         "For other data, write a source of your own."

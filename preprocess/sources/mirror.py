@@ -13,18 +13,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from feedline.errors import BadFile, ConfigError
+from feedline.kind import all_kinds
 from feedline.preprocess.sources.archive import ARCHIVE_SUFFIXES, SANDBOX_SUFFIX
 from feedline.preprocess.sources.discovery import Rejection, Source, digest
 from feedline.preprocess.sources.locate import url_as_path
-from feedline.preprocess.speech.files import AUDIO_SUFFIXES
-from feedline.preprocess.volume.files import DICOM_SUFFIXES, VOLUME_SUFFIXES
 from feedline.utils.textfile import read_head
 from feedline.utils.url import Entry, Url
 
-_BULK = (*AUDIO_SUFFIXES, ".nii", ".nii.gz", ".nii.bz2", ".mgz", ".mgh", ".mgh.gz")
 _NEVER_READ = (*ARCHIVE_SUFFIXES, ".arrow", ".tfrecord", ".feather")
-_NAMES_OTHERS = (*AUDIO_SUFFIXES, *VOLUME_SUFFIXES, *DICOM_SUFFIXES, ".txt", '"recording_id"', "data file")
+_SIGNS_OF_A_LIST = (".txt", '"recording_id"', "data file")
 _DOWNLOADS_AT_ONCE = 16
+
+
+def _self_contained_suffixes() -> tuple[str, ...]:
+    return tuple(suffix for kind in all_kinds().values() for suffix in kind.self_contained_suffixes)
 
 
 @dataclass
@@ -34,19 +36,22 @@ class Mirror:
     scratch: Path
     origins: dict[Path, Url] = field(default_factory=dict)
     archives: dict[Path, str] = field(default_factory=dict)
+    on_demand: tuple[str, ...] = field(default_factory=_self_contained_suffixes)
+    """The suffixes of the files that get placeholders."""
 
     def add(self, url: Url) -> Path:
         """The local path that stands for the URL."""
         path = self.scratch / f"remote{SANDBOX_SUFFIX}" / url_as_path(url.text)
         if entry := url.entry():
             self.origins[path.parent] = url.parent
-            _copy(url.parent, {url.name: entry}, path.parent, skipped=_BULK)
-            head = "" if path.name.lower().endswith((*_BULK, *ARCHIVE_SUFFIXES)) else read_head(path).lower()
-            if any(sign in head for sign in _NAMES_OTHERS):  # A list, whose files lie beside it.
-                _copy(url.parent, url.parent.files(), path.parent)
+            _copy(url.parent, {url.name: entry}, path.parent, self.on_demand)
+            head = "" if path.name.lower().endswith(self.on_demand + ARCHIVE_SUFFIXES) else read_head(path).lower()
+            suffixes = (suffix for kind in all_kinds().values() for suffix in kind.suffixes)
+            if any(sign in head for sign in (*suffixes, *_SIGNS_OF_A_LIST)):  # A list, whose files lie beside it.
+                _copy(url.parent, url.parent.files(), path.parent, self.on_demand + _NEVER_READ)
         elif files := url.files():
             self.origins[path] = url
-            _copy(url, files, path)
+            _copy(url, files, path, self.on_demand + _NEVER_READ)
         else:
             raise _absent(url)
         return path
@@ -88,12 +93,13 @@ class Mirror:
             )
 
     def _origin_of(self, path: Path) -> Url | None:
-        homes = (home for home in self.origins if path.is_relative_to(home) and path.name.lower().endswith(_BULK))
-        home = next(homes, None)
+        if not path.name.lower().endswith(self.on_demand):
+            return None
+        home = next(filter(path.is_relative_to, self.origins), None)
         return self.origins[home] / path.relative_to(home).as_posix() if home else None
 
 
-def _copy(url: Url, files: dict[str, Entry], folder: Path, skipped: tuple[str, ...] = (*_BULK, *_NEVER_READ)) -> None:
+def _copy(url: Url, files: dict[str, Entry], folder: Path, skipped: tuple[str, ...]) -> None:
     """Download the files, or make placeholders for those whose names end in one of `skipped`."""
 
     def copy(name: str) -> None:
