@@ -37,10 +37,11 @@ __all__ = [
 
 # In a checkout, feedline.preprocess lies beside this folder instead of inside it.
 if not os.path.isdir(os.path.join(__path__[0], "preprocess")):
-    preprocess = sys.modules["feedline.preprocess"] = importlib.util.module_from_spec(
+    preprocess = importlib.util.module_from_spec(
         importlib.machinery.ModuleSpec("feedline.preprocess", None, is_package=True)
     )
     preprocess.__path__.append(os.path.join(os.path.dirname(__path__[0]), "preprocess"))
+    sys.modules[preprocess.__name__] = preprocess
 
 _MODULES = {
     "Dataset": "dataset",

@@ -68,6 +68,8 @@ class Collator(ABC):
     """The arrays that `collate` returns, for each of the plan's buckets."""
     padded: Mapping[str, str] = {}
     """The arrays whose rows end in padding, each with the key of their true lengths."""
+    first_stage = "plan"
+    """What the meters call the time before `collate`."""
     only_copies = False
     """Stored bytes go into batches as they are, so memory, not the processor, sets the rate."""
     not_in_graph: Sequence[str] = ()

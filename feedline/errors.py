@@ -114,10 +114,10 @@ def os_errors_explained(action: str, way_out: str) -> Iterator[None]:
         raise SetupError(f"cannot {action}: {os.strerror(error.errno) if error.errno else error}. {way_out}") from None
 
 
-def check_format_version(path: object, found: int, latest: int) -> None:
-    """Raise a DataError if a newer feedline wrote the file."""
+def check_format_version(path: object, found: int, latest: int, error: type[FeedlineError] = DataError) -> None:
+    """Refuse a file that a newer feedline wrote."""
     if found > latest:
-        raise DataError(f"{path} has format version {found}, and this feedline reads up to {latest}. Upgrade feedline.")
+        raise error(f"{path} has format version {found}, and this feedline reads up to {latest}. Upgrade feedline.")
 
 
 def require_extra(extra: str, module: str, purpose: str) -> None:

@@ -23,7 +23,8 @@ plan
 store
 config
 kind
-compat compiled utils errors
+compiled
+compat utils errors
 """
 DEPTHS = {part: depth for depth, line in enumerate(LAYERS.split("\n")) for part in line.split()}
 MODULES = {

@@ -25,6 +25,8 @@ from feedline.store.reader import Store
 class _FrameCollator(Collator):
     """Its plan's items are the rows of one global batch, so an epoch is one step. Frames stay uint8 on any device."""
 
+    first_stage = "crop"
+
     def __init__(self, store: Store, memory: Memory, cropper: Cropper, drawn: dict[int, Batch], rank: Rank) -> None:
         self.store = store
         self._cropper = cropper
@@ -36,7 +38,6 @@ class _FrameCollator(Collator):
         self.specs = [{"frames": cropper.spec(memory.rows, memory.ring.frames), **scalars}]
 
     def collate(self, indices: BatchIndices, allocate: Allocate, enter: EnterStage) -> Batch:
-        enter("crop")
         batch = dict(self._drawn[indices.epoch])
         return {"frames": self._cropper.cut(batch.pop("views"), allocate(self.specs[0]["frames"])), **batch}
 

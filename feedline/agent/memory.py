@@ -65,6 +65,7 @@ class Memory:
         batch |= {"transition": numbers, "index": batch["views"][:, -1, 0].copy(), "weight": weights.astype(np.float32)}
         if real < self.rows:
             batch = {key: np.concatenate([values, np.zeros_like(values[:1])]) for key, values in batch.items()}
-            batch["transition"][-1] = batch["index"][-1] = -1
+            batch["transition"][-1] = -1
+            batch["index"][-1] = -1
             batch["views"][-1] = (-1, 0, 0, 0, 1)
         return batch

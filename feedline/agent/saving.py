@@ -1,7 +1,6 @@
 """A replay as one `.npz` file. docs/format.md describes it."""
 
 import json
-import os
 import zipfile
 import zlib
 from pathlib import Path
@@ -11,8 +10,9 @@ import numpy as np
 
 from feedline.agent.loader import ReplayLoader
 from feedline.agent.ring import TRANSITION
-from feedline.errors import ConfigError, DataError, SetupError
-from feedline.store.atomic import commit
+from feedline.errors import ConfigError, DataError, check_format_version, os_errors_explained
+from feedline.plan.state import check_identity
+from feedline.store.atomic import draft_for
 
 REPLAY_VERSION = 1
 
@@ -34,18 +34,9 @@ def save_replay(loader: ReplayLoader, identity: dict[str, Any], sampling: dict[s
         arrays["sum_tree"] = memory.tree.nodes
     for key in drawn[0] if drawn else ():
         arrays[f"drawn_{key}"] = np.stack([batch[key] for batch in drawn])
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        try:
-            with draft.open("wb") as file:
-                np.savez(file, **arrays)
-            commit(draft, path)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise SetupError(
-            f"cannot write {path}: {error.strerror}. Check the folder, its space and permissions."
-        ) from None
+    explained = os_errors_explained(f"write {path}", "Check the folder, its space and permissions.")
+    with explained, draft_for(path) as draft, draft.open("wb") as file:
+        np.savez(file, **arrays)
 
 
 def load_replay(loader: ReplayLoader, identity: dict[str, Any], sampling: dict[str, Any], path: Path) -> None:
@@ -53,7 +44,8 @@ def load_replay(loader: ReplayLoader, identity: dict[str, Any], sampling: dict[s
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             header = json.loads(archive["header"].item())
-            _check_header(header, identity, path)
+            check_format_version(path, header["format_version"], REPLAY_VERSION, ConfigError)
+            check_identity(header["identity"], identity, f"{path} belongs to another replay", "with an empty replay")
             arrays = dict(archive)
         records = arrays["transitions"].astype(TRANSITION, casting="no").reshape(memory.ring.records.shape)
         nodes = arrays["sum_tree"].reshape(memory.tree.nodes.shape) if memory.tree else None
@@ -76,18 +68,3 @@ def load_replay(loader: ReplayLoader, identity: dict[str, Any], sampling: dict[s
     columns = {key.removeprefix("drawn_"): values for key, values in arrays.items() if key.startswith("drawn_")}
     count = len(columns.get("views", ())) if same_sampling else 0
     loader.restart(updates, [{key: np.array(values[at]) for key, values in columns.items()} for at in range(count)])
-
-
-def _check_header(header: dict[str, Any], identity: dict[str, Any], path: Path) -> None:
-    if header["format_version"] > REPLAY_VERSION:
-        raise ConfigError(
-            f"{path} has format version {header['format_version']}, and this feedline reads up to {REPLAY_VERSION}. "
-            "Upgrade feedline."
-        )
-    saved = header["identity"]
-    differences = [f"{key} was {saved[key]!r} and is now {now!r}" for key, now in identity.items() if saved[key] != now]
-    if differences:
-        raise ConfigError(
-            f"{path} belongs to another replay: {'; '.join(differences)}. "
-            "Go back to what it was saved with, or start with an empty replay."
-        )

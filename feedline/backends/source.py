@@ -9,6 +9,7 @@ from feedline.backends.lookup import dali_backend, framework_backend
 from feedline.backends.selection import Selection, Selector
 from feedline.batch import Tensors
 from feedline.errors import require_extra, require_keras
+from feedline.metrics.recorder import Recorder
 from feedline.metrics.stats import Stats
 from feedline.runtime.backend import Backend
 from feedline.runtime.loader import Loader
@@ -68,7 +69,9 @@ class BatchSource:
         from feedline.backends.tensorflow.dataset import to_dataset
         from feedline.backends.tensorflow.devices import resolve
 
-        return to_dataset(self._loader, self._selector(x, y), resolve(self._device(device)), in_graph=in_graph)
+        return to_dataset(
+            self._loader, Selector(self._loader.specs[0], x, y), resolve(self._device(device)), in_graph=in_graph
+        )
 
     def as_torch(self, device: Any = None) -> DeviceBatches:
         """Serve the batches as torch tensors.
@@ -149,7 +152,9 @@ class BatchSource:
         require_keras("as_keras()")
         from feedline.backends.keras import KerasBatches
 
-        return KerasBatches(self._loader, self._selector(x, y), self._loader.settings.backend, self._device(device))
+        return KerasBatches(
+            self._loader, Selector(self._loader.specs[0], x, y), self._loader.settings.backend, self._device(device)
+        )
 
     def stats(self) -> Stats:
         """Read the meters. This is safe from any thread.
@@ -178,7 +183,7 @@ class BatchSource:
         Example:
             >>> pipeline = builder.pipeline().record("runs/first")
         """
-        self._loader.record(folder, name)
+        Recorder(self._loader, self._loader.meters, self._loader.origin, folder, name)
         return self
 
     def close(self) -> None:
@@ -198,6 +203,3 @@ class BatchSource:
 
     def _device(self, given: Any) -> Any:
         return self._loader.settings.device if given is None else given
-
-    def _selector(self, x: Selection | None, y: Selection | None) -> Selector:
-        return Selector(self._loader.specs[0], x, y)

@@ -13,12 +13,12 @@ if TYPE_CHECKING:
     from feedline.cli.bench_trials import Trial
 
 
-Backend = enum.StrEnum("Backend", ["numpy", "tf", "dali", "torch", "jax"])
+BackendName = enum.StrEnum("BackendName", ["numpy", "tf", "dali", "torch", "jax"])
 
 
 def bench(
     target: DatasetOrConfig,
-    backend: Annotated[Backend | None, typer.Option(help="Default: `pipeline.backend`, or else numpy.")] = None,
+    backend: Annotated[BackendName | None, typer.Option(help="Default: `pipeline.backend`, or else numpy.")] = None,
     step_ms: Annotated[float, typer.Option(min=0, max=3.6e6, help="Pretend that a training step takes this long.")] = 0,
     seconds: Annotated[float, typer.Option(min=0, help="How long each trial runs.")] = 3,
     split: Annotated[str, typer.Option(help="The split to read.")] = "train",

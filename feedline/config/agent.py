@@ -11,8 +11,8 @@ Small = Annotated[Positive, Field(le=255)]
 
 
 class Oscillation(Section):
-    visits: Annotated[Small, Field(ge=2)] = setting(4, "So many visits to one position.")
-    window: Small = setting(20, "They count among the last so many positions.")
+    visits: Annotated[Small, Field(ge=2)] = setting(4, "This many visits to one position.")
+    window: Small = setting(20, "The number of latest positions among which visits count.")
 
     @model_validator(mode="after")
     def _check_window(self) -> Self:
@@ -34,7 +34,7 @@ class EnvironmentSettings(Section):
         Oscillation(), "What sends an agent to the next scale, or at the last ends its episode."
     )
     tolerance_mm: Amount = setting(1, "A training episode ends this near to the landmark.")
-    max_steps: Positive = setting(200, "An episode is truncated after so many.")
+    max_steps: Positive = setting(200, "An episode is truncated after this many.")
     start_margin: Annotated[Proportion, Field(le=0.5)] = setting(
         0.2, "The part of the field, at each end of each axis, in which no training episode starts."
     )
@@ -69,7 +69,7 @@ class DQNSettings(Section):
     updates: Positive = setting(500_000, "The length of training.")
     learning_rate: Annotated[float, Field(gt=0)] = setting(1e-4, "The training script lowers it along a cosine.")
     final_epsilon: Probability = setting(0.1, "The chance of a random move falls from 1 to this.")
-    exploration: Probability = setting(0.2, "The share of the updates over which it falls.")
+    exploration: Probability = setting(0.2, "The fraction of the updates over which it falls.")
 
     @model_validator(mode="after")
     def _check_layers(self) -> Self:

@@ -58,13 +58,10 @@ class AugmentStep(Section):
 
 
 class MixEntry(Section):
+    short_for = "dataset"
+
     dataset: PathOrUrl = Field(description="A folder or URL.")
     weight: Annotated[float, Field(gt=0, le=1e9)] = setting(1, "Its fraction of an epoch, relative to the others.")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _allow_bare_path(cls, given: Any) -> Any:
-        return given if isinstance(given, dict) else {"dataset": given}
 
 
 class PipelineSettings(Section):

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -41,12 +41,14 @@ class Section(BaseModel):
     model_config = ConfigDict(
         defer_build=True, extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
     )
+    short_for: ClassVar[str | None] = None
+    """The key that a bare value stands for, as in `stack: 3`."""
 
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, given: Any) -> Any:
         if not isinstance(given, dict):
-            return given
+            return {cls.short_for: given} if cls.short_for and not isinstance(given, cls) else given
         if cls.model_config["extra"] == "forbid":
             for key in given:
                 if key not in cls.model_fields:

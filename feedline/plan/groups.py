@@ -182,7 +182,7 @@ def _deal(
     rows: int,
     key: tuple[int, int, int],
 ) -> Numbers:
-    (seed, epoch, bucket) = key
+    seed, epoch, bucket = key
     shape = (window, len(sequence))
     stage = 0
     rounding = mix(epoch_key(seed, epoch, GROUP_ORDER), bucket + 1)

@@ -24,19 +24,17 @@ def decode_state(state: Mapping[str, Any], steps: int, identity: Mapping[str, An
     saved = state.get("plan")
     if not isinstance(saved, Mapping):
         raise _not_a_state("plan")
-    differences = [
-        f"{key} was {saved.get(key)!r} and is now {identity.get(key)!r}"
-        for key in {**identity, **saved}
-        if saved.get(key) != identity.get(key)
-    ]
-    if differences:
-        raise ConfigError(
-            f"the state belongs to another stream of batches: {'; '.join(differences)}. "
-            "Go back to what it was saved with, or start without the state."
-        )
+    check_identity(saved, identity, "the state belongs to another stream of batches", "without the state")
     if _number(state, "step") >= steps:
         raise _not_a_state("step")
     return _number(state, "epoch") * steps + _number(state, "step")
+
+
+def check_identity(saved: Mapping[str, Any], current: Mapping[str, Any], problem: str, fresh_start: str) -> None:
+    """Refuse what was saved under other settings, and name each one that differs."""
+    keys = [key for key in {**current, **saved} if saved.get(key) != current.get(key)]
+    if differences := "; ".join(f"{key} was {saved.get(key)!r} and is now {current.get(key)!r}" for key in keys):
+        raise ConfigError(f"{problem}: {differences}. Go back to what it was saved with, or start {fresh_start}.")
 
 
 def _number(state: Mapping[str, Any], key: str) -> int:

@@ -128,7 +128,8 @@ class FetchAhead:
 
     def _work(self) -> None:
         while (shard := self._claim()) is not None:
-            fetched = failed = False
+            fetched = False
+            failed = False
             try:
                 fetched = self._store.cache.fetch(*self._store.remote(shard), urgent=False)
             except (FeedlineError, OSError):

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 
@@ -13,7 +12,7 @@ from feedline.batch import Batch, Collator, DeviceStage, EnterStage, Tensors, co
 from feedline.config.pipeline import PipelineSettings
 from feedline.config.splits import TRAIN
 from feedline.metrics.meters import Meters
-from feedline.metrics.recorder import Origin, Recorder
+from feedline.metrics.recorder import Origin, stop_recording
 from feedline.metrics.stats import CACHE_QUEUE, DEVICE_QUEUE, HOST_QUEUE, TRANSFER_STAGE
 from feedline.runtime.backend import Backend
 from feedline.runtime.buffers import BufferPool, new_memory
@@ -59,7 +58,6 @@ class Loader:
 
         self.meters = Meters({HOST_QUEUE: settings.prefetch})
         self.origin = Origin(split, plan.rank, collator.describe()["padding"], functools.partial(_examples, collator))
-        self._recorder: Recorder | None = None
         self._ahead = self._make_read_ahead()
         self._queues: dict[Hashable, list[Prefetcher]] = {}
         """For each backend's destination, with the consumer's queue first."""
@@ -126,9 +124,6 @@ class Loader:
             self._queues.setdefault(destination, self._make_queues(backend))
         return self._queues[destination]
 
-    def record(self, folder: str | os.PathLike[str], name: str | None) -> None:
-        self._recorder = Recorder(self, self.meters, self.origin, folder, name)
-
     def close(self) -> None:
         self._closed = True
         self.meters.pause()
@@ -138,8 +133,7 @@ class Loader:
                 queue.join()
         for pool in self._pools:
             pool.release()
-        if self._recorder:
-            self._recorder.close()
+        stop_recording(self.meters)
 
     def _make_read_ahead(self) -> ReadAhead | FetchAhead:
         if self.collator.store.any_remote:
@@ -191,7 +185,7 @@ class Loader:
 def _make_batch(
     collator: Collator, ahead: ReadAhead | FetchAhead, pool: BufferPool, step: int, enter: EnterStage
 ) -> Batch:
-    enter("plan")
+    enter(collator.first_stage)
     indices = collator.plan.indices(step)
     with ahead.reading(step, indices, enter):
         batch = collator.collate(indices, pool.allocate, enter)

@@ -70,7 +70,7 @@ class SeriesCollator(Collator):
     def byte_ranges(self, indices: BatchIndices) -> ByteRanges:
         rows, starts, _ = kernels.locate(self._runs, self._stride, indices.items[indices.items >= 0])
         row_bytes = 8 * self._shape[1]
-        (shard, offset, _) = self.store.index.spans(["values"], rows)
+        shard, offset, _ = self.store.index.spans(["values"], rows)
         return ByteRanges(
             shard,
             offset + row_bytes * np.maximum(starts, 0, dtype=np.int64),
@@ -87,7 +87,7 @@ def _runs_of(split: Split[SeriesPipelineSettings], window: WindowSettings) -> tu
     rows = np.repeat(np.arange(len(index)), np.diff(ragged.bounds) // 2)
     inside = np.isin(rows, examples)
     rows = rows[inside]
-    (starts, stops) = ragged.values.reshape(-1, 2)[inside].astype(np.int64).T
+    starts, stops = ragged.values.reshape(-1, 2)[inside].astype(np.int64).T
     before = np.full(len(rows), -1)
     if window.lead_in:
         # Targets always stay inside their split.

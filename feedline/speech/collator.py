@@ -18,8 +18,9 @@ from feedline.speech.augment.spec_augment import MaskDrawer, Masks, apply_masks
 from feedline.speech.augment.waveform import WaveformSteps
 from feedline.speech.config import SpeechAugmentStep, SpeechPipelineSettings
 from feedline.speech.device_stage import DeviceFeatures, mask_arrays
-from feedline.speech.features.deltas import DeltasAndStacking, normalize_each
+from feedline.speech.features.deltas import DeltasAndStacking
 from feedline.speech.features.mel import MelTransform
+from feedline.speech.features.normalization import normalize_each
 from feedline.speech.planning import plan_speech
 from feedline.speech.stored import StoredSpeech
 from feedline.store.gather import gather_as_stored, gather_lengths

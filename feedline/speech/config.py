@@ -219,6 +219,8 @@ Deltas = Annotated[Count, Field(le=2)]
 
 
 class Stacking(Section):
+    short_for = "frames"
+
     frames: Annotated[Positive, Field(le=64)] = Field(description="This many frames are joined into one.")
     stride: Annotated[Positive, Field(le=64)] | None = setting(
         None, "From one stack's start to the next. `{frames: 4, stride: 3}` lets them overlap.", unset="as `frames`"
@@ -227,11 +229,6 @@ class Stacking(Section):
     @property
     def step(self) -> int:
         return self.stride or self.frames
-
-    @model_validator(mode="before")
-    @classmethod
-    def _allow_bare_number(cls, given: Any) -> Any:
-        return given if isinstance(given, dict) else {"frames": given}
 
 
 class SpeechPreprocessSettings(PreprocessSettings):

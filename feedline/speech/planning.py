@@ -3,8 +3,8 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from feedline.compiled import Integers
 from feedline.errors import ConfigError, warn
 from feedline.plan.plan import Plan
 from feedline.plan.split import Split
@@ -14,8 +14,6 @@ from feedline.speech.features.deltas import DeltasAndStacking
 from feedline.speech.features.mel import frame_count
 from feedline.speech.stored import StoredSpeech
 from feedline.utils.formatting import counted
-
-Rows = NDArray[np.int64]
 
 _TOO_SHORT = "too short for CTC to align their text"
 _FILTERS = ("min_seconds", "max_seconds", "max_tokens")
@@ -52,7 +50,9 @@ def plan_speech(
     return split.plan(rows, frames, length_per_second=frames_per_second).with_settings(deciding), left_out
 
 
-def _filtered(speech: StoredSpeech, rows: Rows, settings: SpeechPipelineSettings, left_out: dict[str, int]) -> Rows:
+def _filtered(
+    speech: StoredSpeech, rows: Integers, settings: SpeechPipelineSettings, left_out: dict[str, int]
+) -> Integers:
     index = speech.store.index
     for key in settings.changed(*_FILTERS):
         limit = getattr(settings, key)
@@ -74,15 +74,17 @@ def _filtered(speech: StoredSpeech, rows: Rows, settings: SpeechPipelineSettings
     return rows
 
 
-def _alignable(speech: StoredSpeech, rows: Rows, frames: Rows, stride: int, left_out: dict[str, int]) -> Rows:
+def _alignable(
+    speech: StoredSpeech, rows: Integers, frames: Integers, stride: int, left_out: dict[str, int]
+) -> Integers:
     index = speech.store.index
     fits = index.numbers("ctc_frames")[rows] <= -(-frames // stride)
     if fits.all():
         return rows
-    left_out[_TOO_SHORT] = count = int((~fits).sum())
+    left_out[_TOO_SHORT] = int((~fits).sum())
     message = (
-        f"{speech.store.folder}: {count:,} of {len(rows):,} training examples are {_TOO_SHORT} at "
-        f"`pipeline.ctc_stride` {stride}, such as {index.value('id', int(rows[~fits][0]))!r}. "
+        f"{speech.store.folder}: {left_out[_TOO_SHORT]:,} of {len(rows):,} training examples are {_TOO_SHORT} "
+        f"at `pipeline.ctc_stride` {stride}, such as {index.value('id', int(rows[~fits][0]))!r}. "
         "Lower the stride, or check the transcripts."
     )
     if not fits.any():

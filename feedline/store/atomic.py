@@ -1,7 +1,9 @@
 """Files that appear whole or not at all."""
 
+import contextlib
 import hashlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -15,6 +17,17 @@ def commit(draft: Path, final: Path) -> None:
     _sync(draft)
     os.replace(draft, final)
     _sync(final.parent)
+
+
+@contextlib.contextmanager
+def draft_for(final: Path) -> Iterator[Path]:
+    """A hidden file beside `final`, with the same suffixes. It is committed if the block ends without an error."""
+    draft = final.with_name(f".{os.getpid()}.{final.name}")
+    try:
+        yield draft
+        commit(draft, final)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _sync(path: Path) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from feedline.errors import ConfigError, DataError, SetupError
+from feedline.errors import ConfigError, DataError, SetupError, check_format_version
 from feedline.store.atomic import sha256_of
 from feedline.utils.url import Location, Url
 
@@ -86,12 +86,7 @@ def read_manifest(folder: Location) -> Manifest:
     path = folder / MANIFEST
     try:
         content = json.loads(path.read_bytes())
-        version = content["format_version"]
-        if version > FORMAT_VERSION:
-            raise NewerFormat(
-                f"{path} has format version {version}, and this feedline reads up to {FORMAT_VERSION}. "
-                "Upgrade feedline."
-            )
+        check_format_version(path, content["format_version"], FORMAT_VERSION, NewerFormat)
         return Manifest.model_validate(content)
     except (FileNotFoundError, NotADirectoryError):
         cause = f"it has no {MANIFEST}" if isinstance(folder, Url) or folder.exists() else "it does not exist"

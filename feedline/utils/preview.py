@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from feedline.errors import ConfigError, SetupError
+from feedline.errors import ConfigError, os_errors_explained
 from feedline.utils.formatting import printable
 
 PANEL_HEIGHT = 240
@@ -52,7 +52,5 @@ def save_preview(strips: list[Strip], path: Path) -> None:
         for number, panel in enumerate(strip.panels):
             picture.paste(panel, (_GAP + number * (PANEL_HEIGHT + _GAP), top))
         top += PANEL_HEIGHT + _GAP
-    try:
+    with os_errors_explained(f"write {path}", "Give --preview another path."):
         picture.save(path)
-    except OSError as error:
-        raise SetupError(f"cannot write {path}: {error.strerror or error}. Give --preview another path.") from None

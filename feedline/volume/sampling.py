@@ -15,14 +15,14 @@ class GridSampler:
     """The fewest evenly spaced patches that cover each volume with at least this overlap."""
 
     def __init__(self, volumes: StoredVolumes, rows: Rows, size: Rows, overlap: float) -> None:
-        self.rows = rows
+        self._rows = rows
         self._slack = np.maximum(volumes.shapes[rows, :3] - size, 0)
         self._counts = -(-self._slack // np.maximum(size - np.ceil(size * overlap - 1e-9).astype(np.int64), 1)) + 1
         self._bounds = np.concatenate([[0], np.cumsum(self._counts.prod(axis=1))])
         self.count = int(self._bounds[-1])
 
     def rows_of(self, numbers: Rows) -> Rows:
-        return np.where(numbers >= 0, self.rows[np.searchsorted(self._bounds, numbers, side="right") - 1], -1)
+        return np.where(numbers >= 0, self._rows[np.searchsorted(self._bounds, numbers, side="right") - 1], -1)
 
     def locate(self, numbers: Rows, epoch: int) -> tuple[Rows, Rows]:
         rows = self.rows_of(numbers)
@@ -39,7 +39,7 @@ class RandomSampler:
 
     def __init__(self, volumes: StoredVolumes, rows: Rows, settings: PatchSettings, seed: int) -> None:
         self._volumes = volumes
-        self.rows = rows
+        self._rows = rows
         self.settings = settings
         self._seed = seed
         self._size = np.array(settings.size)
@@ -47,7 +47,7 @@ class RandomSampler:
         self.count = len(rows) * settings.per_volume
 
     def rows_of(self, numbers: Rows) -> Rows:
-        return np.where(numbers >= 0, self.rows[numbers // self.settings.per_volume], -1)
+        return np.where(numbers >= 0, self._rows[numbers // self.settings.per_volume], -1)
 
     def locate(self, numbers: Rows, epoch: int) -> tuple[Rows, Rows]:
         store = self._volumes.store

@@ -16,9 +16,9 @@ from feedline.preprocess.speech.convert import convert, read_unit
 from feedline.preprocess.speech.discover import choose_layout
 from feedline.preprocess.speech.tokens import fit_vocabulary, given_vocabulary
 from feedline.speech.config import SpeechPreprocessSettings
-from feedline.speech.features.deltas import SMALLEST_STD
 from feedline.speech.features.extractor import feature_keys
 from feedline.speech.features.mel import MelTransform
+from feedline.speech.features.normalization import SMALLEST_STD
 
 
 class SpeechPreprocessor(Preprocessor):

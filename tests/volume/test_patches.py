@@ -268,7 +268,7 @@ def test_settings_that_cannot_work_are_explained(scans, pipeline, cause):
 
 
 def test_each_kind_refuses_the_others_calls(scans, stored):
-    with pytest.raises(feedline.ConfigError, match="`patch` is for volumes"):
+    with pytest.raises(feedline.ConfigError, match="`patch` is for volume data"):
         pipeline_for(stored(), patch={"size": 4})
     with pytest.raises(feedline.ConfigError, match="holds volume data"):
         builder_for(scans()).vocabulary()

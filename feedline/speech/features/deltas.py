@@ -8,8 +8,6 @@ from numpy.typing import NDArray
 from feedline.compiled import Floats, kernel
 from feedline.compiled.floats import store
 from feedline.speech.config import Stacking
-from feedline.speech.features.normalization import SMALLEST_STD as SMALLEST_STD
-from feedline.speech.features.normalization import normalize_each as normalize_each
 
 # Kaldi's `add-deltas`: a regression over two frames to each side, and that filter applied to itself.
 _SLOPE = np.arange(-2, 3) / 10
