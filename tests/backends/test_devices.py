@@ -132,7 +132,7 @@ def test_a_slow_consumer_shows_a_full_device_queue(stored, backend, device):
 def test_a_slow_stage_shows_an_empty_device_queue_and_its_name(stored, monkeypatch, backend, stage):
     pipeline = pipeline_for(stored())
     batches = through(backend, pipeline)
-    owner, name = (kernels, "gather_converted") if stage == "read" else (batches._carrier, "carry")
+    owner, name = (kernels, "gather_converted") if stage == "read" else (batches._backend, "transfer")
     work = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *arguments: time.sleep(0.05) or work(*arguments))
     with pipeline:
@@ -147,8 +147,8 @@ def test_a_slow_stage_shows_an_empty_device_queue_and_its_name(stored, monkeypat
 def test_the_device_queue_fills_across_the_end_of_a_loop_and_no_further(stored, monkeypatch, backend):
     pipeline, made = pipeline_for(stored(), device_prefetch=3), []
     batches = through(backend, pipeline)
-    carry = batches._carrier.carry
-    monkeypatch.setattr(batches._carrier, "carry", lambda *arguments: made.append(1) or carry(*arguments))
+    transfer = batches._backend.transfer
+    monkeypatch.setattr(batches._backend, "transfer", lambda *arguments: made.append(1) or transfer(*arguments))
     assert len(list(batches)) == len(pipeline)
     eventually(lambda: len(made) >= len(pipeline) + 3)
     time.sleep(0.1)

@@ -94,7 +94,7 @@ def test_a_slow_consumer_shows_a_full_queue(stored):
 
 @pytest.mark.parametrize(
     ("owner", "name", "stage"),
-    [(StoredSpeech, "decode", "decode"), (MelTransform, "__call__", "features"), (MaskDrawer, "__call__", "augment")],
+    [(StoredSpeech, "pcm", "decode"), (MelTransform, "__call__", "features"), (MaskDrawer, "__call__", "augment")],
 )
 def test_a_slow_stage_shows_an_empty_queue_and_its_name(stored, monkeypatch, owner, name, stage):
     pipeline, work = pipeline_for(stored("flac"), augment=["spec_augment"]), getattr(owner, name)
