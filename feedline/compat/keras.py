@@ -4,30 +4,26 @@ Each is looked up only when it is used, so a version of Keras that lacks one can
 """
 
 import importlib
-from collections.abc import Callable, Iterator
 from typing import Any
 
 # An attribute of a model that `fit` prefers to its `initial_epoch` argument. Keras's own BackupAndRestore sets it.
 INITIAL_EPOCH = "_initial_epoch"
 
+# Where each of this module's re-exported names lives.
 _MODULES = {
+    # The base class of the inputs that `fit` reads.
     "DataAdapter": "keras.src.trainers.data_adapters.data_adapter",
+    # Wraps any data in a DataAdapter.
     "get_data_adapter": "keras.src.trainers.data_adapters",
+    # Stacks every few batches into one, which is what `steps_per_execution` takes on JAX.
+    "super_batch_iterator": "keras.src.trainers.data_adapters.data_adapter_utils",
 }
 
 
 def __getattr__(name: str) -> Any:
-    """`DataAdapter`, the base class of the inputs that `fit` reads, and `get_data_adapter`, which wraps data in one."""
     if name not in _MODULES:
         raise AttributeError(name)
     return getattr(importlib.import_module(_MODULES[name]), name)
-
-
-def super_batch_iterator(batches: Iterator[Any], size: int, stack: Callable[..., Any]) -> Any:
-    """Stacks every `size` batches into one, which is what `steps_per_execution` takes on JAX."""
-    from keras.src.trainers.data_adapters import data_adapter_utils
-
-    return data_adapter_utils.super_batch_iterator(batches, size, stack)
 
 
 def build_for_training(model: Any, batch: Any) -> None:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 
@@ -17,12 +17,6 @@ from feedline.doctor.timing import Stopwatch
 from feedline.doctor.workload import Workload
 
 _MIN_BATCHES = 3
-
-
-class LayerCall(NamedTuple):
-    layer: Any
-    shape: tuple[int, ...]
-    mask: Any
 
 
 class KerasWorkload(Workload):
@@ -114,12 +108,12 @@ class KerasWorkload(Workload):
     def layers(self, kinds: Any) -> list[Any]:
         return [layer for layer in keras_compat.all_layers(self.model) if isinstance(layer, kinds)]
 
-    def calls(self, layers: Sequence[Any], batch: Any) -> list[LayerCall]:
-        """What those layers are given in one forward pass."""
+    def calls(self, layers: Sequence[Any], batch: Any) -> list[tuple[Any, tuple[int, ...], Any]]:
+        """The layer, the shape of its input and its mask, for each call of those layers in one forward pass."""
         seen = []
 
         def record(layer: Any, call: Callable[..., Any], x: Any, *others: Any, **named: Any) -> Any:
-            seen.append(LayerCall(layer, tuple(arrays(x)[0].shape), named.get("mask")))
+            seen.append((layer, tuple(arrays(x)[0].shape), named.get("mask")))
             return call(x, *others, **named)
 
         with contextlib.ExitStack() as stack:

@@ -149,7 +149,7 @@ class Stats:
 
         def mean(queue: str, figure: str, limit: float) -> float:
             now: float = getattr(self.queues[queue], figure)
-            before = getattr(earlier.queues.get(queue), figure, now)
+            before = getattr(earlier.queues[queue], figure) if queue in earlier.queues else now
             weighted = now * self.seconds + sign * before * earlier.seconds
             return min(max(weighted / seconds, 0.0), limit) if seconds else now
 

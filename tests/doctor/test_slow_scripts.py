@@ -90,13 +90,13 @@ def test_a_hidden_gpu(machine_gpus, monkeypatch):
 
 @on_a_busy_machine()
 def test_conv3d_without_onednn():
-    slow, repaired = (
-        {
-            each["code"]: each
-            for each in json.loads(cli("doctor", SLOW / "slow_op.py", "--json", *flag).stdout)["findings"]
-        }
-        for flag in ([], ["--repaired"])
-    )
+    def diagnosed(*flags):
+        result = json.loads(cli("doctor", SLOW / "slow_op.py", "--json", *flags).stdout)
+        return {each["code"]: each for each in result["findings"]}, result["not_made"]
+
+    slow, skipped = diagnosed()
+    assert "slow-op" in slow, skipped  # On a busy machine the doctor may run out of time, and says so.
     assert re.search("Conv3D.*for the gradient.*GFLOP/s", slow["slow-op"]["evidence"])
     assert re.search(r"TF_ENABLE_ONEDNN_OPTS=1.* times less", slow["slow-op"]["fix"])
+    repaired, _ = diagnosed("--repaired")
     assert "slow-op" not in repaired
