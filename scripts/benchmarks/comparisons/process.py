@@ -42,12 +42,15 @@ class ContenderProcess:
         self._connection, child_end = multiprocessing.Pipe()
         # The checkout comes before any installed feedline, also in the processes that this one starts.
         paths = [str(contender.checkout), str(Path(__file__).resolve().parents[1]), os.environ.get("PYTHONPATH")]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+        # Otherwise a fresh checkout would compile its source in every worker and command, and seem slower.
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
         with child_end:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _SERVE, str(child_end.fileno())],
                 pass_fds=[child_end.fileno()],
                 cwd=contender.checkout,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # Only the tables go to stdout.
                 process_group=0,

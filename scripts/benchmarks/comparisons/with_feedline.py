@@ -111,10 +111,8 @@ def first_batch_script(inputs: Inputs) -> Variants:
 
 
 def _run_repeatedly(*arguments: str) -> Iterator[Any]:
-    # As after an ordinary install, Python has its compiled modules.
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     while True:
-        yield subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL, env=environment)
+        yield subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL)
 
 
 def _preprocess(out: Path, settings: dict[str, Any]) -> "feedline.Dataset":
