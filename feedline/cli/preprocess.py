@@ -31,7 +31,7 @@ def preprocess(
     from feedline.preprocess.job import Job
 
     if config is None and not overrides and not (source and out):
-        raise ConfigError("give a config, or both folders: feedline preprocess --source CORPUS --out DATASET")
+        raise ConfigError("give a config, or both folders: feedline preprocess --source SOURCE --out DATASET")
     document = read_document(config or {}, overrides or ())
     if source and len(source) > 1:
         document.put("preprocess.source", source, "--source")

@@ -61,7 +61,7 @@ def test_a_terminal_without_unicode_gets_escapes(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
-        (("preprocess",), 2, "--source CORPUS --out DATASET"),
+        (("preprocess",), 2, "--source SOURCE --out DATASET"),
         (("preprocess", "typo.yaml"), 2, "typo.yaml:2: unknown key `pipline`. Did you mean `pipeline`?"),
         (("preprocess", "--source", "absent", "--out", "out"), 2, "does not exist"),
         (("preprocess", "--source", "corpus", "--out", "typo.yaml/out"), 3, "cannot write"),
