@@ -14,7 +14,7 @@ from types import CodeType, ModuleType
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import Field, PlainSerializer, PlainValidator, SerializationInfo, field_serializer, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, SerializationInfo
 
 from feedline.config.document import typed
 from feedline.config.values import PORTABLE, Names, Section, folder_of, setting
@@ -28,14 +28,13 @@ class UserCode:
     def __init__(self, given: Any) -> None:
         self._given = given
         self._home = ""
-        self._folder = Path()
+        self._folder = folder_of(given)
         if isinstance(given, str):
             match = _IMPORT_PATH.fullmatch(given.strip())
             if not match or match["name"] == "py":
                 raise ValueError("write `module:function`, or `folder/file.py:function`")
             self._given = match["name"]
             self._home = match["home"].replace("\\", "/")
-            self._folder = folder_of(given)
 
     @property
     def name(self) -> str:
@@ -57,9 +56,8 @@ class UserCode:
         for part in self.name.split("."):
             if not hasattr(found, part):
                 match = nearest(part, dir(found))
-                raise ConfigError(
-                    f"{self._home} has no `{self.name}`. " + (f"Did you mean `{match}`?" if match else "Define it.")
-                )
+                advice = f"Did you mean `{match}`?" if match else "Define it."
+                raise ConfigError(f"{self._home} has no `{self.name}`. {advice}")
             found = getattr(found, part)
         return found
 
@@ -135,31 +133,11 @@ def _essence(value: Any, depth: int = 0) -> Any:
 
 def describe_error(error: BaseException) -> str:
     """An exception from the user's code, with the line that raised it, for a message without a traceback."""
-    package = str(Path(__file__).parents[1])
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith((package, "<frozen", os.path.dirname(importlib.__file__)))
-    ]
+    internal = (str(Path(__file__).parents[1]), "<frozen", os.path.dirname(importlib.__file__))
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(internal)]
     own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
     place = f" at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
     return f"{type(error).__name__}{place} ({str(error)[:300]})"
-
-
-Code = Annotated[UserCode, PlainValidator(UserCode), PlainSerializer(UserCode.written)]
-
-
-class Call(Section):
-    args: dict[str, Any] = setting({}, "Keyword arguments for your function.")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _give_types(cls, given: Any) -> Any:
-        return given | {"args": typed(given["args"])} if isinstance(given, dict) and "args" in given else given
-
-    @field_serializer("args")
-    def _as_json(self, args: dict[str, Any]) -> Any:
-        return _plain(args)
 
 
 def _plain(value: Any) -> Any:
@@ -172,15 +150,20 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else f"<{_digest(value)}>"
 
 
+Code = Annotated[UserCode, PlainValidator(UserCode), PlainSerializer(UserCode.written)]
+Arguments = Annotated[dict[str, Any], BeforeValidator(typed), PlainSerializer(_plain)]
+
+
+class Call(Section):
+    args: Arguments = setting({}, "Keyword arguments for your function.")
+
+
 class Transform(Call):
+    short_for = "function"
+
     function: Code = Field(
         description="`module:function` or `folder/file.py:function`; in a dict, also the function itself."
     )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _allow_bare_function(cls, given: Any) -> Any:
-        return given if isinstance(given, dict) else {"function": given}
 
 
 class RunTimeTransform(Transform):

@@ -3,21 +3,22 @@
 After changing a key, run scripts/dev/write_config_reference.py.
 """
 
+import copyreg
 import functools
 from collections.abc import Iterable
 from typing import Any, Literal, cast
 
-from pydantic import Field, create_model
+from pydantic import create_model
 
 from feedline.config.pipeline import AugmentStep, PipelineSettings
 from feedline.config.schema import Config, PreprocessSettings
-from feedline.config.values import Section
+from feedline.config.values import Section, setting
 from feedline.errors import ConfigError
 from feedline.kind import Kind, all_kinds
 
 
 def config_schema() -> type[Config]:
-    return _compose(*all_kinds().values())
+    return cast(type[Config], _compose(*map(type, all_kinds().values()))["Config"])
 
 
 def added_keys(section: Any) -> list[str]:
@@ -52,12 +53,21 @@ def refuse_other_kinds(settings: PipelineSettings, kind: str, folder: object) ->
 
 
 @functools.cache
-def _compose(*kinds: Kind) -> type[Config]:
+def _compose(*kinds: type[Kind]) -> dict[str, Any]:
+    """The joined sections, by name."""
     step = _joined(AugmentStep, (kind.augment_step for kind in kinds))
     names = Literal[tuple(kind.name for kind in kinds)]  # type: ignore[valid-type]
     preprocess = _joined(PreprocessSettings, (kind.preprocess_settings for kind in kinds), kind=names | None)
     pipeline = _joined(PipelineSettings, (kind.pipeline_settings for kind in kinds), augment=list[step])  # type: ignore[valid-type]
-    return cast(type[Config], _joined(Config, (), preprocess=preprocess, pipeline=pipeline))
+    sections = (step, preprocess, pipeline, _joined(Config, (), preprocess=preprocess, pipeline=pipeline))
+    for section in sections:
+        # These classes cannot be imported, so the process that unpickles a config composes them again.
+        copyreg.pickle(section, lambda each: (_empty_section, (kinds, type(each).__name__), each.__getstate__()))
+    return {section.__name__: section for section in sections}
+
+
+def _empty_section(kinds: tuple[type[Kind], ...], name: str) -> Any:
+    return object.__new__(_compose(*kinds)[name])
 
 
 def _joined(common: type[Section], subclasses: Iterable[type[Section] | None], **types: Any) -> Any:
@@ -65,10 +75,6 @@ def _joined(common: type[Section], subclasses: Iterable[type[Section] | None], *
     fields: dict[str, Any] = {}
     for key, annotation in types.items():
         field = common.model_fields[key]
-        is_section = field.default_factory is not None
-        fields[key] = (
-            annotation,
-            Field(default_factory=annotation, description=field.description) if is_section else field,
-        )
+        fields[key] = (annotation, setting(annotation, field.description or "") if field.default_factory else field)
     bases = [*filter(None, subclasses)][::-1]  # pydantic lists the keys of the last base first.
     return create_model(common.__name__, __base__=(*bases, common), **fields)

@@ -57,13 +57,11 @@ class Document:
             text = read_text(path, most_bytes=_MAX_BYTES)
         except BadFile as error:
             raise ConfigError(str(error)) from None
-        document = cls(str(path))
-        reader = _Reader(str(path), Path(os.path.abspath(path)).parent, document._places)
-        data = reader.parse(text)
+        places: dict[KeyPath, str] = {}
+        data = _Reader(str(path), Path(os.path.abspath(path)).parent, places).parse(text)
         if not isinstance(data, dict):
             raise ConfigError(f"{path}: a config is a YAML mapping that starts with a line like `dataset: shards/mine`")
-        document.data = data
-        return document
+        return cls(str(path), data, places)
 
     @classmethod
     def of(cls, data: Mapping[str, Any]) -> "Document":

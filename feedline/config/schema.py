@@ -46,18 +46,12 @@ class PreprocessSettings(Section):
 
 class Config(Section):
     dataset: PathOrUrl = Field(description="The dataset's folder or URL.")
-    preprocess: PreprocessSettings = Field(
-        description="[How the dataset is built](#preprocess).", default_factory=PreprocessSettings
-    )
-    pipeline: PipelineSettings = Field(
-        description="[How it is served in batches](#pipeline).", default_factory=PipelineSettings
-    )
+    preprocess: PreprocessSettings = setting(PreprocessSettings, "[How the dataset is built](#preprocess).")
+    pipeline: PipelineSettings = setting(PipelineSettings, "[How it is served in batches](#pipeline).")
     environment: EnvironmentSettings = setting(EnvironmentSettings(), "[The landmark environment](#environment).")
     replay: ReplaySettings = setting(ReplaySettings(), "[The replay of its steps](#replay).")
     dqn: DQNSettings = setting(DQNSettings(), "[The reference DQN and its training](#dqn).")
-    storage: StorageSettings = Field(
-        default_factory=StorageSettings, description="[How data behind a URL is reached](#storage)."
-    )
+    storage: StorageSettings = setting(StorageSettings, "[How data behind a URL is reached](#storage).")
 
     def weights(self) -> dict[Location, float]:
         """The datasets that pipelines serve, starting with the config's own."""

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from feedline.config.values import UNSET, ByteSize, LocalPath, Section, setting
+from feedline.config.values import ByteSize, LocalPath, Section, setting
 
 
 def _usual_cache() -> Path:
@@ -14,10 +14,8 @@ def _usual_cache() -> Path:
 
 
 class StorageSettings(Section):
-    cache: LocalPath = Field(
-        default_factory=_usual_cache,
-        description="A folder on a local disk.",
-        json_schema_extra={UNSET: "`feedline` under `XDG_CACHE_HOME` or `~/.cache`"},
+    cache: LocalPath = setting(
+        _usual_cache, "A folder on a local disk.", unset="`feedline` under `XDG_CACHE_HOME` or `~/.cache`"
     )
     cache_size: Annotated[ByteSize, Field(ge=1000)] = setting(
         50_000_000_000, "The most that cached shards and indexes take."

@@ -2,8 +2,9 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -31,9 +32,13 @@ T = TypeVar("T")
 _BYTE_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
-def setting(default: T, meaning: str, *, unset: str | None = None) -> T:
-    """A key and its line in docs/config.md. Attribute docstrings would double the time to import the schema."""
-    return Field(default=default, description=meaning, json_schema_extra={UNSET: unset} if unset else None)
+def setting(default: T | Callable[[], Any], meaning: str, *, unset: str | None = None) -> T:
+    """A key and its line in docs/config.md. Attribute docstrings would double the time to import the schema.
+
+    A callable `default` makes the default when it is needed.
+    """
+    given: Any = {"default_factory" if callable(default) else "default": default}
+    return cast(T, Field(**given, description=meaning, json_schema_extra={UNSET: unset} if unset else None))
 
 
 class Section(BaseModel):
@@ -47,8 +52,10 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, given: Any) -> Any:
+        if cls.short_for and not isinstance(given, dict | cls):
+            given = {cls.short_for: given}
         if not isinstance(given, dict):
-            return {cls.short_for: given} if cls.short_for and not isinstance(given, cls) else given
+            return given
         if cls.model_config["extra"] == "forbid":
             for key in given:
                 if key not in cls.model_fields:
@@ -73,9 +80,9 @@ def parse_fraction(value: Any) -> float:
     """`5%` or `0.05`. A bare `1` or `5` could be either a count or a percentage, so it is refused."""
     match = re.fullmatch(r"(\d+(?:[.,]\d*)?(?:e-?\d+)?|\.\d+)\s*(%?)", str(value).strip())
     if match:
-        share = float(match[1].replace(",", ".")) / (100 if match[2] else 1)
-        if share <= 1 and match[0] != "1":
-            return share
+        fraction = float(match[1].replace(",", ".")) / (100 if match[2] else 1)
+        if fraction <= 1 and match[0] != "1":
+            return fraction
     raise ValueError("write a percentage up to 100% (5%) or a fraction (0.05)")
 
 

@@ -1,12 +1,15 @@
 import codecs
+import pickle
 import re
+import subprocess
+import sys
 import tracemalloc
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from feedline import ConfigError
+from feedline import ConfigError, DatasetBuilder
 from feedline.config.load import load_config
 
 FULL = """\
@@ -153,6 +156,15 @@ def test_a_dict_is_validated_alike_and_left_untouched():
 def test_a_dumped_config_loads_as_itself(load):
     config = load(FULL, "pipeline.augment=[spec_augment]", "preprocess.max_rejected=100%", "preprocess.splits.t=[a]")
     assert load_config(config.model_dump(mode="json")) == config
+
+
+def test_a_builder_can_be_sent_to_another_process():
+    builder = DatasetBuilder({"dataset": "d", "pipeline": {"augment": ["flip"], "patch": {"size": 8}}})
+    echo = "import pickle, sys; pickle.dump(pickle.load(sys.stdin.buffer), sys.stdout.buffer)"
+    sent = subprocess.run([sys.executable, "-c", echo], input=pickle.dumps(builder), capture_output=True, check=True)
+    returned = pickle.loads(sent.stdout)
+    assert returned.config == builder.config
+    assert returned._config == builder._config
 
 
 def test_an_unreadable_file_is_a_config_error(load, tmp_path):
