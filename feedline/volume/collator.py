@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from feedline.batch import Allocate, ArraySpec, Batch, Collator, EnterStage
+from feedline.compiled import Doubles
 from feedline.compiled.floats import HALF_MAX, for_kernel
 from feedline.errors import ConfigError, warn
 from feedline.plan.order import AUGMENT, uniforms
@@ -47,18 +48,18 @@ class VolumeCollator(Collator):
         dtype = np.dtype(settings.dtype)
         normalize = settings.normalize == "corpus"
         self._rescaled = normalize or any(name in augment.INTENSITY_STEPS for name, _ in self._steps)
-        self.intensity = IntensityTerms.plain(self.plan.buckets[0].rows, channels)
+        self.terms = np.array([np.ones(channels), np.zeros(channels), np.zeros(channels)])
+        """Each channel's gain, bias and sigma before augmentation."""
         self._deviation = np.ones(channels)
         if normalize:
             mean, std = volumes.statistics(channels)
-            self.intensity.terms[:, 0] = 1 / std
-            self.intensity.terms[:, 1] = -mean / std
+            self.terms[0] = 1 / std
+            self.terms[1] = -mean / std
         elif self._rescaled:
             self._deviation = volumes.statistics(channels)[1]
-        halves = (volumes.dtype == np.float16, dtype == np.float16)
-        self._conversion = DtypeConversion(
-            for_kernel(np.empty(0, volumes.dtype)), *halves, as_stored=dtype == volumes.dtype and not self._rescaled
-        )
+        like = for_kernel(np.empty(0, volumes.dtype))
+        as_stored = dtype == volumes.dtype and not self._rescaled
+        self._conversion = DtypeConversion(like, volumes.dtype == np.float16, dtype == np.float16, as_stored)
         self.specs = [self._make_specs(split.rows, split.name, channels, dtype)]
 
     def _make_specs(self, rows: Rows, split: str, channels: int, dtype: np.dtype[Any]) -> dict[str, ArraySpec]:
@@ -98,9 +99,8 @@ class VolumeCollator(Collator):
         shard, offset, size = self.store.index.spans(arrays, rows)
         first = np.tile(corners[rows >= 0, 0], len(arrays))
         planes = np.tile(self.volumes.shapes[rows[rows >= 0], 0], len(arrays))
-        return ByteRanges(
-            shard, offset + size // planes * first, size // planes * np.minimum(self._size[0], planes - first)
-        )
+        plane_bytes = size // planes
+        return ByteRanges(shard, offset + plane_bytes * first, plane_bytes * np.minimum(self._size[0], planes - first))
 
     def for_device(self, *, spectrograms: bool) -> Collator:
         image = self.specs[0]["image"]
@@ -144,17 +144,17 @@ class VolumeCollator(Collator):
             self.store.check_read(cut_labels(files, volumes.labels, rows, matrices, batch["label"]))
         return batch
 
-    def _augmented(self, indices: BatchIndices, rows: Rows, corners: Rows) -> tuple[augment.Numbers, IntensityTerms]:
+    def _augmented(self, indices: BatchIndices, rows: Rows, corners: Rows) -> tuple[Doubles, IntensityTerms]:
         patches = augment.Patches(
             corners + (self._size - 1) / 2,
             np.repeat(np.eye(3)[None], len(rows), axis=0),
             self.volumes.spacings[rows],
-            IntensityTerms(self.intensity.terms.copy(), self.intensity.seeds.copy()),
+            IntensityTerms(np.repeat(self.terms[None], len(rows), axis=0), np.zeros_like(rows)),
             self._deviation,
         )
         for number, (name, step) in enumerate(self._steps):
             draws = uniforms((self.plan.order.seed, indices.epoch, AUGMENT, number), indices.items, augment.DRAWS)
-            augment.STEPS[name](patches, step, draws)
+            getattr(patches, name)(step, draws)
         return patches.matrices(self._size), patches.intensity
 
 
@@ -174,10 +174,8 @@ def _patch_size(volumes: StoredVolumes, settings: VolumePipelineSettings) -> Row
 
 def _check_settings(volumes: StoredVolumes, settings: VolumePipelineSettings) -> None:
     folder = volumes.store.folder
-    rescaling = [
-        *settings.changed("normalize"),
-        *(s.name for s in settings.augment if s.name in augment.INTENSITY_STEPS),
-    ]
+    rescaling = settings.changed("normalize")
+    rescaling += [step.name for step in settings.augment if step.name in augment.INTENSITY_STEPS]
     if "int" in settings.dtype and settings.dtype != volumes.dtype:
         raise ConfigError(
             f"{folder} stores {volumes.dtype}, so `pipeline.dtype` cannot be {settings.dtype}. "

@@ -22,7 +22,7 @@ class VolumeGraphDecoder:
         self._specs = specs
         self._dtypes = {"image": volumes.dtype} | ({"label": volumes.label_dtype} if "label" in specs else {})
         self._size = np.array(specs["image"].shape[1:4], np.int32)
-        self._gain, self._bias = collator.intensity.terms[0, :2].astype(np.float32)
+        self._gain, self._bias = collator.terms[:2].astype(np.float32)
         self.item_bytes = sum(math.prod(specs[key].shape[1:]) * dtype.itemsize for key, dtype in self._dtypes.items())
         self.filler = {"transform": np.eye(4)}
         self._shapes = tf.constant(volumes.shapes[:, :3], tf.int32)
@@ -31,9 +31,9 @@ class VolumeGraphDecoder:
             self._corners = tf.constant(corners, tf.int32)
             self._bounds = tf.constant(np.searchsorted(rows, np.arange(len(volumes.shapes) + 1)))
         if "landmarks" in specs:
-            every = volumes.landmarks(np.arange(len(volumes.shapes)), specs["landmarks"].shape[1])
-            self._landmarks = tf.constant(every[0])
-            self._present = tf.constant(every[1])
+            landmarks, present = volumes.landmarks(np.arange(len(volumes.shapes)), specs["landmarks"].shape[1])
+            self._landmarks = tf.constant(landmarks)
+            self._present = tf.constant(present)
 
     def items(self, record: Any, row: Any) -> Any:
         raw = tf.io.parse_single_example(record, dict.fromkeys(self._dtypes, tf.io.FixedLenFeature([], tf.string)))
@@ -60,11 +60,8 @@ class VolumeGraphDecoder:
         # The batch pads it again, with zeros that have not been normalised.
         image = item["image"][: shape[0], : shape[1], : shape[2]]
         transform = tf.concat([tf.eye(4, 3), tf.cast(tf.concat([corner, [1]], 0), tf.float32)[:, None]], axis=1)
-        decoded: dict[str, Any] = item | {
-            "image": tf.cast(tf.cast(image, tf.float32) * self._gain + self._bias, self._specs["image"].dtype),
-            "transform": transform,
-            "volume_shape": shape,
-        }
+        image = tf.cast(tf.cast(image, tf.float32) * self._gain + self._bias, self._specs["image"].dtype)
+        decoded: dict[str, Any] = item | {"image": image, "transform": transform, "volume_shape": shape}
         if "landmarks" in self._specs:
             present = self._present[row]
             points = tf.where(present[:, None], self._landmarks[row] - tf.cast(corner, tf.float64), 0)

@@ -28,12 +28,6 @@ class IntensityTerms(NamedTuple):
     """[rows, 3, channels]: gain, bias and sigma."""
     seeds: Integers
 
-    @classmethod
-    def plain(cls, rows: int, channels: int) -> "IntensityTerms":
-        terms = np.zeros((rows, 3, channels))
-        terms[:, 0] = 1
-        return cls(terms, np.zeros(rows, np.int64))
-
 
 class DtypeConversion(NamedTuple):
     like: NDArray[Any]

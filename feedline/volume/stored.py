@@ -40,7 +40,8 @@ class StoredVolumes:
     def channels(self, rows: Rows) -> int:
         counts = self.shapes[rows, 3]
         if counts.min() != counts.max():
-            fewest, most = (self.id_of(rows[pick(counts)]) for pick in (np.argmin, np.argmax))
+            fewest = self.id_of(rows[counts.argmin()])
+            most = self.id_of(rows[counts.argmax()])
             raise ConfigError(
                 f"{self.store.folder}: {fewest!r} has {counts.min()} channels and {most!r} has {counts.max()}, so they "
                 "cannot share a batch. Put them in different splits or datasets."
@@ -48,7 +49,7 @@ class StoredVolumes:
         return int(counts[0])
 
     def statistics(self, channels: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """Mean and standard deviation of each channel, over the training volumes with so many channels."""
+        """Mean and standard deviation of each channel, over the training volumes with this many channels."""
         fitted = self.store.manifest.fitted["statistics"].get(str(channels))
         if fitted is None:
             raise ConfigError(
