@@ -4,7 +4,7 @@ import unicodedata
 from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from feedline.config.pipeline import AugmentStep, PipelineSettings
 from feedline.config.schema import PreprocessSettings
@@ -100,6 +100,7 @@ class FeatureSettings(Section):
 
 
 TextStep = Literal["nfkc", "lower", "upper", "no_tags", "no_accents", "no_punctuation"]
+_AnyCase = BeforeValidator(lambda given: str(given).lower())
 
 
 class SentencePieceSettings(Section):
@@ -133,7 +134,7 @@ class TextSettings(Section):
     unknown: Literal["replace", "drop"] = setting(
         "replace", "Other characters become `<unk>`, or are left out. Both are counted."
     )
-    normalize: Annotated[list[TextStep], OneOrMore] = setting(
+    normalize: Annotated[list[Annotated[TextStep, _AnyCase]], OneOrMore] = setting(
         [], "[Steps](speech.md#text-and-tokens) that apply before text is cut into tokens."
     )
     replace: dict[Annotated[str, Field(min_length=1)], str] = setting({}, "Replacements that apply before those steps.")
@@ -155,11 +156,6 @@ class TextSettings(Section):
         if uses > 1:
             raise ValueError(f"{commonest!r} appears twice; list each once")
         return tokens
-
-    @field_validator("normalize", mode="before")
-    @classmethod
-    def _fold_steps(cls, given: Any) -> Any:
-        return [str(step).lower() for step in given] if isinstance(given, list | tuple) else str(given).lower()
 
 
 class VocabularySettings(TextSettings):
@@ -263,14 +259,8 @@ class SpeechPipelineSettings(PipelineSettings):
     def _check_speech_keys(self) -> Self:
         if self.max_seconds and self.min_seconds > self.max_seconds:
             raise ValueError("min_seconds is above max_seconds, which leaves nothing; correct one")
-        for_features = {
-            "dtype": self.dtype != "float32",
-            "normalize": self.normalize != "none",
-            "spec_augment": any(step.name == "spec_augment" for step in self.augment),
-            "deltas": self.deltas > 0,
-            "stack": bool(self.changed("stack")),
-        }
-        if self.output == "audio" and any(for_features.values()):
-            keys = " and ".join(key for key, used in for_features.items() if used)
+        for_features = self.changed("dtype", "normalize", "deltas", "stack")
+        for_features += {step.name for step in self.augment if step.name == "spec_augment"}
+        if self.output == "audio" and (keys := " and ".join(for_features)):
             raise ValueError(f"`output: audio` gives the plain float32 waveform; remove {keys}, which act on features")
         return self

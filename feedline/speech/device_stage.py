@@ -53,10 +53,8 @@ class DeviceFeatures(NamedTuple):
 def mask_arrays(lengths: NDArray[np.int32], frames: int, masks: Masks | None) -> Batch:
     """The stage's further inputs: small arrays of ones and zeros, which broadcast over the features."""
     real = (np.arange(frames) < lengths[:, None]).astype(np.float32)[:, :, None]
-    if masks is None:
-        return {"real_frames": real}
-    return {
-        "real_frames": real,
-        "kept_frames": real * kept(masks.spans, frames)[:, :, None],
-        "kept_bands": kept(masks.bands, len(masks.fill))[:, None].astype(np.float32),
-    }
+    arrays = {"real_frames": real}
+    if masks:
+        arrays["kept_frames"] = real * kept(masks.spans, frames)[:, :, None]
+        arrays["kept_bands"] = kept(masks.bands, len(masks.fill))[:, None].astype(np.float32)
+    return arrays

@@ -47,9 +47,8 @@ class SpeechGraphDecoder:
         return decoded
 
     def _stored_values(self, raw: Any) -> Any:
-        speech = self._collator.speech
-        if speech.stored_as == "logmel":
-            return tf.reshape(tf.io.decode_raw(raw, tf.float16), [-1, speech.feature_settings.width])
+        if self._collator.speech.stored_as == "logmel":
+            return tf.reshape(tf.io.decode_raw(raw, tf.float16), [-1, self._collator.speech.feature_settings.width])
         pcm = self._tfio.audio.decode_flac(raw, dtype=tf.int16) if self._tfio else tf.io.decode_raw(raw, tf.int16)
         return tf.reshape(pcm, [-1])
 

@@ -23,10 +23,9 @@ def plan_speech(
     speech: StoredSpeech, split: Split[SpeechPipelineSettings], steps: WaveformSteps, stacking: DeltasAndStacking
 ) -> tuple[Plan, dict[str, int]]:
     """The plan, and how many examples it leaves out for each cause."""
-    store = speech.store
     settings = split.settings
     features = speech.feature_settings
-    samples = store.index.numbers("samples")
+    samples = split.store.index.numbers("samples")
     rows = split.rows
     left_out = dict[str, int]()
     deciding = dict[str, Any]()
@@ -43,7 +42,7 @@ def plan_speech(
     frames_per_second = features.sample_rate / features.hop
     if seconds and (oversized := int((frames > round(seconds * frames_per_second)).sum())):
         warn(
-            f"{store.folder}: {counted(oversized, 'example')} of {split.name} exceed `pipeline.batch.seconds` "
+            f"{split.store.folder}: {counted(oversized, 'example')} of {split.name} exceed `pipeline.batch.seconds` "
             f"({seconds:g}), and each gets a batch to itself. "
             f"The longest has {frames.max() / frames_per_second:.1f} s."
         )

@@ -12,12 +12,10 @@ from feedline.utils.preview import PANEL_HEIGHT, WIDTH, Strip, greys
 
 def draw_spectrogram(store: Store, batch: Batch, slot: int) -> Strip:
     speech = StoredSpeech(store)
-    features = (
-        batch["features"][slot] if "features" in batch else MelTransform(speech.feature_settings)(batch["audio"][slot])
-    )
-    index = store.index
+    settings = speech.feature_settings
+    features = batch["features"][slot] if "features" in batch else MelTransform(settings)(batch["audio"][slot])
     row = int(batch["index"][slot])
-    caption = f"{index.value('id', row)} ({index.value('samples', row) / speech.feature_settings.sample_rate:.1f} s)"
+    caption = f"{store.index.value('id', row)} ({store.index.value('samples', row) / settings.sample_rate:.1f} s)"
     if "tokens" in batch:
         caption += f": {speech.vocabulary().decode(batch['tokens'][slot])}"
     picture = Image.fromarray(np.rot90(greys(features)))

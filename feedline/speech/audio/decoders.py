@@ -110,10 +110,9 @@ def with_ffmpeg(encoded: Encoded) -> Iterator[AudioStream]:
 def _ffmpeg_blocks(container: Any, rate: int, channels: int) -> Iterator[NDArray[Any]]:
     import av
 
-    stream = container.streams.audio[0]
     frames = 0
     try:
-        for frame in container.decode(stream):
+        for frame in container.decode(audio=0):
             if (frame.sample_rate, frame.layout.nb_channels) != (rate, channels):
                 raise DecodeError("its rate or number of channels changes midway")
             values = frame.to_ndarray()

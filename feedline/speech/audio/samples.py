@@ -46,14 +46,13 @@ def as_frames(audio: ArrayLike) -> NDArray[Any]:
 def conform(frames: NDArray[Any], rate: int, settings: FeatureSettings, name: object) -> Samples:
     """Mono float32 at the configured rate, from [time, channels]. `name` is for errors."""
     channels = frames.shape[1]
-    if channels == 1:
-        mono = to_float(frames[:, 0])
-    elif settings.channel == "mix":
+    channel = settings.channel if channels > 1 else 0
+    if channel == "mix":
         mono = to_float(frames).mean(axis=1, dtype=np.float32)
-    elif settings.channel < channels:
-        mono = to_float(frames[:, settings.channel])
+    elif channel < channels:
+        mono = to_float(frames[:, channel])
     else:
-        raise BadFile(name, f"has channels 0 to {channels - 1}, so no channel {settings.channel}; change `channel`")
+        raise BadFile(name, f"has channels 0 to {channels - 1}, so no channel {channel}; change `channel`")
     if rate != settings.sample_rate:
         check_length(name, len(mono) * settings.sample_rate / rate)
         mono = soxr.resample(mono, rate, settings.sample_rate, quality="HQ")

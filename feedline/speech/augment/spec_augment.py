@@ -12,13 +12,11 @@ from feedline.plan.order import AUGMENT, below, epoch_key, mix
 from feedline.plan.plan import BatchIndices
 from feedline.speech.config import SpecAugment
 
-Ranges = Integers
-"""[rows, masks, 2]: each mask's start and stop."""
-
 
 class Masks(NamedTuple):
-    bands: Ranges
-    spans: Ranges
+    bands: Integers
+    spans: Integers
+    """Both are [rows, masks, 2]: each mask's start and stop."""
     fill: Floats
     """What a masked value becomes, for each mel."""
 
@@ -40,7 +38,7 @@ class MaskDrawer:
         return Masks(bands, spans, self.none.fill)
 
 
-def kept(ranges: Ranges, extent: int) -> NDArray[np.bool_]:
+def kept(ranges: Integers, extent: int) -> NDArray[np.bool_]:
     """[rows, extent]: true outside every mask."""
     positions = np.arange(extent)
     return np.asarray(((positions < ranges[:, :, :1]) | (positions >= ranges[:, :, 1:])).all(axis=1))
@@ -80,7 +78,7 @@ def _draw(
     rows: Integers,
     lengths: NDArray[np.int32],
     mels: int,
-) -> tuple[Ranges, Ranges]:
+) -> tuple[Integers, Integers]:
     """A filler row's masks are empty."""
     bands = np.zeros((len(rows), limits[:, 0].sum(), 2), np.int64)
     spans = np.zeros((len(rows), limits[:, 2].sum(), 2), np.int64)

@@ -11,7 +11,7 @@ from feedline.compiled import Doubles
 from feedline.errors import ConfigError
 from feedline.plan.order import AUGMENT, uniforms
 from feedline.speech.audio.samples import Samples, to_float
-from feedline.speech.config import Gain, Noise, SpeechAugmentStep, Speed
+from feedline.speech.config import Noise, SpeechAugmentStep, Speed
 from feedline.speech.stored import StoredSpeech
 from feedline.store.reader import Store
 
@@ -46,9 +46,9 @@ class WaveformSteps:
             draws = uniforms((self._seed, epoch, AUGMENT, number), np.array([row]), 4)[0]
             if step.speed:
                 samples = _change_speed(samples, step.speed, draws, self._rate)
-            elif step.gain:
-                samples = _change_gain(samples, step.gain, draws)
-            else:
+            elif step.gain and draws[0] < step.gain.probability:
+                samples = samples * np.float32(10 ** (step.gain.db * (2 * draws[1] - 1) / 20))
+            elif step.noise and draws[0] < step.noise.probability:
                 samples = self._noises[number].mix(samples, draws)
         return samples
 
@@ -68,15 +68,10 @@ def _change_speed(samples: Samples, step: Speed, draws: Doubles, rate: int) -> S
     return changed
 
 
-def _change_gain(samples: Samples, step: Gain, draws: Doubles) -> Samples:
-    if draws[0] >= step.probability:
-        return samples
-    return np.asarray(samples * np.float32(10 ** (step.db * (2 * draws[1] - 1) / 20)))
-
-
 class _NoiseSource:
     def __init__(self, step: Noise, rate: int) -> None:
-        self._step = step
+        self._low_db = step.snr_db[0]
+        self._high_db = step.snr_db[-1]
         self._store = None
         if step.dataset:
             advice = (
@@ -92,14 +87,10 @@ class _NoiseSource:
             self._store = speech.store
 
     def mix(self, samples: Samples, draws: Doubles) -> Samples:
-        if draws[0] >= self._step.probability:
-            return samples
         noise = self._excerpt(len(samples), draws)
-        low = self._step.snr_db[0]
-        high = self._step.snr_db[-1]
         if not (noise_power := _power(noise)):
             return samples
-        ratio = 10 ** ((low + draws[1] * (high - low)) / 10)
+        ratio = 10 ** ((self._low_db + draws[1] * (self._high_db - self._low_db)) / 10)
         return np.asarray(samples + noise * np.float32(math.sqrt(_power(samples) / noise_power / ratio)))
 
     def _excerpt(self, length: int, draws: Doubles) -> Samples:

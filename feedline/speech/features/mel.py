@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from feedline.compiled import Floats as Floats
 from feedline.compiled import Integers, kernel, simd
 from feedline.compiled.memory import address_of, copy_bytes
 from feedline.compiled.simd import VECTOR_SIZE, broadcast
@@ -12,8 +12,6 @@ from feedline.errors import ConfigError
 from feedline.speech.config import FeatureSettings
 from feedline.speech.features import kaldi
 from feedline.speech.features.fft import FftTables, power_spectra
-
-Floats = NDArray[np.float32]
 
 POWER_FLOOR = 1e-10
 
@@ -68,11 +66,10 @@ class MelTransform:
     def _cepstra(self, log_mels: Floats, energy: Floats) -> Floats:
         import scipy.fft  # Slow to import, and seldom needed.
 
-        count = self._settings.width
         style = self._settings.kaldi
-        cepstra: Floats = np.ascontiguousarray(scipy.fft.dct(log_mels, norm="ortho")[:, :count])
+        cepstra: Floats = np.ascontiguousarray(scipy.fft.dct(log_mels, norm="ortho")[:, : self._settings.width])
         if style and style.lifter:
-            cepstra *= kaldi.lifter(count, style).astype(np.float32)
+            cepstra *= kaldi.lifter(self._settings.width, style).astype(np.float32)
         if style and style.energy:
             cepstra[:, 0] = np.log(np.maximum(energy, self._filters.floor))
         return cepstra

@@ -114,11 +114,8 @@ class Vocabulary:
             ConfigError: If an id is outside the vocabulary.
         """
         numbers = [int(number) for number in ids]
-        for number in numbers:
-            if not 0 <= number < len(self):
-                raise ConfigError(
-                    f"token id {number} is outside this vocabulary of {len(self)}; is it the model's own?"
-                )
+        if wrong := [number for number in numbers if not 0 <= number < len(self)]:
+            raise ConfigError(f"token id {wrong[0]} is outside this vocabulary of {len(self)}; is it the model's own?")
         shifted = (number - len(_SPECIALS) for number in numbers if number >= self.unknown_id)
         return self._tokenizer.decode([None if number < 0 else number for number in shifted])
 
