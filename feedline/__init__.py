@@ -1,9 +1,9 @@
 """An input pipeline that keeps a GPU fed and tells you why training is slow."""
 
-import importlib.machinery
-import importlib.util
 import os
 import sys
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from typing import TYPE_CHECKING
 
 from feedline.errors import ConfigError, DataError, FeedlineError, FeedlineWarning, SetupError, plain_errors
@@ -37,9 +37,7 @@ __all__ = [
 
 # In a checkout, feedline.preprocess lies beside this folder instead of inside it.
 if not os.path.isdir(os.path.join(__path__[0], "preprocess")):
-    preprocess = importlib.util.module_from_spec(
-        importlib.machinery.ModuleSpec("feedline.preprocess", None, is_package=True)
-    )
+    preprocess = module_from_spec(ModuleSpec("feedline.preprocess", None, is_package=True))
     preprocess.__path__.append(os.path.join(os.path.dirname(__path__[0]), "preprocess"))
     sys.modules[preprocess.__name__] = preprocess
 

@@ -91,8 +91,8 @@ class ReplayLoader(Loader):
                 self._drawn[self._step + ahead] = self.memory.draw(self.updates + ahead)
             batch = self._take(self._step, backend, hidden)
             del self._drawn[self._step]
-            self._step = self._step + 1
-            self.updates = self.updates + 1
+            self._step += 1
+            self.updates += 1
             return batch
 
     def loop(self, backend: Backend | None = None) -> Iterator[Tensors]:

@@ -21,7 +21,6 @@ class Memory:
     def __init__(self, settings: ReplaySettings, environment: EnvironmentSettings, seed: int, rank: Rank) -> None:
         self.settings = settings
         self._seed = seed
-        self._rank = rank
         self.ring = Ring(settings.capacity, environment.agents, environment.history, settings.n_step)
         self.tree = SumTree(self.ring.capacity) if settings.prioritized else None
         self.top_weight = 1.0
@@ -61,7 +60,7 @@ class Memory:
             numbers = ready.start + (slots - ready.start) % self.ring.capacity
             drawn = self.tree.weights(slots)
             weights = (drawn.min() / drawn) ** self.settings.prioritized.beta
-        batch: Batch = self.ring.experience(numbers, self.settings.gamma)._asdict()
+        batch = self.ring.experience(numbers, self.settings.gamma)
         batch |= {"transition": numbers, "index": batch["views"][:, -1, 0].copy(), "weight": weights.astype(np.float32)}
         if real < self.rows:
             batch = {key: np.concatenate([values, np.zeros_like(values[:1])]) for key, values in batch.items()}

@@ -1,11 +1,12 @@
 """Transitions as coordinates, in a ring with a row a step and a column an agent."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline.agent.crops import Views
+from feedline.batch import Batch
 from feedline.errors import ConfigError
 
 TRANSITION = np.dtype(
@@ -22,14 +23,6 @@ TRANSITION = np.dtype(
         ("age", "u1"),  # Earlier steps of the episode, up to 255.
     ]
 )
-
-
-class Experience(NamedTuple):
-    views: Views
-    """[transitions, history + next frames, 5]"""
-    action: NDArray[np.int32]
-    reward: NDArray[np.float32]
-    discount: NDArray[np.float32]
 
 
 class Ring:
@@ -67,24 +60,24 @@ class Ring:
         self.records[self.steps % len(self.records)] = step
         self.steps += 1
 
-    def experience(self, numbers: NDArray[np.int64], gamma: float) -> Experience:
+    def experience(self, numbers: NDArray[np.int64], gamma: float) -> Batch:
+        """The transitions of these numbers. `views` is [transitions, history + next frames, 5]."""
         steps, agents = np.divmod(numbers, self.agents)
         ahead = self._at(steps[:, None] + np.arange(self._n_step), agents)
         within = np.cumsum(ahead["ended"], axis=1) - ahead["ended"] == 0
         taken = within.sum(axis=1)
-        first = ahead[:, 0]
         last = ahead[np.arange(len(numbers)), taken - 1]
 
         frames = [self._views(steps, agents, self._history)]
         if self._n_step > 1:
             frames.append(self._views(steps + taken - 1, agents, self._history - 1))
         frames.append(np.column_stack([last["row"], last["next_position"], last["next_stride"]])[:, None])
-        return Experience(
-            np.concatenate(frames, axis=1, dtype=np.int64),
-            first["action"].astype(np.int32),
-            (ahead["reward"] * within * gamma ** np.arange(self._n_step)).sum(axis=1).astype(np.float32),
-            (gamma**taken * ~last["terminated"]).astype(np.float32),
-        )
+        return {
+            "views": np.concatenate(frames, axis=1, dtype=np.int64),
+            "action": ahead[:, 0]["action"].astype(np.int32),
+            "reward": (ahead["reward"] * within * gamma ** np.arange(self._n_step)).sum(axis=1).astype(np.float32),
+            "discount": (gamma**taken * ~last["terminated"]).astype(np.float32),
+        }
 
     def _at(self, steps: NDArray[np.int64], agents: NDArray[np.int64]) -> NDArray[Any]:
         return np.asarray(self.records.reshape(-1).take(steps % len(self.records) * self.agents + agents[:, None]))

@@ -38,12 +38,11 @@ class ArraysCollator(Collator):
         self.plan = split.plan(split.rows, lengths)
         self.specs = [{} for _ in self.plan.buckets]
         for name, dtype in store.manifest.arrays.items():
+            shape = shapes[name][0].tolist()
             widths = self.plan.widest(self._lengths[name]) if name in self.padded else None
             for number, (spec, bucket) in enumerate(zip(self.specs, self.plan.buckets, strict=True)):
-                shape = shapes[name][0].tolist()
-                spec[name] = ArraySpec(
-                    (bucket.rows, *([widths[number], *shape[1:]] if widths else shape)), np.dtype(dtype)
-                )
+                padded = [widths[number], *shape[1:]] if widths else shape
+                spec[name] = ArraySpec((bucket.rows, *padded), np.dtype(dtype))
                 if widths:
                     spec[self.padded[name]] = ArraySpec((bucket.rows,), np.dtype(np.int32))
 

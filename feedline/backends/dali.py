@@ -1,6 +1,5 @@
 """Batches through a DALI pipeline, which takes them from the plan by `external_source` and finishes them."""
 
-from collections.abc import Callable
 from typing import Any
 
 import loky
@@ -26,7 +25,7 @@ class DaliBackend(Backend):
 
     def __init__(self, name: Any, to: str | None, most_rows: int) -> None:
         device = devices.parse_device("auto" if name is None else name)
-        self._gpu = devices.choose_gpu(device, 0 if device.kind == "cpu" else devices.cuda_gpus(), "DALI", "")
+        self._gpu = devices.choose_gpu(device, 0 if device.kind == "cpu" else devices.driver_gpus()[0], "DALI", "")
         self._to = to
         self._convert = _converter(to)
         self._most_rows = most_rows
@@ -94,7 +93,8 @@ class DaliBackend(Backend):
         return dali.math.log(dali.math.max(values, floor))
 
 
-def _converter(to: str | None) -> Callable[[Any], Any]:
+def _converter(to: str | None) -> Any:
+    """A function from a DALI tensor to one of that framework."""
     if to is None:
         return lambda tensor: tensor
     if to == "numpy":
@@ -104,5 +104,4 @@ def _converter(to: str | None) -> Callable[[Any], Any]:
     framework = import_framework(to, f"as_dali(to={to!r})")
     if to == "tf":
         return lambda tensor: framework.experimental.dlpack.from_dlpack(tensor.__dlpack__())
-    convert: Callable[[Any], Any] = framework.from_dlpack if to == "torch" else framework.numpy.from_dlpack
-    return convert
+    return framework.from_dlpack if to == "torch" else framework.numpy.from_dlpack

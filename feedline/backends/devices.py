@@ -24,7 +24,7 @@ def choose_gpu(device: Device, gpus: int, framework: str, missing_support: str) 
         return None
     if not gpus:
         raise SetupError(
-            f"the device is {device}, but {framework} finds no GPU: {_driver_gpus()[1] or missing_support}. "
+            f"the device is {device}, but {framework} finds no GPU: {driver_gpus()[1] or missing_support}. "
             "To run without one, set the device to cpu or auto."
         )
     # A launcher that shows each process one GPU has already chosen.
@@ -44,11 +44,7 @@ def check_cpu(device: Device, cpus: int, framework: str) -> int:
     return number
 
 
-def cuda_gpus() -> int:
-    return _driver_gpus()[0]
-
-
-def _driver_gpus() -> tuple[int, str | None]:
+def driver_gpus() -> tuple[int, str | None]:
     """How many the NVIDIA driver shows, and if none then why."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None and visible.strip() in ("", "-1"):

@@ -21,15 +21,15 @@ class KerasBatches(DataAdapter):  # type: ignore[misc]
     has_partial_batch = None
     partial_batch_size = None
 
-    def __init__(self, loader: Loader, selector: Selector, name: str | None, device: Any) -> None:
+    def __init__(self, loader: Loader, selector: Selector, device: Any) -> None:
         self._loader = loader
         self._selector = selector
         self._device = device
         own = next((name for name in MODULES if MODULES[name] == keras.backend.backend()), keras.backend.backend())
-        self._name = name or (own if own in MODULES else "numpy")
+        self._name = loader.settings.backend or (own if own in MODULES else "numpy")
         if self._name not in (own, "dali", "numpy"):
             raise ConfigError(
-                f"`pipeline.backend` is {name}, but Keras runs on {keras.backend.backend()}. "
+                f"`pipeline.backend` is {self._name}, but Keras runs on {keras.backend.backend()}. "
                 f"Set KERAS_BACKEND={MODULES[self._name]} before Keras is imported, or remove `pipeline.backend`."
             )
         self._backend = self._make_backend(own)

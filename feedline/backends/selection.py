@@ -17,12 +17,11 @@ class Selector:
         if x is None and y is not None:
             raise ConfigError("y needs x; say which keys of the batch are the model's input")
         self._parts: list[Selection] = [] if x is None else [x] if y is None else [x, y]
-        keys = list(specs)
         self.selects = x is not None
         for key in (key for part in self._parts for key in _keys_of(part)):
-            if key not in keys:
-                hint = f" Did you mean {match!r}?" if (match := nearest(str(key), keys)) else ""
-                raise ConfigError(f"batches have no key {key!r}; they have {', '.join(keys)}.{hint}")
+            if key not in specs:
+                hint = f" Did you mean {match!r}?" if (match := nearest(str(key), specs)) else ""
+                raise ConfigError(f"batches have no key {key!r}; they have {', '.join(specs)}.{hint}")
         self._weight_axes = None if y is None else _axes_of_loss(specs[y]) if isinstance(y, str) else 0
 
     def arrange(self, batch: Mapping[str, Any]) -> Any:

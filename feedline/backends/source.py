@@ -69,9 +69,8 @@ class BatchSource:
         from feedline.backends.tensorflow.dataset import to_dataset
         from feedline.backends.tensorflow.devices import resolve
 
-        return to_dataset(
-            self._loader, Selector(self._loader.specs[0], x, y), resolve(self._device(device)), in_graph=in_graph
-        )
+        selector = Selector(self._loader.specs[0], x, y)
+        return to_dataset(self._loader, selector, resolve(self._device(device)), in_graph=in_graph)
 
     def as_torch(self, device: Any = None) -> DeviceBatches:
         """Serve the batches as torch tensors.
@@ -152,9 +151,7 @@ class BatchSource:
         require_keras("as_keras()")
         from feedline.backends.keras import KerasBatches
 
-        return KerasBatches(
-            self._loader, Selector(self._loader.specs[0], x, y), self._loader.settings.backend, self._device(device)
-        )
+        return KerasBatches(self._loader, Selector(self._loader.specs[0], x, y), self._device(device))
 
     def stats(self) -> Stats:
         """Read the meters. This is safe from any thread.

@@ -39,22 +39,19 @@ class FetchAhead:
         self._stopped = False
         self._reset()
         needed = most_bytes_at_once(self._lifetimes(0), self._sizes)
-        limit = collator.store.cache.limit
-        if needed > limit:
-            advice = "Raise it" + (
-                ", or set a `pipeline.shuffle_window` that fits" if collator.plan.order.shuffle else ""
-            )
+        if needed > self._store.cache.limit:
+            advice = ", or set a `pipeline.shuffle_window` that fits" if collator.plan.order.shuffle else ""
             warn(
                 f"{collator.store.folder}: this order works on {byte_size(needed)} of shards at a time, and "
-                f"`storage.cache_size` is {byte_size(limit)}, so shards will be fetched again and again. {advice}."
+                f"`storage.cache_size` is {byte_size(self._store.cache.limit)}, so shards will be fetched again "
+                f"and again. Raise it{advice}."
             )
 
     def _reset(self) -> None:
         self._changed = threading.Condition()
         self._process = os.getpid()
-        self._started = False
         self._valid = range(0)
-        """The steps for which the lists below hold."""
+        """The steps for which the lists below hold. Empty until the first step, which starts the threads."""
         self._live: list[int] = []
         self._next: list[int] = []
         self._to_fetch: list[int] = []
@@ -76,10 +73,9 @@ class FetchAhead:
         with self._changed:
             if self._stopped or step in self._valid:
                 return
-            self._look_from(step)
-            for _ in range(0 if self._started else _THREADS):
+            for _ in range(0 if self._valid else _THREADS):
                 threading.Thread(target=self._work, name="feedline-fetch", daemon=True).start()
-            self._started = True
+            self._look_from(step)
             self._changed.notify_all()
 
     def stop(self) -> None:

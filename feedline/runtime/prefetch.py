@@ -45,8 +45,6 @@ class Prefetcher:
         self._room = threading.Condition(lock)
         self._one_consumer = threading.Lock()
         self._workers: list[threading.Thread] = []
-        self._ready: dict[int, Tensors | BaseException] = {}
-        self._claims: dict[int, object] = {}
         self._start_at(0)
 
     def take(self, step: int) -> Tensors:
@@ -108,12 +106,12 @@ class Prefetcher:
             self.meters.set_waiting(waiting)
 
     def _jump(self, step: int) -> None:
-        self._ready.clear()
-        self._claims.clear()
         self._start_at(step)
         self._report_depth()
 
     def _start_at(self, step: int) -> None:
+        self._ready: dict[int, Tensors | BaseException] = {}
+        self._claims: dict[int, object] = {}
         self.head = step
         self._unclaimed = step
         self._claim_limit = step

@@ -18,9 +18,9 @@ def resolve_rank(rank: int | None, world_size: int | None) -> Rank:
         launched = _from_launcher()
         if launched is None and world_size is not None:
             raise ConfigError(f"world_size is {world_size} but no launcher gave a rank; pass rank= as well")
-        launched = launched or Rank()
-        rank = launched.number if rank is None else rank
-        world_size = launched.world_size if world_size is None else world_size
+        number, size = launched or Rank()
+        rank = number if rank is None else rank
+        world_size = size if world_size is None else world_size
     found = Rank(operator.index(rank), operator.index(world_size))
     if not 0 <= found.number < found.world_size:
         raise ConfigError(f"rank {rank} does not fit world_size {world_size}; ranks run from 0 to world_size - 1")
@@ -33,16 +33,15 @@ def local_rank() -> int | None:
     return found[0] if found else None
 
 
-def _from_launcher() -> Rank | None:
+def _from_launcher() -> tuple[int, ...] | None:
     """A running framework knows best. SLURM comes last, because it often only starts the others."""
-    found = (
+    return (
         _from_frameworks()
         or _from_environ("RANK", "WORLD_SIZE")
         or _from_tf_config()
         # SLURM_NTASKS is also set in a batch script, which is one process; SLURM_STEP_NUM_TASKS only under srun.
         or _from_environ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
     )
-    return Rank(*found) if found else None
 
 
 def _from_frameworks() -> tuple[int, int] | None:

@@ -11,7 +11,7 @@ from feedline.store.advice import CAN_ADVISE, will_need
 
 _BYTES_AHEAD = 64 << 20
 _MOST_STEPS_AHEAD = 64
-# For what is already in memory the advice only costs time, so it stops after so many steps without a disk read.
+# For what is already in memory the advice only costs time, so it stops after this many steps without a disk read.
 _QUIET_STEPS = 32
 
 

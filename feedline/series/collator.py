@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from feedline.batch import Allocate, ArraySpec, Batch, Collator, EnterStage
+from feedline.compiled import Integers
 from feedline.errors import ConfigError, warn
 from feedline.plan.plan import BatchIndices
 from feedline.plan.split import Split
@@ -44,13 +45,11 @@ class SeriesCollator(Collator):
             "targets": ArraySpec((rows, window.horizon, len(scaler.targets)), _FLOAT32),
         }
         self._pooled = {key: 4 * np.prod(spec.shape) > _BYTES_WORTH_A_BUFFER for key, spec in self._arrays.items()}
-        self._keys = list(self._arrays)[: 2 if window.horizon else 1]
-        self.specs = [
-            {key: self._arrays[key] for key in self._keys} | {"start": ArraySpec((rows,), np.dtype(np.int32))}
-        ]
+        self._served = self._arrays if window.horizon else {"inputs": self._arrays["inputs"]}
+        self.specs = [self._served | {"start": ArraySpec((rows,), np.dtype(np.int32))}]
 
     def describe(self) -> dict[str, Any]:
-        shapes = {key: list(self._arrays[key].shape) for key in self._keys}
+        shapes = {key: list(spec.shape) for key, spec in self._served.items()}
         return self.plan.totals("windows") | shapes | self._left_out
 
     def collate(self, indices: BatchIndices, allocate: Allocate, enter: EnterStage) -> Batch:
@@ -62,30 +61,26 @@ class SeriesCollator(Collator):
         with self.store.holding(located[2]):
             failed = kernels.cut_windows(self.store.files, self._places, located, self._shape, self._picks, flat)
         self.store.check_read(failed)
-        return {key: arrays[key] for key in self._keys} | {"start": located[1], "index": located[0]}
+        return {key: arrays[key] for key in self._served} | {"start": located[1], "index": located[0]}
 
-    def dataset_rows(self, items: kernels.Rows) -> kernels.Rows:
+    def dataset_rows(self, items: Integers) -> Integers:
         return kernels.locate(self._runs, self._stride, items)[0]
 
     def byte_ranges(self, indices: BatchIndices) -> ByteRanges:
         rows, starts, _ = kernels.locate(self._runs, self._stride, indices.items[indices.items >= 0])
         row_bytes = 8 * self._shape[1]
         shard, offset, _ = self.store.index.spans(["values"], rows)
-        return ByteRanges(
-            shard,
-            offset + row_bytes * np.maximum(starts, 0, dtype=np.int64),
-            np.full_like(shard, row_bytes * self._shape[0]),
-        )
+        skipped = row_bytes * np.maximum(starts, 0, dtype=np.int64)
+        return ByteRanges(shard, offset + skipped, np.full_like(shard, row_bytes * self._shape[0]))
 
 
-def _runs_of(split: Split[SeriesPipelineSettings], window: WindowSettings) -> tuple[kernels.Rows, int, dict[str, int]]:
+def _runs_of(split: Split[SeriesPipelineSettings], window: WindowSettings) -> tuple[Integers, int, dict[str, int]]:
     """The unbroken runs that hold a window, as the kernels take them; the number of windows; and what gives none."""
     store = split.store
     index = store.index
-    examples = split.rows
     ragged = index.ragged("runs_values")
     rows = np.repeat(np.arange(len(index)), np.diff(ragged.bounds) // 2)
-    inside = np.isin(rows, examples)
+    inside = np.isin(rows, split.rows)
     rows = rows[inside]
     starts, stops = ragged.values.reshape(-1, 2)[inside].astype(np.int64).T
     before = np.full(len(rows), -1)
@@ -101,16 +96,16 @@ def _runs_of(split: Split[SeriesPipelineSettings], window: WindowSettings) -> tu
             f"{split.name} has {(stops - starts).max(initial=0):,}. "
             "Shorten `pipeline.window`, set its `lead_in`, or enlarge the split."
         )
-    if len(short := np.setdiff1d(examples, rows[counts > 0])):
+    if len(short := np.setdiff1d(split.rows, rows[counts > 0])):
         warn(
-            f"{store.folder}: {len(short):,} of {len(examples):,} series in {split.name} have no {window.span:,} "
+            f"{store.folder}: {len(short):,} of {len(split.rows):,} series in {split.name} have no {window.span:,} "
             f"unbroken rows for a window, such as {index.value('id', int(short[0]))!r}. They are left out."
         )
     runs = np.stack([np.cumsum(counts) - counts, rows, before, starts])[:, counts > 0]
     return np.ascontiguousarray(runs), int(counts.sum()), {"too_short": len(short)} if len(short) else {}
 
 
-def _pick(scaler: Scaler, names: list[str], rows: kernels.Rows) -> kernels.Pick:
+def _pick(scaler: Scaler, names: list[str], rows: Integers) -> kernels.Pick:
     columns = [scaler.columns.index(name) for name in names]
     numbers = scaler.to_dict()
     places = (rows[:, None] * len(scaler.columns) + columns).astype(np.uint32).ravel()

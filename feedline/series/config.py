@@ -49,17 +49,14 @@ class WindowSettings(Section):
     lead_in: bool = setting(False, "Inputs may start in the split before.")
 
     @property
-    def input_span(self) -> int:
-        """Rows from the first input to the last."""
-        return (self.length - 1) * self.every + 1
-
-    @property
     def first_target(self) -> int:
         return self.length * self.every + self.gap
 
     @property
     def span(self) -> int:
-        return self.first_target + (self.horizon - 1) * self.every + 1 if self.horizon else self.input_span
+        """Rows from the first input to the last target, or without targets to the last input."""
+        last = self.first_target + (self.horizon - 1) * self.every if self.horizon else (self.length - 1) * self.every
+        return last + 1
 
 
 class SeriesPreprocessSettings(PreprocessSettings):

@@ -5,13 +5,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.compiled import Doubles, Floats, kernel
+from feedline.compiled import Doubles, Floats, Integers, kernel
 from feedline.compiled.memory import array_at
 from feedline.store.files import ShardFiles
 from feedline.store.index import ByteRanges
 from feedline.store.native import ALL_READ, mapped_address, no_leases, read_into, release
-
-Rows = NDArray[np.int64]
 
 # The rows of `runs`: its first window's number, its example, the example before that, and its first window's start.
 FIRST, EXAMPLE, BEFORE, START = range(4)
@@ -28,7 +26,7 @@ class Pick(NamedTuple):
 
 
 @kernel()
-def locate(runs: Rows, stride: int, numbers: Rows) -> tuple[Rows, NDArray[np.int32], Rows]:
+def locate(runs: Integers, stride: int, numbers: Integers) -> tuple[Integers, NDArray[np.int32], Integers]:
     """Each window's example, its start there, and the example that holds its lead-in rows. -1 stands for none."""
     rows = np.full(len(numbers), -1)
     before = np.full(len(numbers), -1)
@@ -46,7 +44,7 @@ def locate(runs: Rows, stride: int, numbers: Rows) -> tuple[Rows, NDArray[np.int
 def cut_windows(
     files: ShardFiles,
     ranges: ByteRanges,
-    located: tuple[Rows, NDArray[np.int32], Rows],
+    located: tuple[Integers, NDArray[np.int32], Integers],
     shape: tuple[int, int],
     picks: tuple[Pick, Pick],
     outs: tuple[Floats, Floats],

@@ -29,13 +29,12 @@ def scaler_for(store: Store, settings: SeriesPipelineSettings) -> Scaler:
 
 
 def read_example(store: Store, row: int) -> dict[str, Any]:
-    fitted = store.manifest.fitted
     times = store.read("times", row)
     return {
         "series": store.index.value("series", row),
-        "columns": list(fitted["columns"]),
+        "columns": list(store.manifest.fitted["columns"]),
         "values": store.read("values", row),
-        "times": times.view("M8[us]") if fitted["clock"] == "dates" else times,
+        "times": times.view("M8[us]") if store.manifest.fitted["clock"] == "dates" else times,
     }
 
 

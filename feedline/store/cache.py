@@ -17,7 +17,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from feedline.config.storage import StorageSettings
-from feedline.errors import ConfigError, DataError, SetupError
+from feedline.errors import ConfigError, DataError, SetupError, os_errors_explained
 from feedline.store.manifest import RESTORE_ADVICE, StoredFile
 from feedline.utils.formatting import byte_size
 from feedline.utils.url import Url
@@ -42,17 +42,13 @@ class Cache:
     def pinned(self, remotes: Sequence[Remote]) -> Iterator[None]:
         """Fetch any of these files that the cache lacks, and keep all from eviction until the block ends."""
         with contextlib.ExitStack() as pins:
-            try:
+            advice = "Point `storage.cache` at a local disk with room, or lower `storage.cache_size`."
+            with os_errors_explained(f"use the cache in {self.folder}", advice):
                 if not self._pin_all(remotes, pins):
                     pins.close()
                     # One at a time, or two could each hold half of what they need and leave no room for the rest.
                     with self._locked("turn"):
                         self._fetch_and_pin(remotes, pins)
-            except OSError as error:
-                raise SetupError(
-                    f"cannot use the cache in {self.folder}: {error.strerror or error}. "
-                    "Point `storage.cache` at a local disk with room, or lower `storage.cache_size`."
-                ) from None
             yield
 
     def want(self, file: StoredFile) -> int:
@@ -142,9 +138,7 @@ class Cache:
             time.sleep(pause)
 
     def _make_room(self, size: int, urgent: bool) -> bool:
-        entries = {
-            Path(entry.path): entry.stat() for entry in os.scandir(self.folder) if _OWN_NAME.fullmatch(entry.name)
-        }
+        entries = {path: path.stat() for path in self.folder.iterdir() if _OWN_NAME.fullmatch(path.name)}
         excess = sum(status.st_size for status in entries.values()) + size - self.limit
         if excess <= 0:
             return True

@@ -31,8 +31,7 @@ def greys(values: NDArray[Any]) -> NDArray[np.uint8]:
     values = values.astype(np.float32)
     low, high = np.percentile(values, [0.5, 99.5])
     if low == high:
-        low = values.min()
-        high = values.max()
+        low, high = np.percentile(values, [0, 100])
     return np.asarray(np.clip((values - low) / (high - low or 1), 0, 1) * 255, np.uint8)
 
 

@@ -1,5 +1,6 @@
 """A folder or file behind an fsspec URL. Failed requests are retried with exponential backoff."""
 
+import contextlib
 import errno
 import hashlib
 import random
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from feedline.errors import ConfigError, FeedlineError, SetupError
 
@@ -127,12 +128,10 @@ class Url:
 
         self._request(write)
 
-    def unlink(self, missing_ok: bool = True) -> None:
-        try:
+    def unlink(self, missing_ok: Literal[True] = True) -> None:
+        """A missing file is never an error. The argument lets a `Path` be removed with the same call."""
+        with contextlib.suppress(FileNotFoundError):
             self._request(lambda system, path: system.rm_file(path))
-        except FileNotFoundError:
-            if not missing_ok:
-                raise
 
     def _request(self, request: Callable[[Any, str], T]) -> T:
         deadline = time.monotonic() + self.retry_seconds

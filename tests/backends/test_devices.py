@@ -52,7 +52,7 @@ def test_a_gpu_that_is_not_there_is_an_error_and_auto_is_not(stored, monkeypatch
     ],
 )
 def test_which_gpu_a_name_means(monkeypatch, name, gpus, environment, chosen):
-    monkeypatch.setattr(devices, "_driver_gpus", lambda: (4, None))
+    monkeypatch.setattr(devices, "driver_gpus", lambda: (4, None))
     for variable, value in environment.items():
         monkeypatch.setenv(variable, value)
     if isinstance(chosen, str):
