@@ -17,7 +17,7 @@ def token_columns(texts: Any, vocabulary: Vocabulary) -> tuple[dict[str, Any], C
     bounds = np.zeros(len(texts) + 1, np.int64)
     ctc_frames = np.zeros(len(texts), np.int64)
     for row, text in enumerate(texts):
-        ids, unknown_characters = vocabulary.encode_with_unknown(text.as_py())
+        ids, unknown_characters = vocabulary._encode_with_unknown(text.as_py())
         unknown.update(unknown_characters)
         values += ids.astype(smallest).tobytes()
         bounds[row + 1] = bounds[row] + len(ids)

@@ -99,7 +99,7 @@ class Vocabulary:
         Returns:
             Its token ids, as int32.
         """
-        return self.encode_with_unknown(text)[0]
+        return self._encode_with_unknown(text)[0]
 
     def decode(self, ids: Iterable[SupportsInt]) -> str:
         """Convert token ids to text. Repeated ids are not merged.
@@ -128,7 +128,7 @@ class Vocabulary:
         given = self._settings.model_dump() | {"sentencepiece": self._sentencepiece}
         return {key: value for key, value in given.items() if value}
 
-    def encode_with_unknown(self, text: str) -> tuple[NDArray[np.int32], str]:
+    def _encode_with_unknown(self, text: str) -> tuple[NDArray[np.int32], str]:
         """Like `encode`, but also returns the characters that are not in the vocabulary."""
         pieces = self._tokenizer.encode(self.normalize(text))
         ids = np.array([-1 if isinstance(piece, str) else piece for piece in pieces], np.int32) + len(_SPECIALS)
