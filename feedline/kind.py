@@ -58,7 +58,7 @@ class Kind(ABC):
         return None
 
     def recognizes(self, source: SourceSettings, files: list[Path]) -> bool:
-        """Asked of each kind in turn when no file name settles it. This may look inside the files."""
+        """Asked of each kind in turn when no file name decides it. This may look inside the files."""
         return False
 
     @abstractmethod

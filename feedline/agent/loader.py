@@ -38,6 +38,7 @@ class _FrameCollator(Collator):
         self.specs = [{"frames": cropper.spec(memory.rows, memory.ring.frames), **scalars}]
 
     def collate(self, indices: BatchIndices, allocate: Allocate, enter: EnterStage) -> Batch:
+        enter(self.first_stage)  # The loader may have entered `read` since.
         batch = dict(self._drawn[indices.epoch])
         return {"frames": self._cropper.cut(batch.pop("views"), allocate(self.specs[0]["frames"])), **batch}
 
