@@ -43,9 +43,9 @@ class AugmentStep(Section):
     def settings(self) -> Any:
         return getattr(self, self.name)
 
-    @model_serializer
-    def _as_written(self) -> dict[str, Any]:
-        return {self.name: self.settings}
+    @model_serializer(mode="wrap")
+    def _as_written(self, dump: Any) -> dict[str, Any]:
+        return {self.name: dump(self)[self.name]}
 
     @model_validator(mode="before")
     @classmethod
@@ -61,7 +61,7 @@ class MixEntry(Section):
     short_for = "dataset"
 
     dataset: PathOrUrl = Field(description="A folder or URL.")
-    weight: Annotated[float, Field(gt=0, le=1e9)] = setting(1, "Its fraction of an epoch, relative to the others.")
+    weight: Annotated[float, Field(gt=0, le=1e9)] = setting(1, "Its weight in an epoch, relative to the others.")
 
 
 class PipelineSettings(Section):

@@ -43,7 +43,7 @@ class BatchIndices(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """Shares items out into batches. An item is a number: a row of the dataset, a patch or a window."""
+    """Divides items into batches. An item is a number: a row of the dataset, a patch or a window."""
 
     buckets: tuple[Bucket, ...]
     order: Order

@@ -67,11 +67,11 @@ class _Transformed(Collator):
         return self._apply(indices, batch, allocate) | self._passing(batch)
 
     def for_device(self, *, spectrograms: bool) -> Collator:
-        """The device stage can follow the function, unless the function needs its result."""
+        """The device stage can follow the function, unless the function uses one of the stage's keys."""
         result = copy.copy(self)
         result._to_device = True
         compact = self._inner.for_device(spectrograms=spectrograms)
-        if not (compact.device_stage and compact.device_stage.key in self._inputs):
+        if not (compact.device_stage and {*self._inputs, *self._specs[0]} & set(compact.device_stage.inputs)):
             result._wrap(compact)
         return result
 

@@ -106,9 +106,9 @@ _AnyCase = BeforeValidator(lambda given: str(given).lower())
 class SentencePieceSettings(Section):
     """A model to load, or the size of one to train."""
 
-    model: LocalPath | None = setting(None, "The file of one to load.")
-    size: Annotated[Positive, Field(le=1_000_000)] | None = setting(None, "Instead: the size of one to train.")
-    type: Literal["unigram", "bpe"] = setting("unigram", "Of the one to train.")
+    model: LocalPath | None = setting(None, "The file of a model to load.")
+    size: Annotated[Positive, Field(le=1_000_000)] | None = setting(None, "Instead: the size of a model to train.")
+    type: Literal["unigram", "bpe"] = setting("unigram", "The type of the model to train.")
 
     @model_validator(mode="before")
     @classmethod

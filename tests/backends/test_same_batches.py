@@ -123,6 +123,13 @@ def test_the_device_stage_follows_a_transform_of_other_keys(stored, sent, backen
     assert {batch["features"].dtype for batch in sent} == {np.dtype(np.float16)}
 
 
+def test_a_transform_may_return_a_key_that_the_device_stage_has_too(scans, sent):
+    transform = {"function": lambda patch: patch | {"gain": np.float32(7)}, "inputs": "origin"}
+    options = {"transforms": transform, "normalize": "corpus", "batch": {"size": 2}}
+    assert_same(through("torch", pipeline_for(scans(), **options)), pipeline_for(scans(), **options))
+    assert sent[-1]["gain"].tolist() == [7, 7]
+
+
 @pytest.mark.parametrize("per", ["example", "batch"])
 def test_what_a_transform_returns_is_sent_from_the_backends_own_memory(stored, sent, monkeypatch, per):
     """That is pinned memory on a GPU."""
