@@ -8,6 +8,7 @@ from feedline.config.splits import TRAIN
 from feedline.dataset import Dataset, open_store
 from feedline.errors import ConfigError, warn
 from feedline.pipeline import Pipeline
+from feedline.plan.split import Split
 from feedline.runtime.ranks import resolve_rank
 from feedline.series.config import SeriesPipelineSettings
 from feedline.speech.config import SpeechPipelineSettings
@@ -132,9 +133,8 @@ class DatasetBuilder:
         """
         from feedline.agent.environment import LandmarkEnvironment
 
-        settings = self._config.environment
-        seed = self._config.pipeline.seed
-        return LandmarkEnvironment(self._volumes(), settings, split, seed, resolve_rank(rank, world_size))
+        chosen = Split(self._store(), self._config.pipeline, split, resolve_rank(rank, world_size), [1])
+        return LandmarkEnvironment(self._volumes(), self._config.environment, chosen)
 
     def replay(self, *, rank: int | None = None, world_size: int | None = None) -> "Replay":
         """Make a replay buffer for that environment's steps, as the config's `replay` describes.
@@ -155,6 +155,31 @@ class DatasetBuilder:
         from feedline.agent.replay import Replay
 
         return Replay(self._volumes(), self._config, resolve_rank(rank, world_size))
+
+    def classes(self, field: str) -> list[str]:
+        """List the values of a text field by class id.
+
+        The ids cover all splits, and do not depend on `where` or `fold`. An update of the dataset keeps them.
+
+        Args:
+            field: Its name.
+
+        Returns:
+            The values, so that `classes[batch[field][row]]` is the text of a row.
+
+        Raises:
+            ConfigError: The dataset has no such field, or it does not hold text.
+
+        Example:
+            >>> speakers = builder.classes("speaker")
+        """
+        found = self._store().fields.get(field, "classes()")
+        if found.classes is None:
+            raise ConfigError(
+                f"classes(): the field {field!r} of {self._config.dataset} holds {found.type} values, which batches "
+                "have as they are. Only text has class ids."
+            )
+        return list(found.classes)
 
     def vocabulary(self) -> "Vocabulary":
         """Get the vocabulary behind a speech batch's `tokens`.
@@ -207,7 +232,7 @@ class DatasetBuilder:
     def _volumes(self) -> "StoredVolumes":
         from feedline.volume.stored import StoredVolumes
 
-        if grouped := self._config.pipeline.changed("mix", "shuffle_window"):
+        if grouped := self._config.pipeline.changed("mix", "shuffle_window", "balance", "fields"):
             raise ConfigError(f"agents choose their own volumes, so `pipeline.{grouped[0]}` has no effect. Remove it.")
         volumes = StoredVolumes(self._store())
         volumes.store.keep_cached()

@@ -63,7 +63,7 @@ class Dataset:
             key: A row, or an id.
 
         Returns:
-            Its `id`, its `split`, and its stored values and arrays.
+            Its `id`, its `split`, its stored arrays, and each field that it has a value for.
 
         Raises:
             IndexError: There is no such row.
@@ -73,7 +73,8 @@ class Dataset:
         row = self._row(key)
         index = self._store.index
         split = self._store.manifest.shards[index.value("shard", row)].split
-        return {"id": index.value("id", row), "split": split, **self._kind.read_example(self._store, row)}
+        stored = self._kind.read_example(self._store, row)
+        return {"id": index.value("id", row), "split": split, **self._store.fields.of_row(row), **stored}
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """The examples, in the order of their rows."""

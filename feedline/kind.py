@@ -74,7 +74,7 @@ class Kind(ABC):
         raise ConfigError(f"in_graph=True cannot serve {self.name} data. Leave in_graph out.")
 
     def read_example(self, store: Store, row: int) -> dict[str, Any]:
-        """What `dataset[row]` holds beside the id and the split."""
+        """What `dataset[row]` holds beside the id, the split and the fields."""
         return {name: store.read(name, row) for name in store.manifest.arrays}
 
     def describe(self, store: Store) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from feedline.kind import kind_of
 from feedline.plan.plan import Rank
 from feedline.plan.split import Split
 from feedline.plan.state import decode_state, encode_state
+from feedline.runtime.fields import with_fields
 from feedline.runtime.loader import Loader
 from feedline.runtime.transforms import with_transforms
 from feedline.store.reader import Store
@@ -21,7 +22,7 @@ from feedline.store.reader import Store
 def make_collator(store: Store, config: Config, name: str, rank: Rank) -> Collator:
     refuse_other_kinds(config.pipeline, store.manifest.kind, store.folder)
     split = Split(store, config.pipeline, name, rank, list(config.weights().values()))
-    collator = kind_of(store).collator(split)
+    collator = with_fields(kind_of(store).collator(split), split)
     store.index.release_pages()
     return with_transforms(collator, config.pipeline.transforms, is_train=split.is_train)
 

@@ -14,7 +14,7 @@ from feedline.agent.episodes import Episodes
 from feedline.agent.ring import TRANSITION
 from feedline.config.agent import EnvironmentSettings
 from feedline.errors import ConfigError
-from feedline.plan.plan import Rank
+from feedline.plan.split import Split
 from feedline.runtime.buffers import BufferPool
 from feedline.volume.stored import StoredVolumes
 
@@ -49,13 +49,11 @@ class LandmarkEnvironment(VectorEnv[Frames, Any, Any]):
         >>> observations, rewards, terminated, truncated, info = environment.step(actions)
     """
 
-    def __init__(
-        self, volumes: StoredVolumes, settings: EnvironmentSettings, split: str, seed: int, rank: Rank
-    ) -> None:
+    def __init__(self, volumes: StoredVolumes, settings: EnvironmentSettings, split: Split[Any]) -> None:
         self._volumes = volumes
         self._settings = settings
-        self._seed = seed
-        self._rank = rank
+        self._seed = split.settings.seed
+        self._rank = split.rank
         self._episodes = Episodes(volumes, settings, split)
         self._cropper = Cropper(volumes, settings)
         agents = settings.agents
@@ -74,7 +72,7 @@ class LandmarkEnvironment(VectorEnv[Frames, Any, Any]):
         self._number = np.zeros(agents, np.int64)
         self._scale = np.zeros(agents, np.int64)
         self._age = np.zeros(agents, np.int64)
-        self._starts = self._episodes.starts(self._number, seed)
+        self._starts = self._episodes.starts(self._number, self._seed)
         self._position = np.zeros((agents, 3), np.int64)
         self._visited = np.zeros((agents, settings.oscillation.window, 3), np.int64)
         self._views = np.zeros((agents, settings.history, 5), np.int64)

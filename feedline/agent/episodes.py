@@ -1,14 +1,14 @@
 """Where each episode takes place and starts: a pure function of the seed and the episode's number."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline.config.agent import EnvironmentSettings
-from feedline.config.splits import TRAIN
 from feedline.errors import ConfigError
 from feedline.plan.order import EPISODE, EPISODE_ORDER, epoch_key, permuted, uniforms
+from feedline.plan.split import Split
 from feedline.volume.stored import Rows, StoredVolumes
 
 
@@ -24,11 +24,11 @@ class EpisodeStarts(NamedTuple):
 
 
 class Episodes:
-    def __init__(self, volumes: StoredVolumes, settings: EnvironmentSettings, split: str) -> None:
+    def __init__(self, volumes: StoredVolumes, settings: EnvironmentSettings, split: Split[Any]) -> None:
         self._volumes = volumes
         self._settings = settings
-        self.rows = volumes.store.rows_of(split)
-        self.training = split == TRAIN
+        self.rows = split.rows
+        self.training = split.is_train
         counts = volumes.landmark_counts[self.rows]
         if settings.landmark >= counts.min():
             raise ConfigError(

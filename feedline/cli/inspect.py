@@ -9,6 +9,7 @@ from feedline.cli.common import AsJson, DatasetOrConfig, Overrides, config_of, n
 from feedline.utils.formatting import byte_size, counted, table
 
 _PREVIEW_ROWS = 4
+_SHOWN_ABOVE = ("steps", "padding", "left_out", "balance")
 
 
 def inspect(
@@ -22,6 +23,8 @@ def inspect(
 
     Given a config, it adds each split's steps and padding.
     """
+    from feedline.cli.inspect_fields import describe_fields
+    from feedline.config.splits import TRAIN, VALIDATION
     from feedline.dataset import open_store
     from feedline.kind import kind_of
     from feedline.pipeline import make_collator
@@ -43,9 +46,11 @@ def inspect(
         "rejected": manifest.rejected,
         "notes": manifest.notes,
         manifest.kind: kind.describe(store),
+        "fields": describe_fields(store),
     }
     if names_config(target) or overrides:
-        facts["plans"] = {name: make_collator(store, config, name, Rank()).describe() for name in manifest.splits}
+        splits = dict.fromkeys([*([TRAIN, VALIDATION] if config.pipeline.fold else []), *manifest.splits])
+        facts["plans"] = {name: make_collator(store, config, name, Rank()).describe() for name in splits}
     if preview:
         from feedline.builder import DatasetBuilder
         from feedline.utils.preview import save_preview
@@ -65,6 +70,8 @@ def inspect(
 
 
 def _as_text(facts: dict[str, Any]) -> str:
+    from feedline.cli.inspect_fields import field_as_text
+
     details = {
         "splits": ", ".join(f"{split} {count:,}" for split, count in facts["splits"].items()),
         "shards": f"{facts['shards']:,} {facts['format']}, {byte_size(facts['bytes'])}",
@@ -73,16 +80,19 @@ def _as_text(facts: dict[str, Any]) -> str:
     }
     lines = [f"{facts['dataset']}: {counted(facts['examples'], 'example')} of {facts['kind']}"]
     lines += [f"  {name:<18}{value}" for name, value in details.items()]
+    lines += [f"  {'field ' + name:<17} {field_as_text(field)}" for name, field in facts["fields"].items()]
     lines += [f"  {note}: {count:,}" for note, count in facts["notes"].items()]
     for split, plan in facts.get("plans", {}).items():
         lines += ["", f"{split}: {counted(plan['steps'], 'step')} an epoch, {plan['padding']:.1%} padding"]
         lines += [f"left out, {cause}: {count:,}" for cause, count in plan.get("left_out", {}).items()]
+        if balance := plan.get("balance"):
+            lines.append(f"balanced: {len(balance):,} classes of about {max(balance.values()):,} in each epoch")
         if "buckets" in plan:
             lines += [f"examples from each dataset: {', '.join(map(str, plan['mix']))}"] if "mix" in plan else []
             rows = [(number, *bucket.values()) for number, bucket in enumerate(plan["buckets"])]
             lines.append(table(("bucket", *plan["buckets"][0]), rows))
         else:
-            lines += [f"  {name:<18}{value}" for name, value in plan.items() if name not in ("steps", "padding")]
+            lines += [f"  {name:<18}{value}" for name, value in plan.items() if name not in _SHOWN_ABOVE]
     if "preview" in facts:
         lines += ["", f"The preview is {facts['preview']}."]
     return "\n".join(lines)

@@ -6,6 +6,7 @@ from pydantic import Field, field_validator, model_serializer, model_validator
 
 from feedline.config.code import RunTimeTransform
 from feedline.config.device import Device
+from feedline.config.fields import Condition, FoldSettings
 from feedline.config.values import Count, OneOrMore, PathOrUrl, Positive, Section, setting
 
 _DEFAULT_BATCH_SIZE = 32
@@ -16,6 +17,10 @@ class BatchSettings(Section):
     size: Positive | None = setting(None, "Rows in it.")
     seconds: Annotated[float, Field(gt=0, le=1e7)] | None = setting(
         None, "Instead of `size`: the most audio in a global batch, padding included."
+    )
+    last: Literal["pad", "short", "drop"] = setting(
+        "pad",
+        "[A batch that is not full](fields.md#the-last-batch) gets filler rows, stays short, or is not trained on.",
     )
     buckets: Annotated[Positive, Field(le=256)] = setting(
         16, "The most length buckets, and so the most tensor shapes, for speech and plain arrays."
@@ -73,6 +78,18 @@ class PipelineSettings(Section):
     )
     mix: Annotated[list[MixEntry], OneOrMore] = setting(
         [], "[Datasets to mix](large.md#mixing-datasets): each a path, or a `dataset` with a `weight`."
+    )
+    fields: Annotated[list[str], OneOrMore] = setting(
+        [], "[Fields](fields.md) to put in each batch: numbers as they are, and text as int32 class ids."
+    )
+    where: dict[str, Condition] = setting(
+        {}, "[Conditions on fields](fields.md#filter-examples), all of which an example must meet to be served."
+    )
+    balance: str | None = setting(
+        None, "A field whose classes each get [an equal part](fields.md#balance-classes) of a training epoch."
+    )
+    fold: FoldSettings | None = setting(
+        None, "Pools `train` and `validation`, and splits them anew for [cross-validation](fields.md#cross-validate)."
     )
     shortest_first: bool = setting(
         False, "The first training epoch runs from the shortest example to the longest. Also for plain arrays."
@@ -135,10 +152,12 @@ class PipelineSettings(Section):
             raise ValueError(f"each thread fills one place in the queue; raise prefetch to at least {self.threads}")
         if self.backend == "numpy" and (self.device or "").startswith("gpu"):
             raise ValueError("`backend: numpy` leaves batches on the host; remove `device`, or choose another backend")
-        if (grouped := self.changed("mix", "shuffle_window")) and (
+        if (grouped := self.changed("mix", "shuffle_window", "balance")) and (
             ordered := self.changed("shuffle", "shortest_first")
         ):
             raise ValueError(f"`{grouped[0]}` has an order of its own; remove it or `{ordered[0]}`")
+        if self.balance and self.shuffle_window:
+            raise ValueError("`balance` draws from all shards at once; remove it or `shuffle_window`")
         if len({entry.dataset for entry in self.mix}) < len(self.mix):
             raise ValueError("`mix` names a dataset twice; keep one entry, with the sum of the weights")
         return self

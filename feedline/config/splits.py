@@ -10,6 +10,7 @@ from pydantic import ConfigDict, Field, PlainValidator, model_validator
 from feedline.config.values import Section, check_name, parse_fraction, setting
 
 TRAIN = "train"
+VALIDATION = "validation"
 
 
 def _parse_rule(value: Any) -> float | list[str] | str:

@@ -19,6 +19,8 @@ class BatchLimit:
     size: int | None = None
     seconds: float | None = None
     length_per_second: float = 1
+    last: str = "pad"
+    """What becomes of a bucket's last batch if it is not full: `pad`, `short` or `drop`."""
 
     def capacity(self, edge: Any) -> Any:
         """The most rows of length `edge` in a batch. An example longer than the limit gets a batch to itself."""
@@ -26,10 +28,16 @@ class BatchLimit:
             return self.size
         return np.maximum(round(self.seconds * self.length_per_second) // edge, 1)
 
+    def served(self, count: int, rows: int) -> int:
+        """How many of a bucket's items are in an epoch."""
+        return count - count % rows if self.last == "drop" else count
+
     def rows_and_steps(self, count: Any, edge: Any) -> tuple[Any, Any]:
         steps = -(-count // self.capacity(edge))
         if self.seconds is None:
             return self.size, steps
+        if self.last == "drop":  # The largest batch that fills every step drops the fewest examples.
+            return count // steps, steps
         # The smallest batch that needs no more steps leaves the fewest filler rows.
         return -(-count // steps), steps
 
@@ -67,7 +75,9 @@ def best_edges(lengths: Numbers, buckets: int, limit: BatchLimit) -> Numbers:
     # cost[first, last]: the cells that one bucket fills when it spans those candidates.
     count = reached[None, :] - before[:, None]
     rows, steps = limit.rows_and_steps(np.maximum(count, 1), candidates[None, :])
-    cost = np.where(count > 0, rows * steps * candidates[None, :], _IMPOSSIBLE)
+    # A bucket that cannot fill one batch would have all its examples dropped, in every epoch.
+    fewest = min(limit.size or 1, len(lengths)) if limit.last == "drop" else 1
+    cost = np.where(count >= fewest, rows * steps * candidates[None, :], _IMPOSSIBLE)
 
     least = cost[0]
     totals = [least[-1]]

@@ -1,4 +1,4 @@
-"""The order of a plan whose examples come in groups: the datasets of a mixture, or shards in a moving window.
+"""The order of examples that come in groups: the datasets of a mixture, classes, or shards in a moving window.
 
 In each epoch the groups are put in a sequence, and a window moves along it one group at a time. At each of these
 stages, every group in the window gives an equal slice of its quota, and the slices are shuffled together. A quota is
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.compiled import kernel
-from feedline.plan.buckets import Bucket
+from feedline.plan.buckets import BatchLimit, Bucket
 from feedline.plan.order import (
     GROUP_ORDER,
     PASS_ORDER,
@@ -59,18 +59,24 @@ class GroupOrder:
     def __init__(
         self,
         buckets: Sequence[Bucket],
+        limit: BatchLimit,
+        seed: int,
         groups: Sequence[NDArray[np.integer]],
         datasets: Numbers,
         weights: Sequence[float] | None,
         window: int | None,
-        seed: int,
+        *,
+        exact: bool = False,
     ) -> None:
-        """`groups` has the group of each bucket's members, and `datasets` the dataset of each group."""
+        """`groups` has the group of each bucket's members, and `datasets` the dataset of each group.
+
+        To balance classes, each class is a dataset. With `exact`, equal weights give equal counts.
+        """
         counts = np.stack([np.bincount(own, minlength=len(datasets)) for own in groups])
         self._groups = np.flatnonzero(counts.any(axis=0))
         counts = counts[:, self._groups]
         self._datasets = datasets[self._groups]
-        quotas = counts if weights is None else _quotas(counts, self._datasets, weights)
+        quotas = counts if weights is None else _quotas(counts, self._datasets, weights, exact)
         self.buckets = [
             GroupedBucket(
                 bucket.members[np.argsort(own, kind="stable")], np.cumsum(count) - count, count.copy(), quota.copy()
@@ -83,7 +89,7 @@ class GroupOrder:
         self._window = min(window or len(self._groups), len(self._groups))
         self._seed = seed
         self._batch_rows = [bucket.global_rows for bucket in buckets]
-        arrange = functools.partial(_arrange, self.buckets, self._batch_rows, self._datasets, self._window, seed)
+        arrange = functools.partial(_arrange, self.buckets, self._batch_rows, limit, self._datasets, self._window, seed)
         self._epoch = functools.lru_cache(maxsize=3)(arrange)
 
     def batch(self, epoch: int, step: int) -> tuple[int, int]:
@@ -111,18 +117,33 @@ class GroupOrder:
         return Lifetimes(self._groups[sequence], first, np.searchsorted(stages, ends, "right"))
 
 
-def _quotas(counts: Numbers, datasets: Numbers, weights: Sequence[float]) -> Numbers:
+def _quotas(counts: Numbers, datasets: Numbers, weights: Sequence[float], exact: bool) -> Numbers:
     """As many examples as all datasets have, divided by weight, and at least one of each group in each bucket."""
     quotas = np.zeros_like(counts)
+    total_weight = sum(weights)
+    total = counts.sum()
     for dataset, weight in enumerate(weights):
-        own = counts * (datasets == dataset)
-        factor = weight / sum(weights) * counts.sum() / own.sum()
-        quotas += np.diff(np.rint(np.cumsum(own) * factor), prepend=0).astype(np.int64).reshape(counts.shape)
-    return np.maximum(quotas, counts > 0)
+        columns = np.flatnonzero(datasets == dataset)
+        own = counts[:, columns]
+        target = weight / total_weight * total
+        if exact:
+            target = round(target)
+        rounded = np.diff(np.rint(np.cumsum(own) * (target / own.sum())), prepend=0).astype(np.int64)
+        rounded = np.maximum(rounded, own.ravel() > 0)
+        while exact and rounded.sum() > target and rounded.max() > 1:
+            rounded[rounded.argmax()] -= 1
+        quotas[:, columns] = rounded.reshape(own.shape)
+    return quotas
 
 
 def _arrange(
-    bucket_groups: list[GroupedBucket], batch_rows: list[int], datasets: Numbers, window: int, seed: int, epoch: int
+    bucket_groups: list[GroupedBucket],
+    batch_rows: list[int],
+    limit: BatchLimit,
+    datasets: Numbers,
+    window: int,
+    seed: int,
+    epoch: int,
 ) -> _Epoch:
     chance = uniforms((seed, epoch, GROUP_ORDER, 0), np.arange(len(datasets)), 2)
     # Each dataset's groups are spread evenly along the sequence, so that every window holds about the same mixture.
@@ -135,7 +156,9 @@ def _arrange(
         _reach(each.quotas, sequence, window, (seed, epoch, number)) for number, each in enumerate(bucket_groups)
     ]
 
-    starts = [np.arange(0, before[-1], size) for before, size in zip(reached, batch_rows, strict=True)]
+    starts = [
+        np.arange(0, limit.served(before[-1], size), size) for before, size in zip(reached, batch_rows, strict=True)
+    ]
     lasts = (
         np.minimum(own + size, before[-1]) - 1 for own, size, before in zip(starts, batch_rows, reached, strict=True)
     )

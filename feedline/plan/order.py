@@ -9,7 +9,7 @@ Numbers = NDArray[np.int64]
 
 # Each use of randomness hashes its own number into the key, so that none echoes another.
 STEP_ORDER, BUCKET_ORDER, AUGMENT, PATCH, EPISODE_ORDER, EPISODE, REPLAY = range(1, 8)
-GROUP_ORDER, STAGE_ORDER, PASS_ORDER = range(8, 11)
+GROUP_ORDER, STAGE_ORDER, PASS_ORDER, FOLD = range(8, 12)
 
 _ROUNDS = 8
 # Feistel networks on a handful of bits shuffle unevenly.

@@ -48,8 +48,11 @@ class Plan:
     buckets: tuple[Bucket, ...]
     order: Order
     rank: Rank
+    limit: BatchLimit
     settings: Mapping[str, Any]
     """The further settings that decide the global batches, for a saved state to be checked against."""
+    facts: Mapping[str, Any]
+    """For `feedline inspect`."""
     groups: GroupOrder | None = None
 
     @classmethod
@@ -65,17 +68,23 @@ class Plan:
             by_length = members[np.argsort(lengths[inside], kind="stable")] if order.shortest_first else members
             global_rows = int(limit.rows_and_steps(len(members), edge)[0])
             rows = -(-global_rows // rank.world_size)
-            made.append(Bucket(edge, global_rows, rows, members, by_length, len(members), lengths.mean(where=inside)))
-        settings = {"batch.size": limit.size, "batch.seconds": limit.seconds, "batch.buckets": buckets}
-        return cls(tuple(made), order, rank, settings)
+            count = limit.served(len(members), global_rows)
+            made.append(Bucket(edge, global_rows, rows, members, by_length, count, lengths.mean(where=inside)))
+        settings: dict[str, Any] = {"batch.size": limit.size, "batch.seconds": limit.seconds, "batch.buckets": buckets}
+        if limit.last == "drop":  # Short batches hold the same examples as padded ones.
+            settings |= {"batch.last": "drop"}
+        return cls(tuple(made), order, rank, limit, settings, {})
 
     def with_settings(self, settings: Mapping[str, Any]) -> "Plan":
         return replace(self, settings={**self.settings, **settings})
 
+    def with_facts(self, facts: Mapping[str, Any]) -> "Plan":
+        return replace(self, facts={**self.facts, **facts})
+
     def with_groups(self, groups: GroupOrder) -> "Plan":
         """The same shapes of batches, in the order of `groups`."""
         buckets = (
-            replace(bucket, members=own.members, count=int(own.quotas.sum()))
+            replace(bucket, members=own.members, count=self.limit.served(int(own.quotas.sum()), bucket.global_rows))
             for bucket, own in zip(self.buckets, groups.buckets, strict=True)
         )
         return replace(self, buckets=tuple(buckets), groups=groups)
@@ -113,8 +122,12 @@ class Plan:
         items = deal(members, positions, bucket.rows, shuffle, (self.order.seed, epoch, number))
         return BatchIndices(epoch, number, items, stop - start)
 
+    def rows_at(self, indices: BatchIndices) -> int:
+        """The rows of a batch, which are as many on every rank."""
+        return -(-indices.global_count // self.rank.world_size) if self.limit.last == "short" else len(indices.items)
+
     def steps_in_order(self, bucket: int) -> Numbers:
-        """The step of each of a bucket's members, when nothing is shuffled."""
+        """The step of each of a bucket's members that is served, when nothing is shuffled."""
         steps = np.argsort(self._dataset_order)[self._batches[:, 0] == bucket]
         return np.repeat(steps, self.buckets[bucket].global_rows)[: self.buckets[bucket].count]
 
@@ -129,9 +142,10 @@ class Plan:
     def totals(self, unit: str) -> dict[str, Any]:
         """`unit` is what the items are, such as examples or patches."""
         cells = sum(bucket.steps * bucket.rows * bucket.edge for bucket in self.buckets) * self.rank.world_size
+        if self.limit.last == "short":
+            cells = sum(bucket.count * bucket.edge for bucket in self.buckets)
         real_cells = sum(round(bucket.count * bucket.mean_length) for bucket in self.buckets)
-        mix = {"mix": self.groups.served.tolist()} if self.groups and self.groups.weighted else {}
-        return {unit: self.count, "steps": self.steps, "padding": 1 - real_cells / cells, **mix}
+        return {unit: self.count, "steps": self.steps, "padding": 1 - real_cells / cells, **self.facts}
 
     def describe(self) -> dict[str, Any]:
         buckets = [

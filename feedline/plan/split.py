@@ -1,21 +1,26 @@
 """The examples that a pipeline serves, and the plan that its settings make of them."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
+from feedline.config.fields import FoldSettings
 from feedline.config.pipeline import PipelineSettings
-from feedline.config.splits import TRAIN
+from feedline.config.splits import TRAIN, VALIDATION
 from feedline.errors import ConfigError
 from feedline.plan.buckets import BatchLimit
-from feedline.plan.groups import GroupOrder
+from feedline.plan.folds import assign_folds
+from feedline.plan.grouping import balanced, digest_of, mixed
 from feedline.plan.order import Numbers
 from feedline.plan.plan import Order, Plan, Rank
+from feedline.plan.where import filter_rows
+from feedline.store.fields import Field
 from feedline.store.reader import Store
+from feedline.utils.formatting import counted
 
 SettingsT = TypeVar("SettingsT", bound=PipelineSettings)
 
@@ -37,8 +42,19 @@ class Split(Generic[SettingsT]):
 
     @cached_property
     def rows(self) -> Numbers:
-        """Its rows of the dataset, ascending."""
-        return self.store.rows_of(self.name)
+        """Its rows of the dataset, ascending, after `where` and `fold`."""
+        return self._in_fold(self._filtered, self._fold) if self._fold else self._filtered
+
+    def field(self, name: str, key: str, rows: Numbers) -> Field:
+        """A field that all these rows must have, because the config's `key` uses it."""
+        field = self.store.fields.get(name, f"`pipeline.{key}`")
+        if len(lacking := rows[~field.present[rows]]):
+            raise ConfigError(
+                f"{self.store.folder}: `pipeline.{key}` needs {name!r}, which is missing in {len(lacking):,} of "
+                f"{len(rows):,} examples, such as {self.store.index.value('id', int(lacking[0]))!r}. Fill it in and "
+                f"preprocess again, or leave them out with `pipeline.where: {{{name}: {{missing: false}}}}`."
+            )
+        return field
 
     def plan(
         self,
@@ -51,32 +67,89 @@ class Split(Generic[SettingsT]):
         """Batch the items, in buckets if they have `lengths`. `dataset_rows` gives the example behind each."""
         settings = self.settings
         order = Order(settings.seed, settings.shuffle, settings.shortest_first) if self.is_train else Order()
-        limit = BatchLimit(settings.batch.size, settings.batch.seconds, length_per_second)
+        # Evaluation must see every example.
+        last = "short" if settings.batch.last == "drop" and not self.is_train else settings.batch.last
+        limit = BatchLimit(settings.batch.size, settings.batch.seconds, length_per_second, last)
         if lengths is None:
             plan = Plan.of(items, np.ones_like(items), limit, 1, order, self.rank)
         else:
             plan = Plan.of(items, lengths, limit, settings.batch.buckets, order, self.rank)
-        if self.is_train and (len(self.weights) > 1 or settings.shuffle_window):
-            return self._grouped(plan, dataset_rows)
-        return plan
+        if self.is_train and (len(self.weights) > 1 or settings.shuffle_window or settings.balance):
+            plan = self._grouped(plan, [dataset_rows(bucket.members) for bucket in plan.buckets])
+        if not plan.steps:
+            raise ConfigError(
+                f"{self.store.folder}: {self.name} cannot fill one batch, so `pipeline.batch.last: drop` leaves "
+                "nothing. Lower `batch.size`, or use `last: pad`."
+            )
+        return self._with_selection(plan)
 
-    def _grouped(self, plan: Plan, dataset_rows: Callable[[Numbers], Numbers]) -> Plan:
-        """Mix by dataset, and with a window shuffle by shard."""
+    @property
+    def _fold(self) -> FoldSettings | None:
+        return self.settings.fold if self.name in (TRAIN, VALIDATION) else None
+
+    @property
+    def _stored_splits(self) -> list[str]:
+        pooled = [name for name in (TRAIN, VALIDATION) if name in self.store.manifest.splits]
+        return pooled if self._fold and pooled else [self.name]
+
+    @cached_property
+    def _pool(self) -> Numbers:
+        return self.store.rows_of(*self._stored_splits)
+
+    @cached_property
+    def _filtered(self) -> Numbers:
+        return filter_rows(self.store, self._pool, self.settings.where, " and ".join(self._stored_splits))
+
+    def _in_fold(self, rows: Numbers, fold: FoldSettings) -> Numbers:
+        stored_by = (self.store.manifest.settings.get("splits") or {}).get("by")
+        by = fold.by or (stored_by if stored_by in self.store.fields.names else "id")
+        groups = np.arange(len(rows)) if by == "id" else self._numbered(by, "fold.by", rows)
+        classes = self._numbered(fold.stratify, "fold.stratify", rows) if fold.stratify else np.zeros_like(rows)
+        if (count := int(groups.max()) + 1) < fold.count:
+            raise ConfigError(
+                f"{self.store.folder}: {counted(count, 'value')} of {by!r} cannot fill {fold.count} folds. "
+                "Lower `pipeline.fold.count`, or change `by`."
+            )
+        held_out: NDArray[np.bool_] = assign_folds(groups, classes, fold.count) == fold.index
+        return rows[~held_out if self.is_train else held_out]
+
+    def _classes(self, name: str, key: str, rows: Numbers) -> Field:
+        field = self.field(name, key, rows)
+        # A table may write whole numbers as 1.0.
+        if field.values.ndim > 1 or (field.type == "float" and (field.values[rows] % 1).any()):
+            raise ConfigError(
+                f"{self.store.folder}: `pipeline.{key}` needs classes, and {name!r} holds {field.type} values. "
+                "Use a field of text or whole numbers."
+            )
+        return field
+
+    def _numbered(self, name: str, key: str, rows: Numbers) -> Numbers:
+        """Each row's class, numbered from 0 with no number unused."""
+        return np.unique(self._classes(name, key, rows).values[rows], return_inverse=True)[1]
+
+    def _grouped(self, plan: Plan, rows: list[Numbers]) -> Plan:
         store = self.store
-        window = self.settings.shuffle_window
-        shards = [store.index.numbers("shard")[dataset_rows(each.members)].astype(np.int32) for each in plan.buckets]
-        datasets = store.dataset_of_shard
-        served = {number for own in shards for number in np.flatnonzero(np.bincount(datasets[own])).tolist()}
-        if idle := [folder for number, folder in enumerate(store.folders) if number not in served]:
-            raise ConfigError(f"`pipeline.mix`: {idle[0]} has no example to train on. Remove it, or check its splits.")
-        weights = self.weights if len(self.weights) > 1 else None
-        if weights:
-            plan = plan.with_settings({"mix": [round(weight / sum(weights), 9) for weight in weights]})
-        if not window:
-            groups = [datasets[own] for own in shards]
-            order = GroupOrder(plan.buckets, groups, np.arange(len(store.folders)), weights, None, plan.order.seed)
-            return plan.with_groups(order)
-        # This order depends on which examples share a shard.
-        layout = hashlib.sha256(b"".join(own.tobytes() for own in shards)).hexdigest()[:16]
-        order = GroupOrder(plan.buckets, shards, datasets, weights, window, plan.order.seed)
-        return plan.with_settings({"shuffle_window": window, "shards": layout}).with_groups(order)
+        if len(self.weights) > 1:
+            shards = store.index.numbers("shard")
+            served = {number for own in rows for number in np.unique(store.dataset_of_shard[shards[own]]).tolist()}
+            if idle := [folder for number, folder in enumerate(store.folders) if number not in served]:
+                raise ConfigError(
+                    f"`pipeline.mix`: {idle[0]} has no example to train on. Remove it, or check its splits and filters."
+                )
+            plan = plan.with_settings({"mix": [round(weight / sum(self.weights), 9) for weight in self.weights]})
+        if name := self.settings.balance:
+            return balanced(plan, store, rows, self.weights, self._classes(name, "balance", self.rows))
+        return mixed(plan, store, rows, self.weights, self.settings.shuffle_window)
+
+    def _with_selection(self, plan: Plan) -> Plan:
+        """Fields are no part of a dataset's fingerprint, so a state has to hold which examples they chose."""
+        if self._fold:
+            plan = plan.with_settings({"fold": f"{self._fold.index} of {self._fold.count}"})
+        if self._fold or self.settings.where:
+            plan = plan.with_settings({"the examples that `where` and `fold` choose": digest_of([self.rows])})
+        left_out = {"by `where`": len(self._pool) - len(self._filtered)}
+        if plan.limit.last == "drop":
+            offered = plan.groups.served.sum() if plan.groups else sum(len(each.members) for each in plan.buckets)
+            left_out["in each epoch by `batch.last`"] = int(offered) - plan.count
+        left_out = {cause: count for cause, count in left_out.items() if count}
+        return plan.with_facts({"left_out": left_out}) if left_out else plan

@@ -193,6 +193,8 @@ def _make_batch(
         batch["index"] = collator.dataset_rows(indices.items)
     batch.setdefault("weight", (indices.items >= 0).astype(np.float32))
     batch["global_weight"] = np.array(indices.global_count, np.float32)
+    if (rows := collator.plan.rows_at(indices)) < len(indices.items):
+        return {key: array[:rows] if array.shape[:1] == indices.items.shape else array for key, array in batch.items()}
     return batch
 
 

@@ -23,8 +23,8 @@ def shard_lifetimes(collator: Collator, *, windowed: bool) -> Callable[[int], Li
             stop[own] = plan.steps
         else:
             steps = plan.steps_in_order(number)
-            np.minimum.at(first, own, steps)
-            np.maximum.at(stop, own, steps + 1)
+            np.minimum.at(first, own[: len(steps)], steps)
+            np.maximum.at(stop, own[: len(steps)], steps + 1)
     used = np.flatnonzero(stop)
     used = used[np.argsort(first[used], kind="stable")]
     return lambda epoch: Lifetimes(used, first[used], stop[used])

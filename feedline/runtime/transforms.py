@@ -2,6 +2,7 @@
 
 import copy
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from feedline.config.code import RunTimeTransform
 from feedline.errors import ConfigError
 from feedline.plan.plan import BatchIndices
 from feedline.runtime.user_functions import Function, TransformError, Values, functions_of
-from feedline.store.index import ByteRanges
+from feedline.runtime.wrapper import CollatorWrapper
 
 _ROWS_TRIED = 2
 _IDS_SHOWN = 8
@@ -30,7 +31,24 @@ def with_transforms(collator: Collator, transforms: list[RunTimeTransform], *, i
     return collator
 
 
-class _Transformed(Collator):
+class _WithFields(dict[str, Any]):
+    """What a function is given. Fields that are not in the batch can be looked up, but are not among its keys."""
+
+    def __init__(self, values: Values, look_up: Callable[[str], Any]) -> None:
+        super().__init__(values)
+        self._look_up = look_up
+
+    def __missing__(self, name: str) -> Any:
+        return self._look_up(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            return default
+
+
+class _Transformed(CollatorWrapper):
     """Frameworks need every shape before the first batch, so the function is tried once on each bucket."""
 
     not_in_graph = ("pipeline.transforms",)
@@ -38,13 +56,11 @@ class _Transformed(Collator):
     def __init__(
         self, inner: Collator, function: Function, inputs: list[str] | None, number: int, is_train: bool
     ) -> None:
-        self._inner = inner
+        super().__init__(inner)
         self._function = function
         self._number = number
         self._is_train = is_train
         self._to_device = False
-        self.store = inner.store
-        self.plan = inner.plan
         if unknown := [key for key in inputs or () if key not in inner.specs[0]]:
             raise ConfigError(
                 f"`pipeline.transforms`: the `inputs` of `{function.name}` name {unknown[0]!r}, which batches lack. "
@@ -62,7 +78,7 @@ class _Transformed(Collator):
             raise self._error(f"returned {min(clashes)!r}, which the batch already has; add it to `inputs`")
 
     def collate(self, indices: BatchIndices, allocate: Allocate, enter: EnterStage) -> Batch:
-        batch = self._inner.collate(indices, allocate, enter)
+        batch = self.inner.collate(indices, allocate, enter)
         enter(self._function.stage)
         return self._apply(indices, batch, allocate) | self._passing(batch)
 
@@ -70,22 +86,10 @@ class _Transformed(Collator):
         """The device stage can follow the function, unless the function uses one of the stage's keys."""
         result = copy.copy(self)
         result._to_device = True
-        compact = self._inner.for_device(spectrograms=spectrograms)
+        compact = self.inner.for_device(spectrograms=spectrograms)
         if not (compact.device_stage and {*self._inputs, *self._specs[0]} & set(compact.device_stage.inputs)):
             result._wrap(compact)
         return result
-
-    def dataset_rows(self, items: NDArray[np.int64]) -> NDArray[np.int64]:
-        return self._inner.dataset_rows(items)
-
-    def byte_ranges(self, indices: BatchIndices) -> ByteRanges:
-        return self._inner.byte_ranges(indices)
-
-    def compile(self, allocate: Allocate) -> None:
-        self._inner.compile(allocate)
-
-    def describe(self) -> dict[str, Any]:
-        return self._inner.describe()
 
     @abstractmethod
     def _try(self) -> list[Specs]:
@@ -95,7 +99,7 @@ class _Transformed(Collator):
     def _apply(self, indices: BatchIndices, batch: Batch, allocate: Allocate) -> Batch: ...
 
     def _wrap(self, inner: Collator) -> None:
-        self._inner = inner
+        self.inner = inner
         self.device_stage = inner.device_stage
         self.specs = [own | self._passing(specs) for own, specs in zip(self._specs, inner.specs, strict=True)]
 
@@ -110,7 +114,7 @@ class _Transformed(Collator):
         items = np.pad(members, (0, bucket.rows - len(members)), constant_values=-1)
         indices = BatchIndices(0, number, items, len(members))
         with self.store.holding(self.dataset_rows(items)):
-            return indices, self._inner.collate(indices, lambda spec: np.empty(*spec), lambda stage: None)
+            return indices, self.inner.collate(indices, lambda spec: np.empty(*spec), lambda stage: None)
 
     def _call(self, values: Values, subject: str, epoch: int, item: int, ignored: tuple[str, ...]) -> Batch:
         """`subject` names the example or batch in errors."""
@@ -134,7 +138,7 @@ class _Transformed(Collator):
 
     def _dtype(self, key: str, array: NDArray[Any]) -> np.dtype[Any]:
         """NumPy widens to float64 at the least excuse, and no model wants that."""
-        before = self._inner.specs[0].get(key)
+        before = self.inner.specs[0].get(key)
         if array.dtype != np.float64:
             return array.dtype
         return before.dtype if before and before.dtype.kind == "f" else np.dtype(np.float32)
@@ -160,9 +164,9 @@ class _PerExample(_Transformed):
         first = trials[0].result
         self._keys = set(first)
         widths = {key: self._padded_like(key, trials) for key in first}
-        self._padded = {key: self._inner.padded.get(key, f"{key}_lengths") for key in first if widths[key]}
+        self._padded = {key: self.inner.padded.get(key, f"{key}_lengths") for key in first if widths[key]}
         specs = []
-        for inner, bucket in zip(self._inner.specs, self.plan.buckets, strict=True):
+        for inner, bucket in zip(self.inner.specs, self.plan.buckets, strict=True):
             own = {}
             for key, array in first.items():
                 like = widths[key]
@@ -208,12 +212,13 @@ class _PerExample(_Transformed):
         return out
 
     def _run(self, indices: BatchIndices, batch: Batch, slot: int, row: int) -> tuple[str, Batch]:
-        padded = self._inner.padded
+        padded = self.inner.padded
         example: Values = {"id": self.store.index.value("id", row)}
         for key in self._inputs:
             if key not in padded.values():
                 example[key] = batch[key][slot, : batch[padded[key]][slot]] if key in padded else batch[key][slot, ...]
         subject = f"example {example['id']!r}"
+        example = _WithFields(example, lambda name: self.store.fields.of_row(row)[name])
         return subject, self._call(example, subject, indices.epoch, int(indices.items[slot]), ("id",))
 
 
@@ -251,4 +256,10 @@ class _PerBatch(_Transformed):
         subject = f"the batch of {', '.join(ids[:_IDS_SHOWN])}{' and more' if len(ids) > _IDS_SHOWN else ''}"
         given = {key: batch[key] for key in self._inputs}
         given |= {"index": rows.copy(), "weight": (rows >= 0).astype(np.float32)}
+        given = _WithFields(given, partial(self._field_of_rows, rows))
         return subject, self._call(given, subject, indices.epoch, int(indices.items[0]), ("id", "index", "weight"))
+
+    def _field_of_rows(self, rows: NDArray[np.int64], name: str) -> list[Any]:
+        if name not in self.store.fields.names:
+            raise KeyError(name)
+        return [self.store.fields.of_row(row).get(name) if row >= 0 else None for row in rows.tolist()]

@@ -121,7 +121,7 @@ class SpeechCollator(Collator):
             self._mel(np.zeros(1, np.float32))
 
     def describe(self) -> dict[str, Any]:
-        return self.plan.describe() | {"left_out": self._left_out}
+        return self.plan.describe() | {"left_out": self.plan.facts.get("left_out", {}) | self._left_out}
 
     def _make_specs(self, dtype: np.dtype[Any]) -> list[dict[str, ArraySpec]]:
         shapes: list[tuple[int, ...]]

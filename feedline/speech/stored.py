@@ -56,12 +56,10 @@ class StoredSpeech:
 
 def read_example(store: Store, row: int) -> dict[str, Any]:
     speech = StoredSpeech(store)
-    labels = {label: store.index.value(label, row) for label in ("speaker", "text") if label in store.index}
-    example = {label: value for label, value in labels.items() if value}
     stored = store.read(speech.array, row)
     if speech.stored_as == "logmel":
-        return example | {"features": stored.astype(np.float32)}
-    return example | {"audio": to_float(speech.pcm(stored, row))}
+        return {"features": stored.astype(np.float32)}
+    return {"audio": to_float(speech.pcm(stored, row))}
 
 
 def describe(store: Store) -> dict[str, Any]:
@@ -92,8 +90,8 @@ def prepare_mixture(store: Store) -> None:
     assert isinstance(store.index, JoinedIndex)
     for folder, manifest, index in zip(store.folders, store.manifests, store.index.parts, strict=True):
         if manifest.fitted.get("vocabulary") != store.manifest.fitted.get("vocabulary"):
-            columns, unknown = token_columns(index.texts("text"), StoredSpeech(store).vocabulary())
-            index.replace(columns)
+            columns, unknown = token_columns(index.columns["text"], StoredSpeech(store).vocabulary())
+            index.columns |= columns
             if unknown:
                 warn(
                     f"{folder} has {unknown.total():,} characters outside the vocabulary of {store.folder}, "

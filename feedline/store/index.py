@@ -43,23 +43,23 @@ class Index:
         with path.open("rb") as file:
             self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         table = pa.ipc.open_file(pa.py_buffer(self._mapping)).read_all()
-        self._columns = {name: table[name].chunk(0) for name in table.column_names}
+        self.columns = {name: table[name].chunk(0) for name in table.column_names}
         self._length: int = table.num_rows
 
     def __len__(self) -> int:
         return self._length
 
     def __contains__(self, column: str) -> bool:
-        return column in self._columns
+        return column in self.columns
 
     def value(self, column: str, row: int) -> Any:
-        return self._columns[column][row].as_py()
+        return self.columns[column][row].as_py()
 
     def numbers(self, column: str) -> NDArray[np.int64]:
-        return np.asarray(self._columns[column].to_numpy())
+        return np.asarray(self.columns[column].to_numpy())
 
     def ragged(self, column: str) -> Ragged:
-        lists = self._columns[column]
+        lists = self.columns[column]
         return Ragged(lists.offsets.to_numpy(), lists.values.to_numpy())
 
     def places(self, array: str) -> ByteRanges:
@@ -75,13 +75,6 @@ class Index:
     def release_pages(self) -> None:
         """Planning reads whole columns once. They stay in the page cache, but no longer count as this process's."""
         self._mapping.madvise(mmap.MADV_DONTNEED)
-
-    def replace(self, columns: dict[str, Any]) -> None:
-        """Replace or add columns, in memory only."""
-        self._columns |= columns
-
-    def texts(self, column: str) -> Any:
-        return self._columns[column]
 
     def find(self, example_id: str, beside: int | None = None) -> int | None:
         """Where datasets are joined, `beside` is a row of the one to look in."""

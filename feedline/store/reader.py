@@ -14,6 +14,7 @@ from feedline.config.storage import StorageSettings
 from feedline.errors import ConfigError, DataError
 from feedline.store.cache import Cache, Remote
 from feedline.store.example import BYTES
+from feedline.store.fields import Fields
 from feedline.store.files import OpenShards
 from feedline.store.index import Index
 from feedline.store.joined import JoinedIndex, joined_manifest
@@ -39,6 +40,7 @@ class Store:
         indexes = list(map(self._open_index, self.folders, self.manifests))
         self.manifest = joined_manifest(self.manifests)
         self.index = JoinedIndex(indexes, self.manifests) if len(indexes) > 1 else indexes[0]
+        self.fields = Fields(indexes, self.folder)
 
         self.dataset_of_shard = np.repeat(np.arange(len(folders)), [len(each.shards) for each in self.manifests])
         self._shard_folders = [self.folders[number] for number in self.dataset_of_shard]
@@ -99,9 +101,10 @@ class Store:
                 f"{self.folder} holds {self.manifest.kind} data, and this call needs {kind} data. Check `dataset`."
             )
 
-    def rows_of(self, split: str) -> NDArray[np.int64]:
+    def rows_of(self, *names: str) -> NDArray[np.int64]:
+        """The rows of these splits."""
         splits = self.manifest.splits
-        if split not in splits:
+        for split in (name for name in names if name not in splits):
             match = nearest(str(split), splits)
             advice = (
                 f"Did you mean {match!r}?" if match else "Define it under `preprocess.splits` and preprocess again."
@@ -109,7 +112,7 @@ class Store:
             raise ConfigError(
                 f"{self.folder} has no examples in a split named {split!r}; it has: {', '.join(splits)}. {advice}"
             )
-        in_split = np.array([shard.split == split for shard in self.manifest.shards])
+        in_split = np.array([shard.split in names for shard in self.manifest.shards])
         return np.flatnonzero(in_split[self.index.numbers("shard")])
 
     def read(self, array: str, row: int, part: range | None = None) -> NDArray[Any]:

@@ -63,10 +63,8 @@ class StoredVolumes:
 
 
 def read_example(store: Store, row: int) -> dict[str, Any]:
-    index = store.index
-    subject = {"subject": index.value("subject", row)} if "subject" in index else {}
     arrays = ("image", "affine", "source_affine", "label", "landmarks")
-    return subject | {name: store.read(name, row) for name in arrays if index.value(f"{name}_bytes", row)}
+    return {name: store.read(name, row) for name in arrays if store.index.value(f"{name}_bytes", row)}
 
 
 def describe(store: Store) -> dict[str, Any]:

@@ -19,7 +19,7 @@ def plan_of(lengths, shards, datasets, weights, window, size=4, buckets=3, rank=
         np.arange(len(lengths)), np.array(lengths), BatchLimit(size), buckets, Order(seed, True), Rank(*rank)
     )
     groups = [np.array(shards)[bucket.members] for bucket in plan.buckets]
-    return plan.with_groups(GroupOrder(plan.buckets, groups, np.array(datasets), weights, window, seed))
+    return plan.with_groups(GroupOrder(plan.buckets, plan.limit, seed, groups, np.array(datasets), weights, window))
 
 
 def rows_of(plan, epoch):

@@ -101,9 +101,12 @@ def _steps(loader: Loader) -> Any:
 
 
 def _tensor_specs(loader: Loader) -> dict[str, Any]:
-    """A dimension is None where buckets differ, so that one traced function serves them all."""
+    """A dimension is None where batches differ, so that one traced function serves them all."""
     specs = {}
     for key, first in loader.specs[0].items():
         sizes = zip(*(bucket[key].shape for bucket in loader.specs), strict=True)
-        specs[key] = tf.TensorSpec([size[0] if len(set(size)) == 1 else None for size in sizes], first.dtype)
+        shape = [size[0] if len(set(size)) == 1 else None for size in sizes]
+        if shape and loader.collator.plan.limit.last == "short":
+            shape[0] = None
+        specs[key] = tf.TensorSpec(shape, first.dtype)
     return specs

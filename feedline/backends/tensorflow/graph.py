@@ -11,6 +11,7 @@ from feedline.errors import ConfigError
 from feedline.kind import kind_of
 from feedline.plan.order import STEP_ORDER, epoch_key
 from feedline.plan.plan import Plan
+from feedline.runtime.fields import FieldsCollator
 from feedline.runtime.loader import Loader
 
 _SHUFFLE_BYTES = 256_000_000
@@ -23,11 +24,16 @@ def graph_batches(loader: Loader) -> Any:
     collator = loader.collator
     if not loader.steps:
         raise ConfigError("a replay changes as it is filled, so it cannot run in a graph. Leave in_graph out.")
-    orders = loader.settings.changed("mix", "shuffle_window", "shortest_first") if loader.resumable else []
-    if refused := [*orders, *collator.not_in_graph]:
+    orders = loader.settings.changed("mix", "shuffle_window", "balance", "shortest_first") if loader.resumable else []
+    last = [f"batch.last: {loader.settings.batch.last}"] if loader.settings.batch.changed("last") else []
+    if refused := [*orders, *last, *collator.not_in_graph]:
         raise ConfigError(
             f"in_graph=True cannot do `{refused[0]}`. Remove that from the config, or leave in_graph out."
         )
+    fields = {}
+    if isinstance(collator, FieldsCollator):
+        fields = {name: tf.constant(column) for name, column in collator.columns.items()}
+        collator = collator.inner
     decoder = kind_of(collator.store).graph_decoder(collator, TensorFlowOps())
     epoch = loader.position // loader.steps
     if collator.store.manifest.format != "tfrecord":
@@ -38,7 +44,7 @@ def graph_batches(loader: Loader) -> Any:
     reader = _RecordReader(
         collator, decoder, seed=int(epoch_key(collator.plan.order.seed, epoch, STEP_ORDER)) % (2**31 - 1)
     )
-    batcher = _Batcher(collator.plan, decoder, loader.specs)
+    batcher = _Batcher(collator.plan, decoder, fields, loader.specs)
 
     @tf.function(autograph=False)  # type: ignore[untyped-decorator]
     def build() -> Any:
@@ -88,8 +94,11 @@ class _RecordReader:
 
 
 class _Batcher:
-    def __init__(self, plan: Plan, decoder: GraphDecoder, specs: list[dict[str, ArraySpec]]) -> None:
+    def __init__(
+        self, plan: Plan, decoder: GraphDecoder, fields: dict[str, Any], specs: list[dict[str, ArraySpec]]
+    ) -> None:
         self._rank = plan.rank
+        self._fields = fields
         self._decoder = decoder
         self._specs = specs[0]
         self._global_rows = tf.constant([bucket.global_rows for bucket in plan.buckets], tf.int64)
@@ -112,7 +121,8 @@ class _Batcher:
 
     def _batch(self, items: Any, rows: Any, bucket: Any) -> Any:
         def decode(item: Any, row: Any) -> dict[str, Any]:
-            return self._decoder.decode(item, row) | {"index": row, "weight": tf.constant(1.0)}
+            fields = {name: column[row] for name, column in self._fields.items()}
+            return self._decoder.decode(item, row) | fields | {"index": row, "weight": tf.constant(1.0)}
 
         mine = tf.data.Dataset.from_tensor_slices((items, rows)).shard(self._rank.world_size, self._rank.number)
         shapes = {key: each[bucket] for key, each in self._shapes.items()}
