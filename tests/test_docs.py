@@ -52,6 +52,19 @@ def test_the_preprocessing_page_runs(project):
     assert run_page(page, project, "").startswith("35 ")
 
 
+def test_the_fields_page_runs(tmp_path):
+    page = "docs/fields.md"
+    rows = ["path,word,speaker,accent,age"]
+    for number in range(60):
+        write_audio(tmp_path / f"clips/{number}.wav")
+        word, accent = ["yes", "yes", "no", "stop"][number % 4], ["us", "england", "india"][number % 3]
+        rows.append(f"clips/{number}.wav,{word},s{number // 6},{accent},{15 + number}")
+    (tmp_path / "clips.csv").write_text("\n".join(rows))
+    (tmp_path / "config.yaml").write_text(blocks(page, "yaml")[0])
+    assert run_page(page, tmp_path, "print(classes)").endswith("['no', 'stop', 'yes']\n")
+    run_commands(page, tmp_path)
+
+
 def test_the_training_page_runs(project):
     needs("tensorflow")
     assert run_page("docs/training.md", project, "print(state['epoch'])").endswith("2\n")
