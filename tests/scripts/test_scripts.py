@@ -14,6 +14,7 @@ SOURCES = {
     "ett.yaml": "series",
     "librispeech.yaml": "librispeech",
     "spoken_digits.yaml": "spoken-digits",
+    "digit_classifier.yaml": "spoken-digits",
     "hippocampus_patches.yaml": "hippocampus",
     "hippocampus_dqn_cpu.yaml": "hippocampus",
 }
@@ -144,3 +145,15 @@ def test_the_series_script_reports_errors_in_the_tables_units(real_data, tmp_pat
     )
     assert float(errors[1]) < 5
     assert Scaler(**json.loads((tmp_path / "run/scaler.json").read_text())).targets == ["OT"]
+
+
+@pytest.mark.slow
+def test_the_digit_classifier_recognises_a_speaker_it_never_heard(real_data, tmp_path):
+    needs("tensorflow")
+    config = "digit_classifier.yaml"
+    settings = [f"--set={each}" for each in overrides(config, real_data, tmp_path)]
+    options = ["--epochs=5", "--filters=48", f"--out={tmp_path / 'model'}"]
+    result = python(ROOT / "scripts/train_classifier.py", ROOT / "configs" / config, *settings, *options)
+    assert result.returncode == 0, result.stderr
+    assert int(re.search(r"validation: accuracy \S+ \((\d+) of 200\)", result.stdout)[1]) > 100
+    assert json.loads((tmp_path / "model/classes.json").read_text()) == list("0123456789")
