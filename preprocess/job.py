@@ -29,14 +29,16 @@ from feedline.preprocess.output.splits import Cuts
 from feedline.preprocess.output.staleness import changed_settings
 from feedline.preprocess.output.summary import Summary, check_rejected
 from feedline.preprocess.sources.detection import recorded_settings
-from feedline.preprocess.sources.discovery import digest
+from feedline.preprocess.sources.discovery import Source, digest
 from feedline.preprocess.sources.gather import Gathered, gather, needs_scratch
+from feedline.store.fields import Fields
 from feedline.store.manifest import FORMAT_VERSION, MANIFEST, Manifest
 
 
 class _JobPlan(NamedTuple):
     gathered: Gathered
     published: Manifest | None
+    sources: list[Source]
     cuts: Cuts
     kept: list[Receipt]
     """Of the shards that need not be made again."""
@@ -120,18 +122,29 @@ class Job:
         published = self._output.published()
 
         rules = recorded_settings(settings, preprocessor.kind)["splits"]
-        earlier_cuts = published.split_cuts if published and published.settings.get("splits") == rules else {}
+        earlier_cuts = (
+            self._published_cuts(published) if published and published.settings.get("splits") == rules else {}
+        )
         sources, cuts = preprocessor.split(found.sources, settings.splits if found.sources else None, earlier_cuts)
 
         shaping = [settings.format, settings.shard_size, preprocessor.shard_settings, preprocessor.transforms.digests()]
         settings_digest = digest([FORMAT_VERSION, preprocessor.kind, *shaping])
-        target = ShardTarget(self._output, settings.format, settings.shard_size, settings_digest)
-        by_stamp = {source.stamp: source for source in sources}
-        inventory = take_inventory(self._output, settings_digest, by_stamp, published)
-        tasks = plan_tasks(by_stamp, inventory, target)
+        target = ShardTarget(
+            self._output, settings.format, settings.shard_size, settings_digest, bool(settings.transforms)
+        )
+        inventory = take_inventory(self._output, settings_digest, sources, published, preprocessor)
+        sources = list(inventory.sources.values())
+        tasks = plan_tasks({source.stamp: source for source in sources}, inventory, target)
         self._clock.enter(None)
         context = TaskContext(Converter(preprocessor, mirror, settings.max_seconds_per_file), target)
-        return _JobPlan(gathered, published, cuts, inventory.published + inventory.unpublished, context, tasks)
+        return _JobPlan(gathered, published, sources, cuts, inventory.published + inventory.unpublished, context, tasks)
+
+    def _published_cuts(self, published: Manifest) -> Cuts:
+        splits = self.config.preprocess.splits
+        if not (splits and splits.stratify and (index := self._output.published_index(published))):
+            return published.split_cuts
+        shards = index.numbers("shard").tolist()
+        return dict(zip(index.columns["id"].to_pylist(), (published.shards[n].split for n in shards), strict=True))
 
     def _convert(self, plan: _JobPlan, parts: int | None = None) -> TaskResult:
         """Step 3. One of several `parts` records each task's result for the job that publishes."""
@@ -164,11 +177,15 @@ class Job:
         check_rejected(output.folder, rejected, count_examples(plan.kept + made), notes, settings.max_rejected)
 
         self._clock.enter("fit")
+        earlier = published if published and published.kind == preprocessor.kind and not self.refit else None
+        earlier_index = output.published_index(earlier)
         manifest = write_index(
             output,
             preprocessor,
             plan.kept + made,
-            published.fitted if published and published.kind == preprocessor.kind and not self.refit else {},
+            plan.sources,
+            earlier.fitted if earlier else {},
+            Fields([earlier_index], output.folder) if earlier_index else None,
             notes,
             format=settings.format,
             settings=recorded_settings(settings, preprocessor.kind),

@@ -1,70 +1,28 @@
 """What a kind of data tells the job: which examples there are, how to convert one, and what to fit to them all."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.batch import EnterStage
 from feedline.config.schema import PreprocessSettings
 from feedline.config.source import SourceSettings
 from feedline.config.splits import Splits
 from feedline.errors import ConfigError
 from feedline.preprocess.output.splits import Cuts, assign_splits
 from feedline.preprocess.sources.discovery import Discovery, Source
-from feedline.runtime.user_functions import Function, TransformError, Values, functions_of
+from feedline.preprocess.sources.fields import RESERVED_NAMES, FieldValues
+from feedline.preprocess.sources.python_source import RunPython
+from feedline.preprocess.transforms import Transforms
+from feedline.runtime.user_functions import functions_of
 from feedline.store.example import Example
+from feedline.utils.url import Location
 
 Totals = dict[str, NDArray[np.float64]]
-
-
-class Dropped(Exception):
-    """A transform returned None, which leaves the example out."""
-
-
-@dataclass(frozen=True)
-class Transforms:
-    """The user's functions, in order. False if there are none."""
-
-    functions: list[Function]
-    keys: tuple[str, ...]
-    """As in `Preprocessor.transform_keys`."""
-    enter: EnterStage = lambda stage: None
-    stage: str = ""
-    """The stage that the time after each function counts for."""
-
-    def __bool__(self) -> bool:
-        return bool(self.functions)
-
-    def digests(self) -> list[Any]:
-        """Load the functions, and describe their code and arguments."""
-        return [[function.check(), function.transform.model_dump(include={"args"})] for function in self.functions]
-
-    def __call__(self, example: Values) -> Values:
-        """Raises Dropped or TransformError. The id stays, since splits and updates go by it."""
-        example_id = example["id"]
-        for number, function in enumerate(self.functions):
-            self.enter(function.stage)
-            result = function(example, repr(example_id), partial(np.random.default_rng, [number, *example_id.encode()]))
-            self.enter(self.stage)
-            if result is None:
-                raise Dropped(f"examples dropped by `{function.name}`")
-            if result.setdefault("id", example_id) != example_id:
-                raise TransformError(f"`{function.name}` changed the id {example_id!r}; leave ids as they are")
-            example = result
-        if self.keys and (unknown := [key for key in example if key not in ("id", *self.keys)]):
-            raise TransformError(
-                f"a transform gave {example_id!r} the key {unknown[0]!r}, and this kind of data stores only "
-                f"{', '.join(self.keys)}; remove it, or add it at run time"
-            )
-        if self.keys and self.keys[0] not in example:
-            raise TransformError(f"a transform left {example_id!r} without {self.keys[0]!r}; return it too")
-        return example
 
 
 @dataclass
@@ -78,6 +36,8 @@ class Converted:
     """What was done to the file, such as "files downmixed". The summary counts the examples with each note."""
     indexed: tuple[str, ...] = ()
     """Small arrays that the index repeats as `NAME_values`, so that planning reads no shard."""
+    changed_fields: FieldValues = field(default_factory=dict)
+    """What the user's transforms made of the example's fields. The job fills this in."""
 
 
 class FitInput(NamedTuple):
@@ -113,12 +73,16 @@ class Preprocessor(ABC):
     needs_workers = True
     """False if converting is quick, and calls nothing that could crash or hang."""
     id_labels: tuple[str, ...] = ("speaker", "subject")
-    """The labels that `id_pattern` may take from an id."""
+    """The names in `id_pattern` that become labels, which shards hold. Any other name becomes a field."""
     transform_keys: tuple[str, ...] = ()
-    """The keys that the user's transforms may return, of which the first is required. If empty, any key will do."""
+    """The kind's own keys in what the user's transforms return, of which the first is required. The rest are fields."""
+    own_names: tuple[str, ...] = ()
+    """The keys of its examples, which no field may have as its name."""
 
     def __init__(self, settings: PreprocessSettings) -> None:
-        self.transforms = Transforms(functions_of(settings.transforms), self.transform_keys)
+        self.reserved_names = (*RESERVED_NAMES, *self.own_names)
+        functions = functions_of(settings.transforms)
+        self.transforms = Transforms(functions, self.transform_keys, self.is_field, self.reserved_names)
         self.shard_settings: dict[str, Any] = {}
         """The settings that decide the bytes of a shard. Shards made under others are not reused."""
 
@@ -132,11 +96,9 @@ class Preprocessor(ABC):
             found: Takes the examples, and the files that cannot be used.
         """
 
-    def discover_python(self, run: Callable[[], Discovery]) -> Discovery:
-        """The examples of a Python source. `run` calls the user's code, and gives a `SpooledSource` for each."""
-        raise ConfigError(
-            f"`preprocess.source.examples` gives speech or plain arrays, not {self.kind} data; give files"
-        )
+    def discover_python(self, source: SourceSettings, run: RunPython, found: Discovery) -> None:
+        """Add the examples of a Python source to `found`, by calling `run` with a function that makes a `Source`."""
+        raise ConfigError(f"`preprocess.source.examples` cannot give {self.kind} data; give files")
 
     def finish_source(self, source: SourceSettings, found: Discovery, transforms: Transforms) -> None:  # noqa: B027
         """Check or adjust the examples of one source, once they have all their labels."""
@@ -170,6 +132,19 @@ class Preprocessor(ABC):
             transforms: Runs the user's `preprocess.transforms` on a dict that has the example's `id`. Call it at
                 the point where the data is in the form that users should see.
         """
+
+    def listed_fields(self, source: Source) -> FieldValues:
+        """The fields that the user's transforms find among an example's keys. They can look up the others."""
+        return source.fields
+
+    @classmethod
+    def is_field(cls, key: str, value: Any) -> bool:
+        """Whether something that a transform returns is a field, and not the kind's own to store."""
+        return key not in cls.transform_keys
+
+    def fields_in_shard(self, shard: Location, rows: Any, dtypes: dict[str, str]) -> dict[str, FieldValues]:
+        """By id, the fields that transforms gave the examples of a shard whose receipt is from before fields."""
+        return {}
 
     def fit(self, data: FitInput) -> Fit:
         """Learn what the pipeline needs from the whole dataset. By default, nothing."""

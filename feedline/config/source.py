@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, field_validator, model_validator
 
 from feedline.config.code import Call, Code
-from feedline.config.values import Name, Section, SourcePath, setting
+from feedline.config.values import Name, Names, Section, SourcePath, setting
 
 
 class Columns(Section):
@@ -38,8 +38,11 @@ class SourceSettings(Call):
     columns: Columns = setting(
         Columns(), "A [manifest's](corpora.md#manifests) names for its columns.", unset="the usual names"
     )
+    fields: Names | None = setting(
+        None, "Further columns of a table to store as [fields](preprocessing.md#fields), or `all`."
+    )
     id_pattern: str | None = setting(
-        None, "Takes `{text}` and `{speaker}`, or `{subject}`, from each id; `*` skips anything."
+        None, "Takes [fields](preprocessing.md#fields) from each id, as in `{word}/{speaker}_*`; `*` skips anything."
     )
     text_map: dict[str, str] = setting({}, "Replaces whole transcripts: `{7: seven}`. Others stay as they are.")
 
@@ -56,6 +59,11 @@ class SourceSettings(Call):
         if isinstance(given, dict):
             return given
         return {"path" if isinstance(given, str | os.PathLike) else "examples": given}
+
+    @field_validator("fields", mode="before")
+    @classmethod
+    def _allow_no_fields(cls, given: Any) -> Any:
+        return None if given in ([], ()) else given
 
     @model_validator(mode="after")
     def _check_root(self) -> Self:

@@ -3,14 +3,15 @@
 import datetime
 import math
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import ConfigDict, Field, PlainValidator, model_validator
+from pydantic import ConfigDict, Field, PlainValidator, field_validator, model_validator
 
 from feedline.config.values import Section, check_name, parse_fraction, setting
 
 TRAIN = "train"
 VALIDATION = "validation"
+_USUAL_GROUPS = ("id", "speaker", "subject", "time")
 
 
 def _parse_rule(value: Any) -> float | list[str] | str:
@@ -18,7 +19,7 @@ def _parse_rule(value: Any) -> float | list[str] | str:
         return datetime.datetime.fromisoformat(str(value)).isoformat()
     if isinstance(value, list | tuple) and value and all(isinstance(item, str | int) for item in value):
         return [str(item) for item in value]
-    if value in ("id", "speaker", "subject", "time"):
+    if value in _USUAL_GROUPS:
         raise ValueError(f"did you mean `by: {value}`?")
     if isinstance(value, str) and not re.fullmatch(r"[-\d.,\s]*%?", value):
         return [str(value)]
@@ -34,9 +35,12 @@ class Splits(Section):
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, Annotated[Any, PlainValidator(_parse_rule)]] = Field(init=False)
 
-    by: Literal["id", "speaker", "subject", "time"] | None = setting(
-        None, "What shares group by, and what patterns match.", unset="`id`; `time` for series"
+    by: str | None = setting(
+        None,
+        "The field whose examples stay in one split, and which patterns match; or `id`, or `time`.",
+        unset="`id`; `time` for series",
     )
+    stratify: str | None = setting(None, "A field of whose classes each split gets its fraction.")
 
     @property
     def shares(self) -> dict[str, float]:
@@ -53,10 +57,19 @@ class Splits(Section):
         """The date and time at which each split of a series begins."""
         return {name: rule for name, rule in self.__pydantic_extra__.items() if isinstance(rule, str)}
 
+    @field_validator("by")
+    @classmethod
+    def _fold_usual_groups(cls, by: str | None) -> str | None:
+        return by.lower() if by and by.lower() in _USUAL_GROUPS else by
+
     @model_validator(mode="after")
     def _check_rules(self) -> Self:
         for name in self.__pydantic_extra__:
             check_name(name)
+        if self.stratify and (self.by == "time" or self.starts):
+            raise ValueError("`stratify` divides whole examples, so it cannot cut by time; remove one of the two")
+        if self.stratify and not self.shares:
+            raise ValueError("`stratify` needs a split with a fraction, such as `validation: 10%`; add one")
         rest = 1 - sum(self.shares.values())
         if rest < 1e-9:
             raise ValueError("the shares leave nothing to train on; keep their sum below 100%")

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from feedline.errors import BadFile
 from feedline.preprocess.execution.clock import StageClock
-from feedline.preprocess.preprocessor import Converted, Dropped, Preprocessor
+from feedline.preprocess.preprocessor import Converted, Preprocessor
 from feedline.preprocess.sources.discovery import Rejection, Source
 from feedline.preprocess.sources.mirror import Mirror
+from feedline.preprocess.transforms import Dropped
 from feedline.runtime.user_functions import TransformError
 
 Outcome = Converted | Rejection | Dropped
@@ -49,7 +50,14 @@ class Converter(NamedTuple):
         for source in unit:
             clock.enter("convert")
             try:
-                outcomes.append(self.preprocessor.convert(source, content, transforms))
+                own = (
+                    transforms.for_example(source, self.preprocessor.listed_fields(source))
+                    if transforms
+                    else transforms
+                )
+                converted = self.preprocessor.convert(source, content, own)
+                converted.changed_fields = own.changes
+                outcomes.append(converted)
             except Dropped as dropped:
                 outcomes.append(dropped.with_traceback(None))
             except (BadFile, TransformError, MemoryError) as error:

@@ -13,6 +13,7 @@ from feedline.errors import ConfigError, DataError, FeedlineError
 from feedline.preprocess.sources.discovery import Rejection, digest
 from feedline.store.atomic import commit, sha256_of
 from feedline.store.formats import WRITERS
+from feedline.store.index import Index
 from feedline.store.manifest import MANIFEST, REJECTED, Manifest, NewerFormat, StoredFile, read_manifest
 from feedline.utils.url import Location, Url
 
@@ -62,6 +63,12 @@ class Output:
             raise
         except (ConfigError, DataError):
             return None
+
+    def published_index(self, manifest: Manifest | None) -> Index | None:
+        """None if it is absent, or damaged and about to be replaced."""
+        if not manifest or manifest.index.fault(self.folder, checksum=True):
+            return None
+        return Index(self.on_disk(manifest.index.name))
 
     def sizes(self, subfolder: str = "") -> dict[str, int]:
         """The size of each file, by name."""

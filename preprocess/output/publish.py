@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,13 @@ import pyarrow as pa
 
 from feedline.config.splits import TRAIN
 from feedline.errors import DataError
+from feedline.preprocess.output.fields import with_fields
 from feedline.preprocess.output.folder import Output
 from feedline.preprocess.output.receipts import STAMP, Receipt
 from feedline.preprocess.preprocessor import FitInput, Preprocessor, Totals, add_totals
-from feedline.preprocess.sources.discovery import CHECK
+from feedline.preprocess.sources.discovery import CHECK, Source
+from feedline.preprocess.sources.fields import FieldValues, fields_from_json
+from feedline.store.fields import Fields
 from feedline.store.index import write_table
 from feedline.store.manifest import Manifest
 
@@ -21,7 +25,9 @@ def write_index(
     output: Output,
     preprocessor: Preprocessor,
     receipts: list[Receipt],
+    sources: Iterable[Source],
     fitted_earlier: dict[str, Any],
+    fields_earlier: Fields | None,
     source_notes: Counter[str],
     **job_facts: Any,
 ) -> Manifest:
@@ -48,10 +54,11 @@ def write_index(
         if receipt.facts.shard.split in training:
             add_totals(totals, {name: np.array(values) for name, values in receipt.facts.totals.items()})
     is_train = np.array([shard.split in training for shard in shards])[table["shard"].to_numpy()]
-    fit = preprocessor.fit(FitInput(table, is_train, totals, fitted_earlier))
 
     arrays = receipts[0].facts.arrays
     fingerprint = _fingerprint(table, arrays, split_of_row)
+    table = with_fields(table, _fields_by_id(output, preprocessor, receipts, sources), fields_earlier, notes)
+    fit = preprocessor.fit(FitInput(table, is_train, totals, fitted_earlier))
     for name, column in fit.columns.items():
         table = table.append_column(name, column)
     write_table(table, draft := output.draft())
@@ -66,6 +73,23 @@ def write_index(
         shards=shards,
         **job_facts,
     )
+
+
+def _fields_by_id(
+    output: Output, preprocessor: Preprocessor, receipts: list[Receipt], sources: Iterable[Source]
+) -> dict[str, FieldValues]:
+    """The fields of the examples that have any, after the user's transforms."""
+    fields = {source.id: source.fields for source in sources if source.fields}
+    for receipt in receipts:
+        facts = receipt.facts
+        if facts.changed_fields:
+            for example_id, changed in zip(
+                receipt.rows["id"].to_pylist(), fields_from_json(facts.changed_fields), strict=True
+            ):
+                fields[example_id] = {**fields.get(example_id, {}), **changed}
+        elif preprocessor.transforms and facts.fields_digest is None:
+            fields |= preprocessor.fields_in_shard(output.folder / facts.shard.name, receipt.rows, facts.arrays)
+    return fields
 
 
 def _fingerprint(table: Any, arrays: dict[str, str], splits: Any) -> str:

@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.preprocess.output.folder import Output
-from feedline.preprocess.output.receipts import STAMP, Receipt, ShardFacts
+from feedline.preprocess.output.receipts import STAMP, Receipt, ShardFacts, fields_digest
 from feedline.preprocess.preprocessor import Converted, Totals, add_totals
 from feedline.preprocess.sources.discovery import Source
+from feedline.preprocess.sources.fields import FieldValues, fields_to_json
 from feedline.store.example import DoesNotFit, Example, dtype_of, shape_of, size_of
 from feedline.store.formats import WRITERS
 from feedline.store.manifest import Shard
@@ -26,6 +27,7 @@ class ShardTarget(NamedTuple):
     format: str
     size_limit: int
     settings_digest: str
+    has_transforms: bool = False
 
 
 class ShardPacker:
@@ -88,6 +90,8 @@ class _OpenShard:
         self._totals: Totals = {}
         self._notes: Counter[str] = Counter()
         self._first_with: dict[str, str] = {}
+        self._sources: list[Source] = []
+        self._changed_fields: list[FieldValues] = []
 
     def add(self, source: Source, converted: Converted) -> None:
         example = converted.example
@@ -99,12 +103,14 @@ class _OpenShard:
         row |= {f"{name}_values": np.asarray(example.arrays[name], float).ravel() for name in converted.indexed}
         for name, value in row.items():
             self.columns[name].append(value)
+        self._sources.append(source)
+        self._changed_fields.append(converted.changed_fields)
         add_totals(self._totals, converted.totals)
         self._notes.update(dict.fromkeys(converted.notes, 1))
         self._first_with = dict.fromkeys(converted.notes, example.id) | self._first_with
 
     def commit(self, split: str) -> str:
-        output, shard_format, _, settings_digest = self._target
+        output, shard_format, _, settings_digest, has_transforms = self._target
         offsets, sidecars = self.writer.finish()
         stored = output.commit_by_content(self._draft, split, shard_format)
         side_files = [output.write(stored.name + suffix, content) for suffix, content in sidecars.items()]
@@ -116,6 +122,8 @@ class _OpenShard:
             totals={name: values.tolist() for name, values in self._totals.items()},
             notes=self._notes,
             first_with=self._first_with,
+            fields_digest=fields_digest(self._sources) if has_transforms else None,
+            changed_fields=fields_to_json(self._changed_fields) if any(self._changed_fields) else None,
         )
         columns = {**self.columns, **{f"{name}_offset": values for name, values in offsets.items()}}
         rows = pa.table({name: pa.array(values, _type_of(values[0])) for name, values in columns.items()})

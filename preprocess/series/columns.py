@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,6 +79,14 @@ class TypedTable:
     def repeats(self, column: int) -> bool:
         return bool(pc.count_distinct(self._cells[column]).as_py() < len(self._cells[column]))
 
+    def is_constant(self, column: int, ids: Any) -> bool:
+        """Whether the rows of each id have at most one value."""
+        cells = self._cells[column]
+        if pa.types.is_nested(cells.type):
+            return False
+        counts = pa.table({"id": ids, "cell": cells}).group_by("id").aggregate([("cell", "count_distinct")])
+        return bool(pc.max(counts["cell_count_distinct"]).as_py() <= 1)
+
     def lacks_time_of_day(self, column: int) -> bool:
         return pa.types.is_date(self._cells[column].type) or not self._mostly(column, lambda text: ":" in text)
 
@@ -144,18 +152,24 @@ class InterpretedTable(NamedTuple):
     """The columns that were left out for holding text."""
 
 
-def interpret(raw: RawTable, settings: SeriesSettings, notes: Counter[str]) -> InterpretedTable:
-    """Choose the id, time and value columns, by the settings or else by their names and cells, and parse them."""
+def interpret(
+    raw: RawTable, settings: SeriesSettings, notes: Counter[str], fields: Collection[str] = ()
+) -> InterpretedTable:
+    """Choose the id, time and value columns, by the settings or else by their names and cells, and parse them.
+
+    The columns in `fields` are not taken for times or values.
+    """
     table = TypedTable(raw, settings)
     # Only a column that the user has not asked for as a value can be taken for the id or the time.
     asked_for = set(map(column_name, settings.columns or ()))
     id_column = _id_column(table, settings.id, asked_for)
-    time_columns = _time_columns(table, settings.time, asked_for, id_column)
+    time_columns = _time_columns(table, settings.time, asked_for.union(fields), id_column)
     texts: list[str] = []
     if settings.columns:
         wanted = [table.named(name, "columns") for name in settings.columns]
     else:
-        wanted, texts = _numbers_and_texts(table, [id_column, *time_columns], notes)
+        taken = [id_column, *time_columns, *(table.places[name] for name in fields)]
+        wanted, texts = _numbers_and_texts(table, taken, notes)
     names = [raw.names[column] or f"column_{column}" for column in wanted]
     if repeated := [name for name, uses in Counter(map(column_name, names)).items() if uses > 1]:
         raise BadFile(raw.path, f"has two columns named {repeated[0]!r}; rename one")
@@ -172,6 +186,20 @@ def interpret(raw: RawTable, settings: SeriesSettings, notes: Counter[str]) -> I
         clock = DATES
         notes["tables whose dates were read as a spreadsheet's day numbers"] += 1
     return InterpretedTable(names, np.stack([parsed[column] for column in wanted], axis=1), times, clock, ids, texts)
+
+
+def classify_columns(raw: RawTable, settings: SeriesSettings) -> dict[str, bool]:
+    """For each column with any value, whether it could be a field: it is constant within each series."""
+    table = TypedTable(raw, settings)
+    asked_for = set(map(column_name, settings.columns or ()))
+    id_column = _id_column(table, settings.id, asked_for)
+    claimed = asked_for.union(map(column_name, settings.time or ()))
+    ids = np.zeros(len(raw.lines), np.int8) if id_column is None else raw.columns[id_column]
+    return {
+        name: column != id_column and name not in claimed and table.is_constant(column, ids)
+        for name, column in table.places.items()
+        if table.is_filled(column)
+    }
 
 
 def _id_column(table: TypedTable, setting: str | None, asked_for: set[str]) -> int | None:

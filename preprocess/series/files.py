@@ -42,8 +42,8 @@ def read_tables(path: Path, named: list[str]) -> dict[str, RawTable]:
     if path.suffix.lower() == ".npy":
         array = _load_array(path)
         if array.ndim < 3:
-            return {"": _from_array(path, array)}
-        return {f"{number:0{len(str(len(array)))}}": _from_array(path, part) for number, part in enumerate(array)}
+            return {"": table_of_array(path, array)}
+        return {f"{number:0{len(str(len(array)))}}": table_of_array(path, part) for number, part in enumerate(array)}
     if not is_parquet(path):
         return {"": read_text_table(path, named)}
     with open_parquet(path) as file:
@@ -69,7 +69,7 @@ def _load_array(path: Path) -> NDArray[Any]:
     return array
 
 
-def _from_array(path: Path, array: NDArray[Any]) -> RawTable:
+def table_of_array(path: Path, array: NDArray[Any]) -> RawTable:
     if array.dtype.names:
         columns = {name: array[name] for name in array.dtype.names}
     else:

@@ -1,5 +1,6 @@
 """Time series as a `Preprocessor`. Tables are read when they are discovered, since the cuts depend on their times."""
 
+import contextlib
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -10,15 +11,19 @@ from numpy.typing import NDArray
 
 from feedline.config.source import SourceSettings
 from feedline.config.splits import TRAIN, Splits
-from feedline.errors import ConfigError, DataError
+from feedline.errors import BadFile, ConfigError, DataError
 from feedline.preprocess.output.splits import Cuts
-from feedline.preprocess.preprocessor import Converted, Dropped, Fit, FitInput, Preprocessor, Transforms
+from feedline.preprocess.preprocessor import Converted, Fit, FitInput, Preprocessor
+from feedline.preprocess.series.columns import classify_columns
 from feedline.preprocess.series.cutting import cut_by_time
-from feedline.preprocess.series.files import WHAT_IS_READ, is_table
-from feedline.preprocess.series.series import SeriesSource, filled_forward, read_series, transformed, unbroken_runs
+from feedline.preprocess.series.files import WHAT_IS_READ, is_table, read_tables
+from feedline.preprocess.series.python_series import python_series
+from feedline.preprocess.series.series import SeriesSource, filled_forward, series_of_tables, transformed, unbroken_runs
 from feedline.preprocess.sources.discovery import CHECK, Discovery, Source, digest, size_and_time
+from feedline.preprocess.sources.python_source import RunPython
 from feedline.preprocess.sources.split_names import split_in_name
 from feedline.preprocess.sources.walk import Listing, describe_files
+from feedline.preprocess.transforms import Dropped, Transforms
 from feedline.runtime.user_functions import TransformError
 from feedline.series.config import SeriesPreprocessSettings
 from feedline.store.example import Example, Payload
@@ -32,6 +37,7 @@ class SeriesPreprocessor(Preprocessor):
     needs_workers = False
     id_labels = ()
     transform_keys = ("values", "times", "columns")
+    own_names = ("values", "times", "columns", "series", "follows")
 
     def __init__(self, settings: SeriesPreprocessSettings) -> None:
         super().__init__(settings)
@@ -50,11 +56,39 @@ class SeriesPreprocessor(Preprocessor):
         # A file such as engine_test.csv is just the data, unless another is for training.
         own_splits = not self._is_only_source or (TRAIN in splits.values() and len(set(splits.values())) > 1)
         is_only_file = len(tables) == 1 and self._is_only_source
+        named = [*(self._settings.columns or ()), *(self._settings.time or ()), *(source.fields or ())]
+        constant = self._constant_columns(list(tables.values()), named) if found.columns.wanted == "all" else None
         for name, path in tables.items():
             with found.rejecting_bad_files():
                 size_and_time(path)
-                read = read_series(path, name.rpartition(".")[0] or name, self._settings, found.notes, is_only_file)
+                raw = read_tables(path, named)
+                names = list(map(column_name, next(iter(raw.values())).names))
+                found.columns.offer(names)
+                chosen = found.columns.choose((each for each in names if constant is None or each in constant), {})
+                read = series_of_tables(
+                    raw,
+                    name.rpartition(".")[0] or name,
+                    self._settings,
+                    found.notes,
+                    is_only_file=is_only_file,
+                    columns=found.columns,
+                    chosen=chosen,
+                )
                 found.sources += [replace(series, split=splits[name] if own_splits else None) for series in read]
+
+    def _constant_columns(self, paths: list[Path], named: list[str]) -> set[str]:
+        """Those that `fields: all` takes. A column that varies in any series holds values in all of them."""
+        constant: dict[str, bool] = {}
+        for path in paths:
+            with contextlib.suppress(BadFile):  # The file is rejected when it is read again.
+                size_and_time(path)
+                for raw in read_tables(path, named).values():
+                    for name, is_constant in classify_columns(raw, self._settings).items():
+                        constant[name] = constant.get(name, True) and is_constant
+        return {name for name in constant if constant[name]}
+
+    def discover_python(self, source: SourceSettings, run: RunPython, found: Discovery) -> None:
+        run(lambda example: python_series(example, self.reserved_names, self._settings, found.notes))
 
     def finish_source(self, source: SourceSettings, found: Discovery, transforms: Transforms) -> None:
         """Fill missing values and run the transforms now, since the splits are cut in what they give."""
@@ -94,7 +128,9 @@ class SeriesPreprocessor(Preprocessor):
 
     def split(self, sources: list[Source], rules: Splits | None, earlier: Cuts) -> tuple[list[Source], Cuts]:
         """Cut every series by time, unless the rules assign whole series."""
-        if rules is None or rules.by not in (None, "time") or (rules.patterns and not (rules.shares or rules.starts)):
+        if rules is None or rules.stratify or rules.by not in (None, "time"):
+            return super().split(sources, rules, earlier)
+        if rules.patterns and not (rules.shares or rules.starts):
             return super().split(sources, rules, earlier)
         if rules.patterns:
             raise ConfigError("`preprocess.splits` names series and also cuts by time. Do one, or add `by: id`.")

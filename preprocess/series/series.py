@@ -3,22 +3,22 @@
 import hashlib
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import BadFile
-from feedline.preprocess.preprocessor import Transforms
 from feedline.preprocess.series.columns import DATES, ROWS, InterpretedTable, interpret
-from feedline.preprocess.series.files import read_tables
-from feedline.preprocess.series.raw_table import RawTable
+from feedline.preprocess.series.raw_table import RawTable, is_text, without_missing
 from feedline.preprocess.sources.discovery import CHECK, Source, check_encodable, digest
+from feedline.preprocess.sources.field_columns import FieldColumns
+from feedline.preprocess.transforms import Transforms
 from feedline.runtime.user_functions import TransformError
 from feedline.series.config import SeriesSettings
+from feedline.utils.formatting import column_name
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,17 +39,27 @@ class SeriesSource(Source):
         return digest([self.id, self.labels, self.names, self.clock, self.history, content.hexdigest()])
 
 
-def read_series(
-    path: Path, name: str, settings: SeriesSettings, notes: Counter[str], is_only_file: bool
+def series_of_tables(
+    tables: Mapping[str, RawTable],
+    name: str,
+    settings: SeriesSettings,
+    notes: Counter[str],
+    *,
+    is_only_file: bool = False,
+    columns: FieldColumns | None = None,
+    chosen: Mapping[str, str] = {},
 ) -> list[SeriesSource]:
-    """Ids start with the file's `name`, unless it is the only file and has ids of its own."""
-    named = [*(settings.columns or ()), *(settings.time or ())]
+    """The series of one file. Ids start with its `name`, unless it is the only file and has ids of its own.
+
+    `chosen` is the column of each field, which `columns` reads.
+    """
     result = []
     spellings: dict[str, str] = {}
-    for key, raw in read_tables(path, named).items():
+    for key, raw in tables.items():
+        path = raw.path
         if not len(raw.lines):
             raise BadFile(path, "has no rows; fill it in, or remove it")
-        table = interpret(raw, settings, notes)
+        table = interpret(raw, settings, notes, chosen.values())
         for own, rows in _rows_by_id(table, key):
             series_id = own if own and is_only_file else "/".join(filter(None, (name, own)))
             check_encodable(path, series_id)
@@ -59,8 +69,28 @@ def read_series(
             if (similar := spellings.setdefault(plain, series_id)) != series_id:
                 notes[f"{CHECK}series kept apart though their ids are nearly alike, {similar!r} and {series_id!r}"] += 1
             series = SeriesSource(series_id, str(path), names=tuple(table.names), clock=table.clock)
+            if columns and chosen:
+                cells = {column: _only_value(raw, column, rows, settings) for column in chosen.values()}
+                series = series.with_fields(columns.of_row(chosen, cells, typed=raw.noun == "row"))
             result.append(replace(series, values=values, times=times))
     return result
+
+
+def _only_value(raw: RawTable, name: str, rows: NDArray[np.int64], settings: SeriesSettings) -> Any:
+    """The value that a column has in these rows. Some of them may leave it out."""
+    column = list(map(column_name, raw.names)).index(name)
+    cells = raw.columns[column].take(rows)
+    plain = without_missing(cells, settings.missing_values) if is_text(cells) else cells
+    filled = np.flatnonzero(~np.asarray(plain.is_null(nan_is_null=True)))
+    if not len(filled):  # Where the other series have text, a word such as "None" is a class.
+        word = cells[0].as_py() if is_text(cells) else ""
+        return word if word.strip().isalpha() and word.strip() not in settings.missing_values else None
+    values = plain.take(filled).to_pylist() if plain.type.num_fields else plain.take(filled).unique().to_pylist()
+    if others := [value for value in values if value != values[0]]:
+        row = rows[plain.to_pylist().index(others[0])]
+        cause = f"and an earlier row of its series has {values[0]!r:.60}; a field has one value for each series"
+        raise raw.fault(column, int(row), f"{cause}, so correct it, or leave it out of `preprocess.source.fields`")
+    return values[0]
 
 
 def unbroken_runs(series: SeriesSource, max_gap: float | None) -> NDArray[np.int64]:
@@ -118,6 +148,7 @@ def transformed(series: SeriesSource, transforms: Transforms) -> SeriesSource:
     """Hand the whole series to the user's transforms, and check what they return."""
     times = series.times.astype("M8[us]" if series.clock == DATES else series.times.dtype)
     given = {"id": series.id, "values": series.values.copy(), "times": times, "columns": list(series.names)}
+    transforms = transforms.for_example(series, series.fields)
     result = given | transforms(dict(given))
     try:
         values = np.array(result["values"], np.float64)
@@ -132,4 +163,5 @@ def transformed(series: SeriesSource, transforms: Transforms) -> SeriesSource:
             "each column, and rising `times`, one for each row"
         )
     values[np.isinf(values)] = np.nan
-    return replace(series, values=values, names=names, times=times.astype(series.times.dtype))
+    series = replace(series, values=values, names=names, times=times.astype(series.times.dtype))
+    return series.with_fields(transforms.changes)

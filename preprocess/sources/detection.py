@@ -44,6 +44,8 @@ def recorded_settings(settings: PreprocessSettings, kind: str) -> dict[str, Any]
     paths = {"path", "images", "labels", "landmarks", "examples"}
     sources = [source.model_dump(mode="json", exclude=paths, exclude_defaults=True) for source in settings.source]
     recorded = settings.model_dump(mode="json", exclude=left_out, context=PORTABLE)
+    if settings.splits and not settings.splits.stratify:  # Datasets from before that key must compare equal.
+        del recorded["splits"]["stratify"]
     return recorded | {"source": sources[0] if len(sources) == 1 else {str(n): s for n, s in enumerate(sources)}}
 
 

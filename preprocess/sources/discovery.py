@@ -11,11 +11,15 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from feedline.errors import BadFile
+from feedline.preprocess.sources.field_columns import FieldColumns
+from feedline.preprocess.sources.fields import FieldValues, fields_to_json
 
 # A note that starts with this tells of something lost, and `prepare()` warns of it.
 LOSS = "lost: "
 # The same for something doubtful. The warning names an example to look at.
 CHECK = "check: "
+# One object for all examples without fields, since a corpus may have millions.
+NO_FIELDS: FieldValues = {}
 
 
 class Rejection(NamedTuple):
@@ -32,13 +36,15 @@ class Source:
     id: str
     path: str
     labels: dict[str, str] = field(default_factory=dict)
-    """Text that is known without reading the file, such as the speaker."""
+    """Text that is known without reading the file, and goes into the shard: the transcript, the speaker."""
     size: int = 0
     modified: int = 0
     split: str | None = None
     """The corpus's own split, if it has them."""
     content: str = field(default="", kw_only=True)
     """A digest that the stamp takes instead of `size` and `modified`, where those do not tell all."""
+    fields: FieldValues = field(default_factory=lambda: NO_FIELDS, kw_only=True, compare=False)
+    """Small values, such as the class. They go into the index alone, and so are no part of the stamp."""
 
     @property
     def stamp(self) -> str:
@@ -63,6 +69,17 @@ class Source:
     def with_labels(self, **labels: str) -> Self:
         return replace(self, labels=self.labels | labels)
 
+    def with_fields(self, fields: FieldValues) -> Self:
+        return replace(self, fields={**self.fields, **fields}) if fields else self
+
+    def fields_digest(self) -> str:
+        """Empty if there are none."""
+        return digest(fields_to_json(self.fields)) if self.fields else ""
+
+    def earlier_forms(self) -> Iterator[Self]:
+        """The same example under the other stamps that an earlier release may have given it."""
+        return iter(())
+
 
 @dataclass
 class Discovery:
@@ -71,6 +88,8 @@ class Discovery:
     sources: list[Source] = field(default_factory=list)
     rejected: list[Rejection] = field(default_factory=list)
     notes: Counter[str] = field(default_factory=Counter)
+    columns: FieldColumns = field(default_factory=FieldColumns)
+    """A layout that reads a table takes each row's fields through this."""
 
     def reject(self, path: object, reason: str) -> None:
         self.rejected.append(Rejection(str(path), reason))
@@ -107,7 +126,7 @@ class Discovery:
         by_id: dict[str, list[Source]] = {}
         for source in self.take_sources():
             others = by_id.setdefault(source.id, [])
-            if not others or source != others[0]:
+            if not others or source != others[0] or source.fields_digest() != others[0].fields_digest():
                 others.append(source)
         for example_id, group in by_id.items():
             if len(group) == 1:
@@ -122,6 +141,12 @@ class Discovery:
         for source in sorted(self.sources, key=lambda source: source.id):
             running.update(f"{source.stamp}{source.split}".encode())
         return running.hexdigest()[:16]
+
+    def fields_digest(self) -> str:
+        """Changes when a field does. Empty if there are none."""
+        if not any(source.fields for source in self.sources):
+            return ""
+        return digest(sorted(source.id + source.fields_digest() for source in self.sources))
 
 
 def check_encodable(path: object, *texts: str) -> None:

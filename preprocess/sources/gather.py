@@ -1,5 +1,6 @@
 """Gathers the examples of all sources: folders and files, URLs, archives, and the user's own code."""
 
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,14 +9,15 @@ from typing import NamedTuple
 from feedline.batch import EnterStage
 from feedline.config.schema import Config
 from feedline.config.source import SourceSettings
-from feedline.errors import DataError, FeedlineError
+from feedline.errors import ConfigError, DataError, FeedlineError
 from feedline.preprocess.preprocessor import Preprocessor
 from feedline.preprocess.sources import archive
 from feedline.preprocess.sources.detection import preprocessor_for
-from feedline.preprocess.sources.discovery import Discovery, digest, size_and_time
+from feedline.preprocess.sources.discovery import CHECK, Discovery, digest, size_and_time
+from feedline.preprocess.sources.field_columns import Cell, FieldColumns, column_types
 from feedline.preprocess.sources.labels import add_labels, compile_id_pattern, with_name_and_split
 from feedline.preprocess.sources.mirror import Mirror, listing_digest
-from feedline.preprocess.sources.python_source import spool_examples
+from feedline.preprocess.sources.python_source import python_examples
 from feedline.preprocess.sources.walk import Listing
 from feedline.utils.url import Url
 
@@ -48,8 +50,12 @@ def current_digest(config: Config, preprocessor: Preprocessor) -> str:
     """The digest that `gather` would give, without downloading, unpacking or running the user's source."""
     digests = []
     for source in config.preprocess.source:
-        quick = _quick_digest(preprocessor, source)
-        digests.append(quick or _discover(preprocessor, Listing(source), Path(), lambda stage: None).digest())
+        if not (own := _quick_digest(preprocessor, source)):
+            found = _discover(preprocessor, Listing(source), Path(), lambda stage: None)
+            of_fields = found.fields_digest()
+            _finish(preprocessor, source, found, lambda stage: None)
+            own = found.digest() + of_fields
+        digests.append(own)
     return digest([digests, preprocessor.transforms.digests()])
 
 
@@ -71,14 +77,18 @@ def _gather(config: Config, mirror: Mirror, enter: EnterStage) -> Gathered:
     enter("discover")
     listings = list(map(Listing, local))
     preprocessor = preprocessor_for(config, local, listings)
+    parts = [_discover(preprocessor, each, mirror.scratch / f"{n}.spool", enter) for n, each in enumerate(listings)]
+    # Taken while cells are still text, since their types depend on the other sources.
+    field_digests = [part.fields_digest() for part in parts]
+    _parse_cells(parts, found.notes)
     digests = []
-    for number, source in enumerate(given):
-        part = _discover(preprocessor, listings[number], mirror.scratch / f"{number}.spool", enter)
+    for source, on_disk, part, of_fields in zip(given, local, parts, field_digests, strict=True):
+        _finish(preprocessor, on_disk, part, enter)
         if len(given) > 1 and not part.sources:
             causes = "".join(f" {path}: {reason}." for path, reason in part.rejected[:1])
             raise DataError(f"{source} gives no example.{causes} Fix it, or remove it from the sources.")
-        digests.append(_quick_digest(preprocessor, source) or part.digest())
-        found.sources += [with_name_and_split(example, source) for example in part.sources]
+        digests.append(_quick_digest(preprocessor, source) or part.digest() + of_fields)
+        found.sources += [with_name_and_split(example, source) for example in part.take_sources()]
         found.rejected += part.rejected
         found.notes.update(part.notes)
 
@@ -92,20 +102,43 @@ def _gather(config: Config, mirror: Mirror, enter: EnterStage) -> Gathered:
 def _discover(preprocessor: Preprocessor, listing: Listing, spool: Path, enter: EnterStage) -> Discovery:
     """The examples of one source, with their labels. What a Python source yields is kept in the file `spool`."""
     source = listing.source
+    reserved = preprocessor.reserved_names
     pattern = None
-    if source.id_pattern is not None and preprocessor.id_labels:
-        pattern = compile_id_pattern(source.id_pattern, preprocessor.id_labels)
+    if source.id_pattern is not None:
+        pattern = compile_id_pattern(source.id_pattern, set(reserved) - set(preprocessor.id_labels))
+    if clashes := [name for name in source.fields or () if name in reserved]:
+        raise ConfigError(
+            f"`preprocess.source.fields`: {clashes[0]!r} cannot name a field, since feedline uses that name itself. "
+            "Remove it, or rename the column."
+        )
+    found = Discovery() if source.examples else listing.found
+    found.columns = FieldColumns("all" if source.fields == ["all"] else source.fields, reserved)
     if source.examples:
-        found = preprocessor.discover_python(partial(spool_examples, source, spool, enter))
+        preprocessor.discover_python(source, partial(python_examples, source, spool, enter, found), found)
     else:
-        found = listing.found
         preprocessor.discover(source, listing.files(), found)
-    add_labels(found, source, pattern)
+    found.columns.check(source, bool(found.sources))
+    found.notes.update(CHECK + warning for warning in found.columns.warnings)
+    add_labels(found, source, pattern, preprocessor.id_labels)
+    return found
+
+
+def _finish(preprocessor: Preprocessor, source: SourceSettings, found: Discovery, enter: EnterStage) -> None:
     preprocessor.finish_source(source, found, replace(preprocessor.transforms, enter=enter, stage="discover"))
     if not source.examples and (sandbox := archive.sandbox_of(source.root / "_")):
         reason = "points to a file outside its archive, which is not read; pack that file too"
         found.keep(lambda example: all(archive.is_inside(path, sandbox) for path in example.files()), reason)
-    return found
+
+
+def _parse_cells(parts: list[Discovery], notes: Counter[str]) -> None:
+    """Give the fields that come from tables their types."""
+    warnings: Counter[str] = Counter()
+    values = column_types((example.fields for part in parts for example in part.sources), warnings)
+    notes.update({CHECK + warning: count for warning, count in warnings.items()})
+    for part in parts if values else ():
+        for number, example in enumerate(part.sources):
+            cells = {name: values[name][cell] for name, cell in example.fields.items() if isinstance(cell, Cell)}
+            part.sources[number] = example.with_fields(cells)
 
 
 def _urls(source: SourceSettings) -> dict[str, Url]:

@@ -1,32 +1,41 @@
-"""Labels that a source's settings give to its examples, whatever their kind."""
+"""The labels and fields that a source's settings give to its examples, whatever their kind."""
 
 import re
+from collections.abc import Container
 from dataclasses import replace
 
 from feedline.config.source import SourceSettings
 from feedline.errors import ConfigError
 from feedline.preprocess.sources.discovery import Discovery, Source
+from feedline.preprocess.sources.fields import GROUP_FIELDS, check_field_name
 
-_GROUP_LABELS = ("speaker", "subject")
 
-
-def compile_id_pattern(pattern: str, known: tuple[str, ...]) -> re.Pattern[str]:
+def compile_id_pattern(pattern: str, reserved: Container[str]) -> re.Pattern[str]:
     """Each `{field}` takes part of one name, `*` skips anything, and the rest stands for itself."""
     parts = re.split(r"(\{[^{}]*\}|\*+)", pattern)
-    fields = [part[1:-1] for part in parts[1::2] if part.startswith("{")]
-    if not fields or len(set(fields)) < len(fields) or not set(fields) <= set(known):
-        braced = [f"{{{field}}}" for field in known]
+    names = [part[1:-1] for part in parts[1::2] if part.startswith("{")]
+    if not names or len(set(names)) < len(names):
         raise ConfigError(
-            f"`preprocess.source.id_pattern` is {pattern!r}: it must hold {' or '.join(braced)}, each at most once, "
-            f"with * for any other part, as in '{'_'.join(braced)}_*'"
+            f"`preprocess.source.id_pattern` is {pattern!r}: it must hold names in braces, each at most once, "
+            "with * for any other part, as in '{word}_{speaker}_*'"
         )
+    for name in names:
+        try:
+            check_field_name(name, reserved)
+        except ValueError as error:
+            raise ConfigError(f"`preprocess.source.id_pattern` is {pattern!r}: {{{name}}} {error}") from None
     parts[0::2] = map(re.escape, parts[0::2])
     parts[1::2] = (f"(?P<{part[1:-1]}>[^/]+?)" if part.startswith("{") else ".*" for part in parts[1::2])
     return re.compile("".join(parts), re.DOTALL)
 
 
-def add_labels(found: Discovery, source: SourceSettings, id_pattern: re.Pattern[str] | None) -> None:
-    """Apply `id_pattern`, which reads labels from ids such as `7_jackson_3`, and then `text_map`."""
+def add_labels(
+    found: Discovery, source: SourceSettings, id_pattern: re.Pattern[str] | None, label_names: Container[str]
+) -> None:
+    """Apply `id_pattern`, which reads ids such as `7_jackson_3`, and then `text_map`.
+
+    The names in `label_names` become labels, and the others fields.
+    """
     for example in found.take_sources():
         if id_pattern:
             match = id_pattern.fullmatch(example.id)
@@ -35,7 +44,10 @@ def add_labels(found: Discovery, source: SourceSettings, id_pattern: re.Pattern[
                 reason = f"its id {example.id!r} does not fit `id_pattern`; rename it or change the pattern"
                 found.reject(example.path, reason)
                 continue
-            example = example.with_labels(**labels)
+            fields = {name: labels.pop(name) for name in list(labels) if name not in label_names}
+            if replaced := example.fields.keys() & labels:
+                example = replace(example, fields={k: v for k, v in example.fields.items() if k not in replaced})
+            example = example.with_labels(**labels).with_fields(fields)
         if text := tidy(source.text_map.get(example.labels.get("text", ""), "")):
             example = example.with_labels(text=text)
         found.sources.append(example)
@@ -44,8 +56,10 @@ def add_labels(found: Discovery, source: SourceSettings, id_pattern: re.Pattern[
 def with_name_and_split(example: Source, source: SourceSettings) -> Source:
     """Apply the source's `name`, which keeps its ids and speakers apart from those of others, and its `split`."""
     if source.name:
-        groups = {key: f"{source.name}/{value}" for key, value in example.labels.items() if key in _GROUP_LABELS}
+        groups = {key: f"{source.name}/{value}" for key, value in example.labels.items() if key in GROUP_FIELDS}
         example = replace(example, id=f"{source.name}/{example.id}", labels=example.labels | groups)
+        named = (name for name in GROUP_FIELDS if isinstance(example.fields.get(name), str) and example.fields[name])
+        example = example.with_fields({name: f"{source.name}/{example.fields[name]}" for name in named})
     return replace(example, split=source.split) if source.split else example
 
 

@@ -1,10 +1,11 @@
 """Runs the user's own source once, and keeps what it yields in a work file until it is converted."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, NamedTuple, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +17,11 @@ from feedline.config.values import check_name
 from feedline.errors import BadFile, ConfigError, DataError
 from feedline.metrics.stats import USER_STAGE
 from feedline.preprocess.sources.discovery import Discovery, Source, check_encodable
+from feedline.preprocess.sources.fields import FieldValues, check_field_name, field_value
+from feedline.utils.formatting import column_name
 
 Arrays = dict[str, NDArray[Any]]
+_MAX_EARLIER_FORMS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +31,8 @@ class SpooledSource(Source):
     spool: str = ""
     offset: int = 0
     names: tuple[str, ...] = ()
+    field_arrays: tuple[str, ...] = ()
+    """Those of `names` that are fields, and so no part of `content`."""
 
     def files(self) -> list[Path]:
         return [Path(self.spool)]
@@ -36,19 +42,71 @@ class SpooledSource(Source):
             file.seek(self.offset)
             return {name: np.load(file) for name in self.names}
 
+    def earlier_forms(self) -> Iterator[Self]:
+        """Before there were fields, `content` covered every number that the source gave. Some may be new since."""
+        arrays = self.arrays() if self.field_arrays else {}
+        counts = range(len(self.field_arrays))
+        added = itertools.chain.from_iterable(itertools.combinations(self.field_arrays, count) for count in counts)
+        for names in itertools.islice(added, _MAX_EARLIER_FORMS):
+            yield replace(self, content=_content_digest(arrays, names))
 
-def spool_examples(source: SourceSettings, path: Path, enter: EnterStage) -> Discovery:
-    found = Discovery()
+
+class PythonExample(NamedTuple):
+    """One dict that a Python source gave."""
+
+    id: str
+    name: str
+    """What messages call it."""
+    split: str | None
+    values: dict[str, Any]
+    """Without the id and the split."""
+    file: BinaryIO
+
+    def fields(self, own_keys: Container[str], reserved: Container[str]) -> FieldValues:
+        """Every value but those under the kind's own keys. Raises BadFile."""
+        fields = {}
+        for key, value in self.values.items():
+            if key not in own_keys and value is not None:
+                try:
+                    check_field_name(key, reserved)
+                    fields[key] = field_value(key, value)
+                except ValueError as error:
+                    raise BadFile(self.name, f"its key {key!r:.60} {error}") from None
+        return fields
+
+    def spooled(self, fields: FieldValues) -> SpooledSource:
+        """Write the arrays to the work file. These of the values are fields, and the other texts become labels."""
+        given = {key: value for key, value in self.values.items() if not _is_text_field(value, fields.get(key))}
+        texts, arrays = texts_and_arrays(given, self.name)
+        offset = self.file.tell()
+        for array in arrays.values():
+            np.save(self.file, array)
+        size = self.file.tell() - offset
+        place = (self.file.name, offset, tuple(arrays), tuple(key for key in arrays if key in fields))
+        content = _content_digest(arrays, fields)
+        return SpooledSource(self.id, self.name, texts, size, 0, self.split, *place, content=content).with_fields(
+            fields
+        )
+
+
+RunPython = Callable[[Callable[[PythonExample], Source]], None]
+"""Runs the user's source, and adds the `Source` that the given function makes of each example."""
+
+
+def python_examples(
+    source: SourceSettings, spool: Path, enter: EnterStage, found: Discovery, make: Callable[[PythonExample], Source]
+) -> None:
     code = cast(UserCode, source.examples)
-    with path.open("wb") as file:
-        for number, example in _numbered_examples(code, source.args, enter):
+    with spool.open("wb") as file:
+        for number, given in _numbered_examples(code, source.args, enter):
             with found.rejecting_bad_files():
-                found.sources.append(_spool(example, number, f"example {number} of `{code.name}`", file))
+                example = _checked(given, number, f"example {number} of `{code.name}`", file)
+                found.sources.append(make(example))
+                found.columns.offer(column_name(key) for key in example.values)
     if not found.sources and not found.rejected:
         raise DataError(
             f"`{code.name}` gave no example. A generator runs only once, so give the function that makes it."
         )
-    return found
 
 
 def texts_and_arrays(example: Mapping[str, Any], name: str) -> tuple[dict[str, str], Arrays]:
@@ -95,7 +153,7 @@ def _numbered_examples(code: UserCode, args: dict[str, Any], enter: EnterStage) 
     enter("discover")
 
 
-def _spool(example: Any, number: int, name: str, file: BinaryIO) -> SpooledSource:
+def _checked(example: Any, number: int, name: str, file: BinaryIO) -> PythonExample:
     if not isinstance(example, Mapping):
         raise BadFile(name, f"is a {type(example).__name__}; yield a dict, such as {{'x': x, 'y': y}}")
     given_id = example.get("id")
@@ -107,14 +165,18 @@ def _spool(example: Any, number: int, name: str, file: BinaryIO) -> SpooledSourc
         split = None if split is None else check_name(str(split))
     except ValueError as error:
         raise BadFile(name, str(error)) from None
-    texts, arrays = texts_and_arrays({key: example[key] for key in example if key not in ("id", "split")}, name)
-    offset = file.tell()
+    values = {key: example[key] for key in example if key not in ("id", "split")}
+    return PythonExample(example_id, name, split, values, file)
+
+
+def _is_text_field(given: Any, field: Any) -> bool:
+    return isinstance(field, str) and np.asarray(given).dtype.kind in "SU"
+
+
+def _content_digest(arrays: Arrays, left_out: Container[str]) -> str:
     content = hashlib.sha256()
     for key, array in arrays.items():
-        np.save(file, array)
-        content.update(f"{key}{array.dtype}{array.shape}".encode())
-        content.update(array.reshape(-1).data)
-    place = (file.name, offset, tuple(arrays))
-    return SpooledSource(
-        example_id, name, texts, file.tell() - offset, 0, split, *place, content=content.hexdigest()[:16]
-    )
+        if key not in left_out:
+            content.update(f"{key}{array.dtype}{array.shape}".encode())
+            content.update(array.reshape(-1).data)
+    return content.hexdigest()[:16]

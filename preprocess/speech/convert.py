@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 from feedline.compiled import kernel
 from feedline.compiled.floats import PCM_SCALE, for_kernel, store
 from feedline.errors import BadFile, SetupError
-from feedline.preprocess.preprocessor import Converted, Transforms
+from feedline.preprocess.preprocessor import Converted
 from feedline.preprocess.sources.discovery import CHECK, LOSS, Source, check_encodable
 from feedline.preprocess.sources.labels import tidy
 from feedline.preprocess.sources.locate import locate
 from feedline.preprocess.sources.python_source import SpooledSource
 from feedline.preprocess.sources.table import open_parquet
 from feedline.preprocess.speech.utterances import Utterance
+from feedline.preprocess.transforms import Transforms
 from feedline.speech.audio.recording import LOWEST_RATE, Recording, read_recording
 from feedline.speech.audio.samples import Samples, as_frames, conform, to_float
 from feedline.speech.config import SpeechSettings

@@ -1,6 +1,5 @@
 """Speech as a `Preprocessor`."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,13 +7,16 @@ from typing import Any
 import numpy as np
 
 from feedline.config.source import SourceSettings
-from feedline.preprocess.preprocessor import Converted, Fit, FitInput, Preprocessor, Transforms
+from feedline.preprocess.preprocessor import Converted, Fit, FitInput, Preprocessor
 from feedline.preprocess.sources.discovery import Discovery, Source, digest
+from feedline.preprocess.sources.fields import FieldValues
 from feedline.preprocess.sources.labels import tidy
+from feedline.preprocess.sources.python_source import PythonExample, RunPython, SpooledSource
 from feedline.preprocess.sources.split_names import split_in_name
 from feedline.preprocess.speech.convert import convert, read_unit
 from feedline.preprocess.speech.discover import choose_layout
 from feedline.preprocess.speech.tokens import fit_vocabulary, given_vocabulary
+from feedline.preprocess.transforms import Transforms
 from feedline.speech.config import SpeechPreprocessSettings
 from feedline.speech.features.extractor import feature_keys
 from feedline.speech.features.mel import MelTransform
@@ -25,6 +27,7 @@ class SpeechPreprocessor(Preprocessor):
     kind = "speech"
     id_labels = ("text", "speaker")
     transform_keys = ("audio", "sample_rate", "speaker", "text")
+    own_names = ("audio", "sample_rate", "text", "features")
 
     def __init__(self, settings: SpeechPreprocessSettings) -> None:
         super().__init__(settings)
@@ -42,12 +45,13 @@ class SpeechPreprocessor(Preprocessor):
             split = None if self._is_only_source else splits.pop() or split_in_name(source.root.name)
             found.sources = [replace(example, split=split) for example in found.sources]
 
-    def discover_python(self, run: Callable[[], Discovery]) -> Discovery:
-        found = run()
-        for example in found.take_sources():
-            labels = {key: text for key in ("speaker", "text") if (text := tidy(example.labels.get(key, "")))}
-            found.sources.append(replace(example, labels=labels))
-        return found
+    def discover_python(self, source: SourceSettings, run: RunPython, found: Discovery) -> None:
+        def make(example: PythonExample) -> Source:
+            texts = [key for key in self.id_labels if isinstance(example.values.get(key), str)]
+            spooled = example.spooled(example.fields(("audio", "sample_rate", *texts), self.reserved_names))
+            return replace(spooled, labels={key: tidy(text) for key, text in spooled.labels.items() if text.strip()})
+
+        run(make)
 
     def finish_source(self, source: SourceSettings, found: Discovery, transforms: Transforms) -> None:
         found.reject_duplicates()  # Lists often repeat an utterance, and a source's digest counts it once.
@@ -63,6 +67,10 @@ class SpeechPreprocessor(Preprocessor):
 
     def convert(self, source: Source, content: Any, transforms: Transforms) -> Converted:
         return convert(source, content, transforms, self._settings, self._mel)
+
+    def listed_fields(self, source: Source) -> FieldValues:
+        """Transforms that were written for a Python source before its keys were stored do not expect them."""
+        return {} if isinstance(source, SpooledSource) else source.fields
 
     def fit(self, data: FitInput) -> Fit:
         features_digest = digest([feature_keys(self.shard_settings), self.transforms.digests()])

@@ -7,7 +7,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from feedline.errors import BadFile
-from feedline.preprocess.sources.discovery import CHECK, Discovery, Source, check_encodable, digest, size_and_time
+from feedline.preprocess.sources.discovery import (
+    CHECK,
+    NO_FIELDS,
+    Discovery,
+    Source,
+    check_encodable,
+    digest,
+    size_and_time,
+)
+from feedline.preprocess.sources.fields import FieldValues
 from feedline.preprocess.sources.labels import tidy
 from feedline.preprocess.sources.table import parse_number
 from feedline.preprocess.speech.files import is_audio
@@ -55,6 +64,7 @@ def add_utterance(
     split: str | None = None,
     span: Span = _WHOLE,
     cell: ParquetCell | None = None,
+    fields: FieldValues = NO_FIELDS,
 ) -> None:
     """Add it to `found`, or reject it if its file, its text or its times are unusable."""
     labels = {key: tidy(value) for key, value in (("speaker", speaker), ("text", text)) if value and value.strip()}
@@ -64,7 +74,9 @@ def add_utterance(
             raise BadFile(path, f"{example_id!r} runs from {span.start:g} s to {span.end} s; correct its times")
         size, modified = size_and_time(path)
         size = cell.group_bytes if cell else size
-        found.sources.append(Utterance(example_id, str(path), labels, size, modified, split, span, cell))
+        found.sources.append(
+            Utterance(example_id, str(path), labels, size, modified, split, span, cell, fields=fields or NO_FIELDS)
+        )
 
 
 def parse_seconds(value: object, listing: Path, line: int) -> float:

@@ -1,7 +1,7 @@
 """A case is the files of one example. The layouts find and match those files with these functions."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -56,6 +56,12 @@ def case_of(name: str, *images: Image) -> VolumeSource:
 
 
 def add_cases(found: Discovery, cases: list[VolumeSource], landmark_space: str | None) -> None:
+    for case in complete_cases(cases, found):
+        with found.rejecting_bad_files():
+            found.sources.append(_checked(case, landmark_space))
+
+
+def complete_cases(cases: list[VolumeSource], found: Discovery) -> Iterator[VolumeSource]:
     """A case that lacks a label or landmarks, where others of its split have them, is rejected."""
     labelled = {case.split for case in cases if case.label}
     marked = {case.split for case in cases if case.landmarks or case.landmark_file}
@@ -65,8 +71,7 @@ def add_cases(found: Discovery, cases: list[VolumeSource], landmark_space: str |
         elif not (case.landmarks or case.landmark_file) and case.split in marked:
             found.reject(case.path, "has no landmarks, unlike other volumes; add them, or remove the volume")
         else:
-            with found.rejecting_bad_files():
-                found.sources.append(_checked(case, landmark_space))
+            yield case
 
 
 def _checked(case: VolumeSource, landmark_space: str | None) -> VolumeSource:

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import BadFile
-from feedline.preprocess.preprocessor import Converted, Transforms
+from feedline.preprocess.preprocessor import Converted
 from feedline.preprocess.sources.discovery import CHECK, LOSS
 from feedline.preprocess.sources.python_source import texts_and_arrays
+from feedline.preprocess.transforms import Transforms
 from feedline.preprocess.volume import geometry
 from feedline.preprocess.volume.cases import VolumeSource
 from feedline.preprocess.volume.geometry import Voxels

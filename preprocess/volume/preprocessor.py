@@ -1,15 +1,18 @@
 """Volumes as a `Preprocessor`."""
 
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from feedline.config.source import SourceSettings
 from feedline.errors import ConfigError, DataError
-from feedline.preprocess.preprocessor import Converted, Fit, FitInput, Preprocessor, Transforms
+from feedline.preprocess.preprocessor import Converted, Fit, FitInput, Preprocessor
 from feedline.preprocess.sources.discovery import Discovery, Source, digest
-from feedline.preprocess.volume.cases import VolumeSource, add_cases, cases_by_name, with_companions
+from feedline.preprocess.sources.python_source import RunPython
+from feedline.preprocess.transforms import Transforms
+from feedline.preprocess.volume.cases import VolumeSource, add_cases, cases_by_name, complete_cases, with_companions
 from feedline.preprocess.volume.discover import LAYOUTS, choose_layout
 from feedline.preprocess.volume.files import header_for, is_image
+from feedline.preprocess.volume.python_cases import is_label_map, python_case
 from feedline.preprocess.volume.scan import Scan
 from feedline.preprocess.volume.statistics import fit_statistics
 from feedline.volume.config import VolumePreprocessSettings
@@ -19,6 +22,7 @@ class VolumePreprocessor(Preprocessor):
     kind = "volume"
     id_labels = ("subject",)
     transform_keys = ("image", "affine", "label", "landmarks")
+    own_names = ("image", "affine", "source_affine", "landmarks")
 
     def __init__(self, settings: VolumePreprocessSettings) -> None:
         super().__init__(settings)
@@ -38,6 +42,10 @@ class VolumePreprocessor(Preprocessor):
         cases = with_companions(source, named, found, is_list=layout is LAYOUTS["lists"])
         add_cases(found, cases, source.landmark_space)
 
+    def discover_python(self, source: SourceSettings, run: RunPython, found: Discovery) -> None:
+        run(lambda example: python_case(example, self.reserved_names, source.landmark_space))
+        found.sources = list(complete_cases(cast(list[VolumeSource], found.sources), found))
+
     def finish_source(self, source: SourceSettings, found: Discovery, transforms: Transforms) -> None:
         sources = cast(list[VolumeSource], found.sources)
         if self._settings.centroids and sources and not any(each.label for each in sources):
@@ -48,6 +56,13 @@ class VolumePreprocessor(Preprocessor):
 
     def unify_sources(self, found: Discovery) -> None:
         found.require_label("subject", "has no subject, unlike other volumes; fill it in")
+        cases = cast(list[VolumeSource], found.sources)
+        with_class = next((case for case in cases if case.fields.get("label") is not None), None)
+        if with_class and (with_map := next((case for case in cases if case.label), None)):
+            raise ConfigError(
+                f"`label` is a field of {with_class.id!r} and the label map of {with_map.id!r}, and it cannot be both. "
+                "Give the field another name, such as `diagnosis`."
+            )
 
     def read(self, source: Source) -> Scan:
         from feedline.preprocess.volume.convert import read_image  # Spares discovery the import of nibabel.
@@ -58,6 +73,10 @@ class VolumePreprocessor(Preprocessor):
         from feedline.preprocess.volume.convert import convert
 
         return convert(cast(VolumeSource, source), content, self._settings, transforms)
+
+    @classmethod
+    def is_field(cls, key: str, value: Any) -> bool:
+        return not is_label_map(value) if key == "label" else super().is_field(key, value)
 
     def fit(self, data: FitInput) -> Fit:
         settings_digest = digest([self.shard_settings, self.transforms.digests()])

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from feedline.errors import BadFile, FeedlineError, require_extra
 from feedline.preprocess.sources.discovery import CHECK
+from feedline.preprocess.sources.python_source import SpooledSource
 from feedline.preprocess.volume import files
 
 Affine = NDArray[np.float64]
@@ -74,13 +75,17 @@ def with_four_axes(path: Path, voxels: NDArray[Any]) -> NDArray[Any]:
 
 
 class Image(NamedTuple):
-    """A volume file, or a DICOM series."""
+    """A volume file, a DICOM series, or voxels from a Python source."""
 
     path: Path
     slices: tuple[Path, ...] = ()
     """The files of a series, whose `path` is then its folder or its one file."""
+    spooled: SpooledSource | None = None
+    """What a Python source gave. `path` is then only a name for messages."""
 
     def files(self) -> list[Path]:
+        if self.spooled:
+            return self.spooled.files()
         return list(self.slices) or [self.path, *_reader(self).data_files(self.path)]
 
 
@@ -88,7 +93,7 @@ def read_scan(image: Image) -> Scan:
     reader = _reader(image)
     try:
         with warnings.catch_warnings(action="ignore"):  # Their messages can quote a header.
-            scan: Scan = reader.read(image) if image.slices else reader.read(image.path)
+            scan: Scan = reader.read(image) if image.slices or image.spooled else reader.read(image.path)
     except (FeedlineError, MemoryError):
         raise
     except Exception as error:  # These libraries raise all sorts for a damaged file.
@@ -101,7 +106,7 @@ def read_scan(image: Image) -> Scan:
 
 
 def _reader(image: Image) -> ModuleType:
-    name = "dicom" if image.slices else _READERS.get(files.suffix_of(image.path))
+    name = "spooled" if image.spooled else "dicom" if image.slices else _READERS.get(files.suffix_of(image.path))
     if not name:
         raise BadFile(image.path, "is not in a format that feedline reads; convert it to NIfTI")
     if name in _LIBRARIES:

@@ -12,6 +12,7 @@ from feedline.utils.textfile import read_head
 
 MARKER = "train.tsv with clips/"
 _SPLITS = ("train", "dev", "test")
+_ROLES = {"audio": "path", "text": "sentence", "speaker": "client_id"}
 
 
 def recognises(source: SourceSettings, files: list[Path]) -> bool:
@@ -27,14 +28,27 @@ def discover(source: SourceSettings, files: list[Path], found: Discovery) -> Non
         # The format has no quoting, and its sentences are full of lone quotes.
         table = read_table(path, _is_header, quoting=not _is_native(path))
         split = path.stem.lower() if path.stem.lower() in _SPLITS else None
+        chosen = _field_columns(table.columns, found) if table else {}
         for row in table.rows if table else ():
             with found.rejecting_bad_files():
                 if row.surplus or not {"path", "sentence"} <= row.cells.keys():
                     raise BadFile(path, f"line {row.line} lacks its path or sentence, or has a cell too many; fix it")
                 clip = locate(path, row.line, row.cells["path"], ["clips"])
-                add_utterance(found, clip.stem, clip, row.cells["sentence"], row.cells.get("client_id"), split)
+                fields = found.columns.of_row(chosen, row.cells)
+                add_utterance(
+                    found, clip.stem, clip, row.cells["sentence"], row.cells.get("client_id"), split, fields=fields
+                )
     if left := unlisted_audio(files, found):
         found.notes["clips in none of the lists that were read, left out"] = len(left)
+
+
+def _field_columns(columns: list[str], found: Discovery) -> dict[str, str]:
+    """Later releases call the column `accent` `accents`, so either name finds it."""
+    chosen = found.columns.choose(columns, _ROLES)
+    for name, other in (("accent", "accents"), ("accents", "accent")):
+        if found.columns.wanted != "all" and name not in columns and other in columns:
+            chosen |= dict.fromkeys(found.columns.choose([name], {}), other)
+    return chosen
 
 
 def _tables(root: Path, files: list[Path]) -> list[Path]:

@@ -14,6 +14,7 @@ from feedline.preprocess.speech.utterances import Span, add_utterance, note_unli
 from feedline.utils.textfile import read_text
 
 MARKER = "wav.scp"
+_FIELD_FILE = re.compile(r"(utt|spk)2(?!utt$)\w+")
 
 
 def recognises(source: SourceSettings, files: list[Path]) -> bool:
@@ -51,6 +52,11 @@ class _KeyValueFile:
             raise BadFile(self.path, f"has no {what} for {key!r:.80}; add a line that starts with it")
         return line, value
 
+    def about(self, utterance: str, speaker: str | None) -> str | None:
+        """The value of a file such as utt2lang or spk2gender, if it has one."""
+        key = speaker if self.path.name.lower().startswith("spk2") else utterance
+        return self.get(key)[1] if key and self.entries.get(key, (0, ""))[1] else None
+
 
 def _add_directory(scp: Path, found: Discovery) -> None:
     recordings = _KeyValueFile(scp)
@@ -62,6 +68,11 @@ def _add_directory(scp: Path, found: Discovery) -> None:
     if split not in (None, TRAIN):  # Names such as test_dev93 and test_eval92 tell sets apart.
         split = re.sub(r"\W", "-", scp.parent.name)[:64]
 
+    # Such files as spk2gender and utt2lang are the columns of a data directory.
+    lists = {name[4:]: path for name, path in sorted(present.items()) if _FIELD_FILE.fullmatch(name)}
+    chosen = found.columns.choose(lists, {"speaker": "spk"} if speakers else {})
+    columns = {column: _KeyValueFile(lists[column]) for column in chosen.values()}
+
     utterances = (segments or recordings).entries
     for example_id in utterances:
         with found.rejecting_bad_files():
@@ -70,7 +81,9 @@ def _add_directory(scp: Path, found: Discovery) -> None:
             name, span = _audio_file(value, span, scp, f"line {line}: {example_id!r}")
             text = texts.get(example_id)[1] if texts else None
             speaker = speakers.get(example_id)[1] if speakers and example_id in speakers.entries else None
-            add_utterance(found, example_id, locate(scp, line, name.strip("\"'")), text, speaker, split, span)
+            row = {column: entries.about(example_id, speaker) for column, entries in columns.items()}
+            path = locate(scp, line, name.strip("\"'"))
+            add_utterance(found, example_id, path, text, speaker, split, span, fields=found.columns.of_row(chosen, row))
     if texts:
         for example_id, (line, _) in texts.entries.items():
             if example_id not in utterances:

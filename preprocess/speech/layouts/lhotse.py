@@ -5,13 +5,15 @@ from typing import Any
 
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile
-from feedline.preprocess.sources.discovery import Discovery
+from feedline.preprocess.sources.discovery import NO_FIELDS, Discovery
+from feedline.preprocess.sources.fields import FieldValues
 from feedline.preprocess.sources.locate import locate
 from feedline.preprocess.sources.split_names import split_of
 from feedline.preprocess.sources.walk import folder_of
 from feedline.preprocess.speech.pipes import read_pipe
 from feedline.preprocess.speech.records import is_json, read_records
 from feedline.preprocess.speech.utterances import Span, add_utterance, note_unlisted_audio, parse_seconds
+from feedline.utils.formatting import column_name
 from feedline.utils.textfile import read_head
 
 MARKER = "recordings and supervisions, or cuts"
@@ -29,6 +31,8 @@ _ROLES = {
     "supervisions": ('"recording_id"', '"start"', '"duration"'),
 }
 _SAME_SECONDS = 0.001
+# The keys of a supervision that are read anyway, or that hold others.
+_TAKEN = {key: key for key in ("id", "recording_id", "start", "duration", "channel", "text", "speaker", "alignment")}
 
 
 def recognises(source: SourceSettings, files: list[Path]) -> bool:
@@ -85,7 +89,9 @@ def _parts(role: str, located: Located, recordings: dict[str, Located]) -> list[
         supervisions = [{"start": 0, "duration": record["duration"], "channel": record["channel"]}]
     offset = parse_seconds(record["start"], path, line)
     home = (path, line, record["recording"])
-    return [((record if len(supervisions) == 1 else each)["id"], home, each, offset) for each in supervisions]
+    # A cut's own custom values hold for each of its supervisions.
+    merged = [each | {"custom": (record.get("custom") or {}) | (each.get("custom") or {})} for each in supervisions]
+    return [((record if len(merged) == 1 else each)["id"], home, each, offset) for each in merged]
 
 
 def _add(found: Discovery, part: _Part, split: str | None) -> None:
@@ -114,4 +120,12 @@ def _add(found: Discovery, part: _Part, split: str | None) -> None:
         span = Span(0, None, channel, whole)
     text = str(supervision.get("text") or "")
     speaker = str(supervision.get("speaker") or "")
-    add_utterance(found, str(example_id), locate(listing, line, str(name)), text, speaker, split, span)
+    fields = _fields(found, supervision) if found.columns.wanted else NO_FIELDS
+    add_utterance(found, str(example_id), locate(listing, line, str(name)), text, speaker, split, span, fields=fields)
+
+
+def _fields(found: Discovery, supervision: Record) -> FieldValues:
+    """Of its own keys, such as gender and language, and of those under `custom`."""
+    values = (supervision.get("custom") or {}) | supervision
+    row = {column_name(key): value for key, value in values.items() if key != "custom"}
+    return found.columns.of_row(found.columns.choose(row, _TAKEN), row)

@@ -2,12 +2,15 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 from feedline.config.source import Columns, SourceSettings
 from feedline.errors import BadFile, ConfigError
-from feedline.preprocess.sources.discovery import CHECK, Discovery
+from feedline.preprocess.sources.discovery import CHECK, NO_FIELDS, Discovery
+from feedline.preprocess.sources.field_columns import FieldColumns
+from feedline.preprocess.sources.fields import FieldValues
 from feedline.preprocess.sources.locate import locate
 from feedline.preprocess.sources.split_names import split_in_cell, split_of
 from feedline.preprocess.sources.table import Row, Table, find_header, is_parquet, open_parquet, read_table
@@ -45,6 +48,8 @@ class ManifestTable(NamedTuple):
     """Where the audio lies, by line, if a Parquet file holds it."""
     uses: Counter[str | None]
     """How many rows name each audio file."""
+    fields: dict[int, FieldValues]
+    """By line, if any are asked for."""
 
 
 def recognises(source: SourceSettings, files: list[Path]) -> bool:
@@ -78,7 +83,8 @@ def _manifests(source: SourceSettings, files: list[Path]) -> list[Path]:
 
 
 def _add_rows(manifest: ManifestTable, root: Path, split: str | None, found: Discovery) -> None:
-    others = [name for name in manifest.table.columns if name and name not in manifest.roles.values()]
+    used = {*manifest.roles.values(), *(column_name(name) for fields in manifest.fields.values() for name in fields)}
+    others = [name for name in manifest.table.columns if name and name not in used]
     if "text" not in manifest.roles and others:
         advice = f"if it is among {', '.join(others):.100}, name it in `preprocess.source.columns.text`"
         found.notes[f"{CHECK}tables with no column of text; {advice}"] += 1
@@ -110,7 +116,10 @@ def _add_row(manifest: ManifestTable, row: Row, root: Path, split: str | None, f
     span = Span() if cell else _span(manifest, row.line, cells)
     is_part = span.listed_seconds is None and (span.start or span.end)
     example_id = cells.get("id") or (segment_id(own, span.start, span.end) if is_part else own)
-    utterances.add_utterance(found, example_id, path, cells.get("text"), cells.get("speaker"), split, span, cell)
+    fields = manifest.fields.get(row.line, NO_FIELDS)
+    utterances.add_utterance(
+        found, example_id, path, cells.get("text"), cells.get("speaker"), split, span, cell, fields
+    )
 
 
 def _span(manifest: ManifestTable, line: int, cells: dict[str, str | None]) -> Span:
@@ -174,7 +183,32 @@ def _read_manifest(path: Path, mapped: Columns, found: Discovery) -> ManifestTab
                 f"{path} has no column {f'named {name!r}' if name else 'of audio'}; it has: "
                 f"{', '.join(table.columns):.300}. Name the right one in `preprocess.source.columns.{role}`."
             )
-    return ManifestTable(path, table, roles, embedded, Counter(row.cells.get(roles["audio"]) for row in table.rows))
+    fields = {}
+    if chosen := found.columns.choose(table.columns, roles):
+        rows: Iterable[tuple[int, dict[str, Any]]]
+        if is_parquet(path):
+            rows = enumerate(_parquet_records(path, chosen, found.columns), start=1)
+        else:
+            rows = records if is_json(path) else [(row.line, row.cells) for row in table.rows]
+        for line, record in rows:
+            values = {column_name(key): value for key, value in record.items()}
+            fields[line] = found.columns.of_row(chosen, values, typed=is_parquet(path))
+    uses = Counter(row.cells.get(roles["audio"]) for row in table.rows)
+    return ManifestTable(path, table, roles, embedded, uses, fields)
+
+
+def _parquet_records(path: Path, chosen: dict[str, str], columns: FieldColumns) -> Iterator[dict[str, Any]]:
+    """The chosen columns of each row. One that holds files or records is not read."""
+    with open_parquet(path) as file:
+        wanted = []
+        for column in file.schema_arrow:
+            if (name := column_name(column.name)) in chosen.values():
+                if re.search("binary|struct|map<", str(column.type)):
+                    columns.leave_out(name, f"it holds {column.type!s:.60}")
+                else:
+                    wanted.append(column.name)
+        for batch in file.iter_batches(columns=wanted) if wanted else ():
+            yield from batch.to_pylist()
 
 
 def _roles(columns: list[str], mapped: Columns) -> dict[str, str]:

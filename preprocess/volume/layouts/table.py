@@ -1,17 +1,18 @@
 """A CSV or TSV file with a row an example."""
 
+import contextlib
 import re
 from dataclasses import replace
 from pathlib import Path
 
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile, DataError
-from feedline.preprocess.sources.discovery import Discovery
+from feedline.preprocess.sources.discovery import CHECK, Discovery
 from feedline.preprocess.sources.locate import locate
 from feedline.preprocess.sources.split_names import split_in_cell
-from feedline.preprocess.sources.table import Row, find_header, read_table
+from feedline.preprocess.sources.table import Row, Table, find_header, read_table
 from feedline.preprocess.volume.cases import VolumeSource, case_of, image_at, names_for
-from feedline.preprocess.volume.files import DICOM_SUFFIXES, VOLUME_SUFFIXES
+from feedline.preprocess.volume.files import DICOM_SUFFIXES, VOLUME_SUFFIXES, suffix_of
 from feedline.preprocess.volume.landmarks import Landmarks, parse_point
 from feedline.utils.textfile import read_head
 
@@ -25,6 +26,8 @@ _COLUMNS = {
     "subject": ("subject", "subject_id", "patient", "patient_id"),
     "split": ("split",),
 }
+_MAY_HOLD_CLASSES = ("label", "labels")
+_LIKE_A_PATH = re.compile(r"[/\\]|\.[a-zA-Z]\w*$")
 _CHANNEL = re.compile(r"image_?\d+")
 
 
@@ -47,13 +50,37 @@ def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[V
             "several channels; `label`, `landmarks`, `id`, `subject` and `split` are optional."
         )
     channels = _image_columns(table.columns)
-    columns = {role: next((name for name in names if name in table.columns), role) for role, names in _COLUMNS.items()}
+    classes = [name for name in _MAY_HOLD_CLASSES if _holds_classes(path, table, name, channels[0], found)]
+    others = [name for name in table.columns if name not in classes]
+    columns = {role: next((name for name in names if name in others), "") for role, names in _COLUMNS.items()}
+    taken = {role: column for role, column in columns.items() if column and role != "image"}
+    taken |= {name: name for name in (*channels, *("xyz" if set("xyz") <= set(others) else ()))}
+    chosen = found.columns.choose(table.columns, taken)
+    chosen |= {name: name for name in classes if name not in chosen.values()}
     result = []
     for row, name in zip(table.rows, names_for([row.cells.get(channels[0], "") for row in table.rows]), strict=True):
         with found.rejecting_bad_files():
-            cells = {role: row.cells.get(column) for role, column in columns.items()}
-            result.append(_case(path, row, name, channels, cells))
+            cells = {role: row.cells.get(column) if column else None for role, column in columns.items()}
+            result.append(_case(path, row, name, channels, cells).with_fields(found.columns.of_row(chosen, row.cells)))
     return result
+
+
+def _holds_classes(path: Path, table: Table, column: str, images: str, found: Discovery) -> bool:
+    """Whether a column of labels holds values such as 0 and 1, and not the paths of label maps."""
+    rows = [row for row in table.rows if column in row.cells]
+    distinct = {row.cells[column]: row for row in rows}
+    if not rows or any(suffix_of(Path(cell)) for cell in distinct):
+        return False
+    if 2 * sum(bool(_LIKE_A_PATH.search(cell)) for cell in distinct) > len(rows):
+        return False
+    for cell, row in distinct.items():
+        # The name of a DICOM folder has no suffix. A folder that holds the image itself is that of its class.
+        with contextlib.suppress(BadFile):
+            if cell not in Path(row.cells.get(images, "")).parts and image_at(locate(path, row.line, cell)).slices:
+                return False
+    if len(distinct) == len(rows) > 2 and all(re.search(r"[^-+\d.,eE]", cell) for cell in distinct):
+        found.notes[f"{CHECK}cells under `{column}` that name no file, and were read as classes"] += len(rows)
+    return True
 
 
 def _image_columns(columns: list[str]) -> list[str]:

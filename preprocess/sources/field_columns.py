@@ -1,0 +1,170 @@
+"""Fields from the columns of tables: which ones `source.fields` asks for, and what type each column has."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from feedline.errors import ConfigError
+from feedline.preprocess.sources.fields import GROUP_FIELDS, FieldValues, field_value
+from feedline.preprocess.sources.table import parse_number
+from feedline.store.fields import FieldValue
+from feedline.utils.formatting import column_name, nearest
+
+_KEY = "`preprocess.source.fields`"
+_NO_VALUE = ("na", "nan", "n/a", "#n/a", "<na>", "null", "none")
+_BOOLEANS = {"true": True, "false": False}
+_WHOLE_NUMBER = re.compile(r"[-+\u2212]?\d+")
+_LEADING_ZERO = re.compile(r"0\d")
+_MAX_DIGITS = 18
+_LIKE_THOUSANDS = re.compile(r"[-+\u2212]?[1-9]\d{0,2},\d{3}")
+
+
+class Cell(str):
+    """Text from a table, which becomes a number or a boolean if its whole column does."""
+
+    __slots__ = ()
+
+
+@dataclass
+class FieldColumns:
+    """Takes the columns in `source.fields` from the rows of one source's tables."""
+
+    wanted: list[str] | str | None = None
+    """Names, or `all`."""
+    reserved: Container[str] = ()
+    warnings: dict[str, None] = field(default_factory=dict)
+    _offered: dict[str, None] = field(default_factory=dict)
+    _chosen: dict[str, None] = field(default_factory=dict)
+    _filled: set[str] = field(default_factory=set)
+    _cells: dict[str, Cell] = field(default_factory=dict)
+    """Most columns have few distinct values, so their examples can hold the same objects."""
+
+    def offer(self, columns: Iterable[str]) -> None:
+        """Record names that `source.fields` may hold."""
+        if self.wanted:
+            self._offered |= dict.fromkeys(filter(None, columns))
+
+    def choose(self, columns: Iterable[str], taken: Mapping[str, str]) -> dict[str, str]:
+        """The column of each field that a table has.
+
+        Args:
+            columns: The table's, as `column_name` spells them.
+            taken: The columns that are read anyway, such as that of the audio, by their roles. `all` leaves them out.
+        """
+        if not self.wanted:
+            return {}
+        present = dict.fromkeys(filter(None, columns))
+        groups = [role for role in taken if role in GROUP_FIELDS]
+        self.offer([*present, *groups])
+        if self.wanted == "all":
+            further = [name for name in present if name not in taken.values() and not name.startswith("unnamed:")]
+            for name in further:
+                if name in self.reserved or name in groups:
+                    self.leave_out(name, "feedline uses that name itself")
+            chosen = {name: name for name in further if name not in self.reserved and name not in groups}
+        else:
+            chosen = {name: column_name(name) for name in self.wanted if column_name(name) in present}
+            chosen = {name: column for name, column in chosen.items() if name not in groups}
+        self._chosen |= dict.fromkeys(chosen)
+        return chosen
+
+    def leave_out(self, column: str, cause: str) -> None:
+        """For a column that cannot be a field. That is an error if it was asked for by name."""
+        if self.wanted != "all":
+            raise ConfigError(f"{_KEY}: the column {column!r} cannot be a field, since {cause}. Remove it.")
+        self.warnings[f"the column {column!r} is not stored as a field, since {cause}"] = None
+        self._chosen.pop(column, None)
+
+    def of_row(self, chosen: Mapping[str, str], row: Mapping[str, Any], *, typed: bool = False) -> FieldValues:
+        """The fields of one row. With `typed`, the table's format has types, so that its text stays text."""
+        fields: dict[str, FieldValue | None] = {}
+        for name, column in chosen.items():
+            value = row.get(column)
+            if isinstance(value, list | dict | bytes):
+                try:
+                    fields[name] = field_value(name, value or None)
+                except ValueError:
+                    self.leave_out(column, "it holds something other than text, numbers or short lists of numbers")
+            elif value is not None and value == value and (text := " ".join(str(value).split())):
+                fields[name] = self._cell(name, text, is_text=typed and isinstance(value, str))
+        self._filled.update(fields)
+        return fields
+
+    def check(self, source: object, has_examples: bool) -> None:
+        """Call this once all tables of the source are read. A column need only be in one of them."""
+        if not self.wanted or not (has_examples or self._offered):
+            return
+        if not self._offered:
+            raise ConfigError(
+                f"{_KEY} names columns, and {source} is not read from a table, so it has none. Give a table as the "
+                "source, or take fields from the names of files and folders with `id_pattern`, as in '{word}/*'."
+            )
+        for name in () if self.wanted == "all" else self.wanted:
+            if column_name(name) not in self._offered:
+                hint = (
+                    f"Did you mean {match!r}?" if (match := nearest(name, self._offered)) else "Correct or remove it."
+                )
+                raise ConfigError(
+                    f"{_KEY}: {source} has no column {name!r}; it has: {', '.join(self._offered):.300}. {hint}"
+                )
+        if self.wanted != "all" and has_examples:
+            for name in self._chosen:
+                if name not in self._filled:
+                    self.warnings[f"the column {name!r} is empty, and gives no field"] = None
+
+    def _cell(self, name: str, text: str, *, is_text: bool) -> str:
+        text = text.encode(errors="replace").decode()  # JSON can spell half a character, which no file can hold.
+        return text if is_text or name in GROUP_FIELDS else self._cells.setdefault(text, Cell(text))
+
+
+def column_types(examples: Iterable[FieldValues], warnings: Counter[str]) -> dict[str, dict[str, FieldValue | None]]:
+    """For each field that comes from a table, the value of each of its cells. All examples decide the type together."""
+    cells: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    texts = set()
+    for fields in examples:
+        for name, value in fields.items():
+            if isinstance(value, Cell):
+                cells[name][str(value)] += 1
+            elif isinstance(value, str):
+                texts.add(name)
+    return {
+        name: {cell: cell for cell in counts} if name in texts else _parse_column(name, counts, warnings)
+        for name, counts in cells.items()
+    }
+
+
+def _parse_column(name: str, counts: Counter[str], warnings: Counter[str]) -> dict[str, FieldValue | None]:
+    filled = [cell for cell in counts if cell.lower() not in _NO_VALUE]
+    missing: dict[str, FieldValue | None] = dict.fromkeys(counts)
+    if filled and all(cell.lower() in _BOOLEANS for cell in filled):
+        return missing | {cell: _BOOLEANS[cell.lower()] for cell in filled}
+    numbers = {cell: number for cell in filled if (number := _number(cell)) is not None}
+    words = [cell for cell in filled if cell not in numbers]
+    # Postal codes and serial numbers would lose their leading zeros or their last digits.
+    are_codes = any(_LEADING_ZERO.match(cell) or (cell.isdecimal() and len(cell) > _MAX_DIGITS) for cell in numbers)
+    if numbers and not words and not are_codes:
+        commas = [cell for cell in numbers if "," in cell]
+        if commas and all(map(_LIKE_THOUSANDS.fullmatch, commas)):
+            doubt = f"values of the field {name!r} whose comma was read as a decimal mark, such as {commas[0]!r}"
+            warnings[doubt] += sum(counts[cell] for cell in commas)
+        return missing | numbers
+    stray = sum(counts[cell] for cell in words)
+    if words and stray < sum(counts[cell] for cell in numbers):
+        warnings[f"values that are no numbers, such as {words[0]!r:.60}, and so make the field {name!r} text"] += stray
+    spellings: dict[str, str] = {}
+    for cell in counts:
+        if (other := spellings.setdefault(cell.casefold(), cell)) != cell:
+            warnings[f"classes of the field {name!r} that differ only in case, {other!r:.60} and {cell!r:.60}"] += 1
+            break
+    return {cell: cell for cell in counts}
+
+
+def _number(cell: str) -> int | float | None:
+    if _WHOLE_NUMBER.fullmatch(cell) and len(cell) <= _MAX_DIGITS + 1:
+        return int(cell.replace("\u2212", "-"))
+    try:
+        return parse_number(cell)
+    except ValueError:
+        return None
