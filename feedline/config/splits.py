@@ -24,11 +24,11 @@ def _parse_rule(value: Any) -> float | list[str] | str:
     if isinstance(value, str) and not re.fullmatch(r"[-\d.,\s]*%?", value):
         return [str(value)]
     if not isinstance(value, str | float | int):
-        raise ValueError("write a share (5%), a pattern of ids ('*_test') or a list of ids and patterns")
-    share = parse_fraction(value)
-    if share == 0:
-        raise ValueError("a split's share must be above 0%; remove the split instead")
-    return share
+        raise ValueError("write a fraction (5%), a pattern of ids ('*_test') or a list of ids and patterns")
+    fraction = parse_fraction(value)
+    if fraction == 0:
+        raise ValueError("a split's fraction must be above 0%; remove the split instead")
+    return fraction
 
 
 class Splits(Section):
@@ -43,7 +43,7 @@ class Splits(Section):
     stratify: str | None = setting(None, "A field of whose classes each split gets its fraction.")
 
     @property
-    def shares(self) -> dict[str, float]:
+    def fractions(self) -> dict[str, float]:
         """Train is left out: it takes what remains."""
         rules = sorted(self.__pydantic_extra__.items())
         return {name: rule for name, rule in rules if isinstance(rule, float) and name != TRAIN}
@@ -68,12 +68,12 @@ class Splits(Section):
             check_name(name)
         if self.stratify and (self.by == "time" or self.starts):
             raise ValueError("`stratify` divides whole examples, so it cannot cut by time; remove one of the two")
-        if self.stratify and not self.shares:
+        if self.stratify and not self.fractions:
             raise ValueError("`stratify` needs a split with a fraction, such as `validation: 10%`; add one")
-        rest = 1 - sum(self.shares.values())
+        rest = 1 - sum(self.fractions.values())
         if rest < 1e-9:
-            raise ValueError("the shares leave nothing to train on; keep their sum below 100%")
+            raise ValueError("the fractions leave nothing to train on; keep their sum below 100%")
         train = self.__pydantic_extra__.get(TRAIN, rest)
         if isinstance(train, float) and not math.isclose(train, rest):
-            raise ValueError(f"train takes what the other shares leave, here {rest * 100:g}%; remove its share")
+            raise ValueError(f"train takes what the other fractions leave, here {rest * 100:g}%; remove its fraction")
         return self

@@ -38,10 +38,10 @@ def assign_splits(sources: list[Source], rules: Splits | None, earlier: Cuts) ->
     named = _match_patterns(groups, rules)
     pool = [group for group, split in zip(groups, splits, strict=True) if split == TRAIN and group not in named]
     hashes = {group: hashlib.sha256(group.encode()).hexdigest()[:16] for group in pool}
-    if rules.shares and not earlier and len(hashes) <= len(rules.shares):
+    if rules.fractions and not earlier and len(hashes) <= len(rules.fractions):
         raise ConfigError(
             f"`preprocess.splits`: {counted(len(hashes), str(rules.by))} cannot fill train and "
-            f"{', '.join(rules.shares)}. Add data, remove a split, or change `by`."
+            f"{', '.join(rules.fractions)}. Add data, remove a split, or change `by`."
         )
     if rules.stratify:
         members = [row for row, group in enumerate(groups) if splits[row] == TRAIN and group in hashes]
@@ -50,10 +50,10 @@ def assign_splits(sources: list[Source], rules: Splits | None, earlier: Cuts) ->
         fixed = {}
         for row, label in zip(members, labels, strict=True):
             classes[groups[row]][label] += 1
-            if (before := earlier.get(sources[row].id)) in (TRAIN, *rules.shares):
+            if (before := earlier.get(sources[row].id)) in (TRAIN, *rules.fractions):
                 fixed[groups[row]] = str(before)
         chosen = stratified(
-            {group: classes[group] for group in sorted(hashes, key=hashes.__getitem__)}, rules.shares, fixed
+            {group: classes[group] for group in sorted(hashes, key=hashes.__getitem__)}, rules.fractions, fixed
         )
         pairs = zip(groups, splits, strict=True)
         return [named.get(group) or (chosen[group] if own == TRAIN else own) for group, own in pairs], {}
@@ -122,7 +122,7 @@ def _match_patterns(groups: Iterable[str], rules: Splits) -> dict[str, str]:
 
 def _cut(sizes: Counter[str], rules: Splits) -> Cuts:
     """Give each split the run of groups, in hash order, whose examples come nearest to its fraction."""
-    fractions = rules.shares
+    fractions = rules.fractions
     hashes = sorted(sizes)
     reached = [0, *accumulate(sizes[group] for group in hashes)]
     cuts = {}

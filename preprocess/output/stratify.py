@@ -21,19 +21,21 @@ def stratified(
         fractions: Of each split but train.
         fixed: The splits of the groups that must not move.
     """
-    shares = {TRAIN: 1 - sum(fractions.values()), **fractions}
+    by_split = {TRAIN: 1 - sum(fractions.values()), **fractions}
     # How many examples each split is short of, for each class, and under None for all classes.
-    short: dict[str, dict[str | None, float]] = {split: {} for split in shares}
+    short: dict[str, dict[str | None, float]] = {split: {} for split in by_split}
 
     def add(group: str, chosen: str) -> None:
-        for split, fraction in shares.items():
+        for split, fraction in by_split.items():
             for label, count in (*groups[group].items(), (None, groups[group].total())):
                 short[split][label] = short[split].get(label, 0) + count * (fraction - (split == chosen))
 
     def need(group: str, split: str) -> float:
         counts = groups[group]
-        by_class = sum(count * (short[split].get(label, 0) + count * shares[split]) for label, count in counts.items())
-        return by_class + counts.total() * (short[split].get(None, 0) + counts.total() * shares[split]) / 4
+        by_class = sum(
+            count * (short[split].get(label, 0) + count * by_split[split]) for label, count in counts.items()
+        )
+        return by_class + counts.total() * (short[split].get(None, 0) + counts.total() * by_split[split]) / 4
 
     splits = dict(fixed)
     for group, split in fixed.items():
@@ -42,14 +44,14 @@ def stratified(
     free = [group for group in groups if group not in fixed]
     free.sort(key=lambda group: (-groups[group].total(), groups[group].most_common(1)[0][0]))
     for group in free:
-        splits[group] = max(shares, key=lambda split: need(group, split))
+        splits[group] = max(by_split, key=lambda split: need(group, split))
         add(group, splits[group])
-    for split in shares:
+    for split in by_split:
         sizes = Counter(splits.values())
         if not sizes[split] and (spare := [group for group in free if sizes[splits[group]] > 1]):
             splits[max(reversed(spare), key=lambda group: sizes[splits[group]])] = split
     if free and len(groups) <= _MAX_GROUPS_EXCHANGED and any(counts.total() > 1 for counts in groups.values()):
-        _improve(groups, shares, splits, free)
+        _improve(groups, by_split, splits, free)
     return splits
 
 

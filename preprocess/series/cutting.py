@@ -28,7 +28,7 @@ def cut_by_time(
     parts = []
     cuts = Cuts()
     for series in pool:
-        keys = {name: f"{name}/{series.id}" for name in rules.shares}
+        keys = {name: f"{name}/{series.id}" for name in rules.fractions}
         starts = {name: json.loads(earlier[key]) for name, key in keys.items() if key in earlier}
         starts = starts or _starts([series], rules)
         parts += _parts(series, starts, max_gap)
@@ -38,7 +38,7 @@ def cut_by_time(
 
 def _starts(pool: list[SeriesSource], rules: Splits) -> dict[str, Any]:
     if rules.starts:
-        if rules.shares or pool[0].clock != DATES:
+        if rules.fractions or pool[0].clock != DATES:
             cause = "dates need a column of dates, and no fractions beside them"
             raise ConfigError(f"`preprocess.splits`: {cause}. Use fractions.")
         return {name: _micros(start) for name, start in rules.starts.items()}
@@ -46,8 +46,8 @@ def _starts(pool: list[SeriesSource], rules: Splits) -> dict[str, Any]:
     starts = {}
     left = 1.0
     # From the end: test sets come last.
-    for name in sorted(rules.shares, key=lambda name: (name.startswith("test"), name), reverse=True):
-        left -= rules.shares[name]
+    for name in sorted(rules.fractions, key=lambda name: (name.startswith("test"), name), reverse=True):
+        left -= rules.fractions[name]
         starts[name] = times[min(round(left * len(times)), len(times) - 1)].item()
     return starts
 

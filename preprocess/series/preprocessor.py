@@ -130,7 +130,7 @@ class SeriesPreprocessor(Preprocessor):
         """Cut every series by time, unless the rules assign whole series."""
         if rules is None or rules.stratify or rules.by not in (None, "time"):
             return super().split(sources, rules, earlier)
-        if rules.patterns and not (rules.shares or rules.starts):
+        if rules.patterns and not (rules.fractions or rules.starts):
             return super().split(sources, rules, earlier)
         if rules.patterns:
             raise ConfigError("`preprocess.splits` names series and also cuts by time. Do one, or add `by: id`.")

@@ -83,7 +83,7 @@ def _only_value(raw: RawTable, name: str, rows: NDArray[np.int64], settings: Ser
     plain = without_missing(cells, settings.missing_values) if is_text(cells) else cells
     filled = np.flatnonzero(~np.asarray(plain.is_null(nan_is_null=True)))
     if not len(filled):  # Where the other series have text, a word such as "None" is a class.
-        word = cells[0].as_py() if is_text(cells) else ""
+        word = (cells[0].as_py() or "") if is_text(cells) else ""
         return word if word.strip().isalpha() and word.strip() not in settings.missing_values else None
     values = plain.take(filled).to_pylist() if plain.type.num_fields else plain.take(filled).unique().to_pylist()
     if others := [value for value in values if value != values[0]]:

@@ -54,6 +54,10 @@ def convert(
         result = transforms({"id": source.id, "audio": samples.copy(), "sample_rate": settings.sample_rate, **texts})
         recording = _from_samples(result["audio"], result.get("sample_rate", settings.sample_rate), source.path)
         samples = _conform(recording, source, settings, notes)
+        if "speaker" in result:
+            result["speaker"] = "" if result["speaker"] is None else result["speaker"]
+            if "speaker" in source.fields:  # That one would take precedence in the index.
+                transforms.changes["speaker"] = tidy(str(result["speaker"]))
         texts = {key: tidy(str(value)) for key, value in (texts | result).items() if key in ("speaker", "text")}
         check_encodable(source.path, *texts.values())
     if not frame_count(len(samples), settings):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedline.config.source import SourceSettings
+from feedline.errors import BadFile
 from feedline.preprocess.preprocessor import Converted, Fit, FitInput, Preprocessor
 from feedline.preprocess.sources.discovery import Discovery, Source, digest
 from feedline.preprocess.sources.fields import FieldValues
@@ -47,6 +48,10 @@ class SpeechPreprocessor(Preprocessor):
 
     def discover_python(self, source: SourceSettings, run: RunPython, found: Discovery) -> None:
         def make(example: PythonExample) -> Source:
+            if isinstance(text := example.values.get("text"), bytes):  # As HDF5 gives it.
+                example.values["text"] = text.decode(errors="surrogateescape")
+            elif not isinstance(text, str | None):
+                raise BadFile(example.name, f"has a {type(text).__name__} under 'text'; give the transcript as a str")
             texts = [key for key in self.id_labels if isinstance(example.values.get(key), str)]
             spooled = example.spooled(example.fields(("audio", "sample_rate", *texts), self.reserved_names))
             return replace(spooled, labels={key: tidy(text) for key, text in spooled.labels.items() if text.strip()})

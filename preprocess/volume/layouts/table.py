@@ -57,11 +57,17 @@ def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[V
     taken |= {name: name for name in (*channels, *("xyz" if set("xyz") <= set(others) else ()))}
     chosen = found.columns.choose(table.columns, taken)
     chosen |= {name: name for name in classes if name not in chosen.values()}
+    # A lone `y` that is asked for as a field is no coordinate.
+    axes = set("xyz") if set("xyz") <= set(others) else set("xyz") - set(chosen.values())
     result = []
     for row, name in zip(table.rows, names_for([row.cells.get(channels[0], "") for row in table.rows]), strict=True):
         with found.rejecting_bad_files():
             cells = {role: row.cells.get(column) if column else None for role, column in columns.items()}
-            result.append(_case(path, row, name, channels, cells).with_fields(found.columns.of_row(chosen, row.cells)))
+            case = _case(path, row, name, channels, cells)
+            if not case.landmark_file and row.cells.keys() & axes:
+                point = parse_point(path, row.line, [row.cells.get(axis, "") for axis in "xyz"])
+                case = replace(case, landmarks=Landmarks(str(path), (point,), None))
+            result.append(case.with_fields(found.columns.of_row(chosen, row.cells)))
     return result
 
 
@@ -100,8 +106,5 @@ def _case(path: Path, row: Row, name: str, channels: list[str], cells: dict[str,
         case = replace(case, label=image_at(locate(path, row.line, label)))
     if landmarks := cells["landmarks"]:
         case = replace(case, landmark_file=locate(path, row.line, landmarks))
-    elif row.cells.keys() & set("xyz"):
-        point = parse_point(path, row.line, [row.cells.get(axis, "") for axis in "xyz"])
-        case = replace(case, landmarks=Landmarks(str(path), (point,), None))
     labels = {"subject": cells["subject"]} if cells["subject"] else {}
     return replace(case, labels=labels, split=split_in_cell(cells["split"], path, row.line))

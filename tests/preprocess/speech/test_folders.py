@@ -122,7 +122,7 @@ def test_labels_from_file_names(tmp_path):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ({"id_pattern": "{txt}_*"}, "must hold"),
+        ({"id_pattern": "*_*"}, "must hold"),
         ({"layout": "timit"}, "librispeech, kaldi"),
         ({"layout": "librispeech"}, "It has 1 .wav"),
     ],
