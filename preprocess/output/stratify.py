@@ -63,8 +63,8 @@ def _improve(
     names = list(fractions)
     counts = np.array([[*(each[label] for label in labels), each.total()] for each in groups.values()], float)
     totals = counts.sum(axis=0)
-    # As in a chi-squared test, an example of a rare class counts for more. These whole numbers add up exactly, so
-    # that every machine of a job comes to the same division.
+    # As in a chi-squared test, an example of a rare class counts for more. The weights are whole numbers, whose sums
+    # are exact, so that every machine of a job comes to the same division.
     weights = np.ceil(np.sqrt(totals[-1] / totals))
     place = np.array([names.index(splits[group]) for group in groups])
     is_free = np.isin(list(groups), free)

@@ -1,6 +1,7 @@
 """Fields from the columns of tables: which ones `source.fields` asks for, and what type each column has."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ _BOOLEANS = {"true": True, "false": False}
 _WHOLE_NUMBER = re.compile(r"[-+\u2212]?\d+")
 _LEADING_ZERO = re.compile(r"0\d")
 _MAX_DIGITS = 18
-_LIKE_THOUSANDS = re.compile(r"[-+\u2212]?[1-9]\d{0,2},\d{3}")
+_LIKE_THOUSANDS = re.compile(r"[-+\u2212]?[1-9]\d{0,2}[.,]\d{3}")
 
 
 class Cell(str):
@@ -129,10 +130,19 @@ def column_types(examples: Iterable[FieldValues], warnings: Counter[str]) -> dic
                 cells[name][str(value)] += 1
             elif isinstance(value, str):
                 texts.add(name)
-    return {
+    values: dict[str, dict[str, FieldValue | None]] = {
         name: {cell: cell for cell in counts} if name in texts else _parse_column(name, counts, warnings)
         for name, counts in cells.items()
     }
+    uses_commas = any("," in cell and _number(cell) is not None for counts in cells.values() for cell in counts)
+    for name, column in values.items():
+        floats = [cell for cell, value in column.items() if isinstance(value, float)]
+        # Three decimals are common, so a point is only in doubt beside whole numbers or decimal commas.
+        in_doubt = uses_commas or any(type(value) is int for value in column.values())
+        if floats and in_doubt and all(map(_LIKE_THOUSANDS.fullmatch, floats)):
+            doubt = f"values of the field {name!r} that may have thousands, and were read with decimals"
+            warnings[f"{doubt}, such as {floats[0]!r}"] += sum(cells[name][cell] for cell in floats)
+    return values
 
 
 def _parse_column(name: str, counts: Counter[str], warnings: Counter[str]) -> dict[str, FieldValue | None]:
@@ -145,18 +155,14 @@ def _parse_column(name: str, counts: Counter[str], warnings: Counter[str]) -> di
     # Postal codes and serial numbers would lose their leading zeros or their last digits.
     are_codes = any(_LEADING_ZERO.match(cell) or (cell.isdecimal() and len(cell) > _MAX_DIGITS) for cell in numbers)
     if numbers and not words and not are_codes:
-        commas = [cell for cell in numbers if "," in cell]
-        if commas and all(map(_LIKE_THOUSANDS.fullmatch, commas)):
-            doubt = f"values of the field {name!r} whose comma was read as a decimal mark, such as {commas[0]!r}"
-            warnings[doubt] += sum(counts[cell] for cell in commas)
         return missing | numbers
     stray = sum(counts[cell] for cell in words)
     if words and stray < sum(counts[cell] for cell in numbers):
         warnings[f"values that are no numbers, such as {words[0]!r:.60}, and so make the field {name!r} text"] += stray
     spellings: dict[str, str] = {}
     for cell in counts:
-        if (other := spellings.setdefault(cell.casefold(), cell)) != cell:
-            warnings[f"classes of the field {name!r} that differ only in case, {other!r:.60} and {cell!r:.60}"] += 1
+        if (other := spellings.setdefault(unicodedata.normalize("NFKC", cell).casefold(), cell)) != cell:
+            warnings[f"classes of the field {name!r} that are nearly alike, {other!r:.60} and {cell!r:.60}"] += 1
             break
     return {cell: cell for cell in counts}
 

@@ -45,7 +45,7 @@ def test_values_get_their_units_and_paths_start_at_the_file(load, tmp_path):
     assert config.dataset == tmp_path / "shards/librispeech"
     assert config.preprocess.source[0].path == tmp_path / "LibriSpeech/dev-clean"
     assert (config.preprocess.shard_size, config.preprocess.max_rejected) == (256_000_000, 0.01)
-    assert config.preprocess.splits.shares == {"validation": 0.05}
+    assert config.preprocess.splits.fractions == {"validation": 0.05}
     assert (config.pipeline.batch.seconds, config.pipeline.batch.size) == (400, None)
 
 

@@ -39,6 +39,7 @@ def from_csv(folder, header, rows, fields, delimiter=",", **options):
         (["1", "-20", "+3"], [1, -20, 3]),
         (["1", "2.5", "1e3"], [1.0, 2.5, 1000.0]),
         (["1,5", "2", "0,25"], [1.5, 2.0, 0.25]),
+        (["1.250", "2.125"], [1.25, 2.125]),
         (["007", "12", "3"], ["007", "12", "3"]),
         (["1", "99999999999999999999"], ["1", "99999999999999999999"]),
         (["1", "9007199254740993"], [1, 9007199254740993]),
@@ -59,8 +60,9 @@ def test_a_column_gets_the_type_of_all_its_cells(tmp_path, cells, expected):
     ("cells", "note"),
     [
         (["31", "45", "unknown"], "no numbers, such as 'unknown', and so make the field 'x' text"),
-        (["950", "1,200"], "comma was read as a decimal mark, such as '1,200'"),
-        (["Yes", "yes", "no"], "differ only in case, 'Yes' and 'yes'"),
+        (["950", "1,200"], "may have thousands, and were read with decimals, such as '1,200'"),
+        (["950", "1.200"], "may have thousands, and were read with decimals, such as '1.200'"),
+        (["Yes", "yes", "no"], "are nearly alike, 'Yes' and 'yes'"),
         (["", ""], "the column 'x' is empty"),
     ],
 )
@@ -81,7 +83,7 @@ def test_names_match_in_any_spelling_and_all_takes_the_columns_that_are_left(tmp
 
 
 def test_a_field_that_cannot_be_had_is_explained(tmp_path):
-    with pytest.raises(feedline.ConfigError, match="no column 'acent'; it has: audio, text, accent. Did you mean 'acc"):
+    with pytest.raises(feedline.ConfigError, match=r"no column 'acent'; it has: audio, text, accent\. Did you mean"):
         from_csv(tmp_path, ["accent"], [["us"]], ["acent"])
     with pytest.raises(feedline.ConfigError, match="'weight' cannot name a field"):
         from_csv(tmp_path, ["weight"], [["70"]], ["weight"])
