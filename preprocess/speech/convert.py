@@ -51,6 +51,8 @@ def convert(
     recording = _audio_of(source, content, notes)
     samples = _conform(recording, source, settings, notes)
     if transforms:
+        if "speaker" in texts and source.fields.get("speaker"):  # A Python source gave it as a number.
+            texts = texts | {"speaker": str(source.fields["speaker"])}
         result = transforms({"id": source.id, "audio": samples.copy(), "sample_rate": settings.sample_rate, **texts})
         recording = _from_samples(result["audio"], result.get("sample_rate", settings.sample_rate), source.path)
         samples = _conform(recording, source, settings, notes)
