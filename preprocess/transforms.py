@@ -10,26 +10,12 @@ import numpy as np
 from feedline.batch import EnterStage
 from feedline.preprocess.sources.discovery import Source
 from feedline.preprocess.sources.fields import GROUP_FIELDS, FieldValues, check_field_name, field_value
-from feedline.runtime.user_functions import Function, TransformError, Values
+from feedline.runtime.user_functions import Function, TransformError, Values, ValuesWithFields
 from feedline.store.fields import FieldValue
 
 
 class Dropped(Exception):
     """A transform returned None, which leaves the example out."""
-
-
-class _WithLookup(dict[str, Any]):
-    """An example with further values that can be looked up, but are not among its keys."""
-
-    def __init__(self, values: Values, further: Values) -> None:
-        super().__init__(values)
-        self._further = further
-
-    def __missing__(self, name: str) -> Any:
-        return self._further[name]
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return super().get(name, self._further.get(name, default))
 
 
 @dataclass(frozen=True)
@@ -73,7 +59,7 @@ class Transforms:
         fields = {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in self.listed.items()}
         unlisted = {name: value for name, value in self.unlisted.items() if name not in own}
         for number, function in enumerate(self.functions):
-            given = _WithLookup(fields | example, unlisted)
+            given = ValuesWithFields(fields | example, unlisted.__getitem__)
             self.enter(function.stage)
             result = function(given, repr(example_id), partial(np.random.default_rng, [number, *example_id.encode()]))
             self.enter(self.stage)

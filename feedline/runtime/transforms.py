@@ -2,7 +2,6 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from feedline.batch import Allocate, ArraySpec, Batch, Collator, EnterStage, com
 from feedline.config.code import RunTimeTransform
 from feedline.errors import ConfigError
 from feedline.plan.plan import BatchIndices
-from feedline.runtime.user_functions import Function, TransformError, Values, functions_of
+from feedline.runtime.user_functions import Function, TransformError, Values, ValuesWithFields, functions_of
 from feedline.runtime.wrapper import CollatorWrapper
 
 _ROWS_TRIED = 2
@@ -29,23 +28,6 @@ def with_transforms(collator: Collator, transforms: list[RunTimeTransform], *, i
             wrapper = _PerBatch if transform.per == "batch" else _PerExample
             collator = wrapper(collator, function, transform.inputs, number, is_train)
     return collator
-
-
-class _WithFields(dict[str, Any]):
-    """What a function is given. Fields that are not in the batch can be looked up, but are not among its keys."""
-
-    def __init__(self, values: Values, look_up: Callable[[str], Any]) -> None:
-        super().__init__(values)
-        self._look_up = look_up
-
-    def __missing__(self, name: str) -> Any:
-        return self._look_up(name)
-
-    def get(self, name: str, default: Any = None) -> Any:
-        try:
-            return self[name]
-        except KeyError:
-            return default
 
 
 class _Transformed(CollatorWrapper):
@@ -218,7 +200,7 @@ class _PerExample(_Transformed):
             if key not in padded.values():
                 example[key] = batch[key][slot, : batch[padded[key]][slot]] if key in padded else batch[key][slot, ...]
         subject = f"example {example['id']!r}"
-        example = _WithFields(example, lambda name: self.store.fields.of_row(row)[name])
+        example = ValuesWithFields(example, lambda name: self.store.fields.of_row(row)[name])
         return subject, self._call(example, subject, indices.epoch, int(indices.items[slot]), ("id",))
 
 
@@ -256,7 +238,7 @@ class _PerBatch(_Transformed):
         subject = f"the batch of {', '.join(ids[:_IDS_SHOWN])}{' and more' if len(ids) > _IDS_SHOWN else ''}"
         given = {key: batch[key] for key in self._inputs}
         given |= {"index": rows.copy(), "weight": (rows >= 0).astype(np.float32)}
-        given = _WithFields(given, partial(self._field_of_rows, rows))
+        given = ValuesWithFields(given, partial(self._field_of_rows, rows))
         return subject, self._call(given, subject, indices.epoch, int(indices.items[0]), ("id", "index", "weight"))
 
     def _field_of_rows(self, rows: NDArray[np.int64], name: str) -> list[Any]:

@@ -18,6 +18,29 @@ class TransformError(DataError):
     """The user's function failed on an example. Its own exception is the cause."""
 
 
+class ValuesWithFields(dict[str, Any]):
+    """What a function is given. Further fields can be looked up by name, but are not among its keys.
+
+    So a function that loops over the keys is not disturbed when the dataset gains a field.
+    """
+
+    def __init__(self, values: Values, look_up: Callable[[str], Any]) -> None:
+        super().__init__(values)
+        self._look_up = look_up
+
+    def __missing__(self, name: str) -> Any:
+        return self._look_up(name)
+
+    def __reduce__(self) -> tuple[Any, tuple[Values]]:
+        return dict, (dict(self),)  # A function may deep-copy its example, and the dataset must not be copied too.
+
+    def get(self, name: str, default: Any = None) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            return default
+
+
 class Function:
     """One of the user's transforms. It is imported on first use, and its failures name the example."""
 

@@ -121,8 +121,8 @@ def encode_field(
 
     `classes` are those of the dataset's last version, which keep their ids. `ids` name the examples in errors.
     """
-    given = [None if _is_missing(value) else value for value in values]
-    examples = {_type_of(value): row for row, value in reversed(list(enumerate(given))) if value is not None}
+    given = [None if is_missing(value) else value for value in values]
+    examples = {type_of(value): row for row, value in reversed(list(enumerate(given))) if value is not None}
     if len(examples) > 1:
         clash = " and ".join(f"{kind} in {ids[row]!r}" for kind, row in examples.items())
         raise DataError(f"the field {name!r} is {clash}. Give it one type and shape in every example.")
@@ -142,11 +142,11 @@ def encode_field(
     return pa.FixedSizeListArray.from_arrays(column, len(first), mask=pa.array([value is None for value in given]))
 
 
-def _is_missing(value: FieldValue | None) -> bool:
+def is_missing(value: FieldValue | None) -> bool:
     return value is None or (isinstance(value, str) and not value) or (isinstance(value, float) and np.isnan(value))
 
 
-def _type_of(value: FieldValue) -> str:
+def type_of(value: FieldValue) -> str:
     if isinstance(value, np.ndarray):
         return f"an array {list(value.shape)}"
     return "text" if isinstance(value, str) else "true or false" if isinstance(value, bool) else "a number"

@@ -43,7 +43,7 @@ def field_value(name: str, value: Any) -> FieldValue | None:
     if array.dtype.kind not in "biuf" or array.itemsize > 8:
         raise ValueError(f"is a {type(value).__name__}; a field is text, a number, a boolean or an array of numbers")
     if not 0 < array.size <= MAX_ARRAY_VALUES:
-        raise ValueError(f"has {array.size:,} values, and a field holds 1 to {MAX_ARRAY_VALUES:,}; leave it out")
+        raise ValueError(f"does not have 1 to {MAX_ARRAY_VALUES:,} values, as a field must; leave it out")
     if array.ndim:
         return np.array(array, array.dtype.newbyteorder("="))
     number: bool | int | float = array.item()

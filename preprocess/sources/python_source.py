@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,8 +17,9 @@ from feedline.config.source import SourceSettings
 from feedline.config.values import check_name
 from feedline.errors import BadFile, ConfigError, DataError
 from feedline.metrics.stats import USER_STAGE
-from feedline.preprocess.sources.discovery import Discovery, Source, check_encodable
+from feedline.preprocess.sources.discovery import LOSS, Discovery, Source, check_encodable
 from feedline.preprocess.sources.fields import FieldValues, check_field_name, field_value
+from feedline.store.fields import is_missing, type_of
 from feedline.utils.formatting import column_name
 
 Arrays = dict[str, NDArray[Any]]
@@ -62,8 +64,10 @@ class PythonExample(NamedTuple):
     """Without the id and the split."""
     file: BinaryIO
 
-    def fields(self, own_keys: Container[str], reserved: Container[str]) -> FieldValues:
-        """Every value but those under the kind's own keys. Raises BadFile."""
+    def fields(
+        self, own_keys: Container[str], reserved: Container[str], notes: Counter[str] | None = None
+    ) -> FieldValues:
+        """Every value but those under the kind's own keys. One that cannot be a field is noted, or raises BadFile."""
         fields = {}
         for key, value in self.values.items():
             if key not in own_keys and value is not None:
@@ -71,7 +75,9 @@ class PythonExample(NamedTuple):
                     check_field_name(key, reserved)
                     fields[key] = field_value(key, value)
                 except ValueError as error:
-                    raise BadFile(self.name, f"its key {key!r:.60} {error}") from None
+                    if notes is None:
+                        raise BadFile(self.name, f"its key {key!r:.60} {error}") from None
+                    notes[f"{LOSS}values of the key {key!r:.60}, which {error}"] += 1
         return fields
 
     def spooled(self, fields: FieldValues) -> SpooledSource:
@@ -107,6 +113,25 @@ def python_examples(
         raise DataError(
             f"`{code.name}` gave no example. A generator runs only once, so give the function that makes it."
         )
+
+
+def leave_out_mixed_fields(found: Discovery) -> None:
+    """Remove, with a note, each field that does not have one type and shape in all examples."""
+    types: dict[str, dict[str, None]] = {}
+    for example in found.sources:
+        for name, value in example.fields.items():
+            if value is not None and not is_missing(value):
+                types.setdefault(name, {})[type_of(value)] = None
+    for name, own in types.items():
+        if len(own) > 1:
+            cause = f"which are {' and '.join(list(own)[:2])}; a field has one type and shape"
+            found.notes[f"{LOSS}values of the key {name!r:.60}, {cause}"] = sum(
+                name in each.fields for each in found.sources
+            )
+            found.sources = [
+                replace(each, fields={key: value for key, value in each.fields.items() if key != name})
+                for each in found.sources
+            ]
 
 
 def texts_and_arrays(example: Mapping[str, Any], name: str) -> tuple[dict[str, str], Arrays]:

@@ -9,7 +9,7 @@ import numpy as np
 import soundfile
 from numpy.typing import NDArray
 
-from feedline.compiled import kernel
+from feedline.compiled import Floats, kernel
 from feedline.compiled.floats import PCM_SCALE, for_kernel, store
 from feedline.errors import BadFile, SetupError
 from feedline.preprocess.preprocessor import Converted
@@ -23,7 +23,7 @@ from feedline.preprocess.transforms import Transforms
 from feedline.speech.audio.recording import LOWEST_RATE, Recording, read_recording
 from feedline.speech.audio.samples import Samples, as_frames, conform, to_float
 from feedline.speech.config import SpeechSettings
-from feedline.speech.features.mel import Floats, MelTransform, frame_count
+from feedline.speech.features.mel import MelTransform, frame_count
 from feedline.speech.stored import ARRAY_NAMES
 from feedline.store.example import Example, Payload
 

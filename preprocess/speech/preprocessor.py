@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from feedline.config.source import SourceSettings
-from feedline.errors import BadFile
 from feedline.preprocess.preprocessor import Converted, Fit, FitInput, Preprocessor
 from feedline.preprocess.sources.discovery import Discovery, Source, digest
 from feedline.preprocess.sources.fields import FieldValues
 from feedline.preprocess.sources.labels import tidy
-from feedline.preprocess.sources.python_source import PythonExample, RunPython, SpooledSource
+from feedline.preprocess.sources.python_source import PythonExample, RunPython, SpooledSource, leave_out_mixed_fields
 from feedline.preprocess.sources.split_names import split_in_name
 from feedline.preprocess.speech.convert import convert, read_unit
 from feedline.preprocess.speech.discover import choose_layout
@@ -47,16 +46,19 @@ class SpeechPreprocessor(Preprocessor):
             found.sources = [replace(example, split=split) for example in found.sources]
 
     def discover_python(self, source: SourceSettings, run: RunPython, found: Discovery) -> None:
+        """Sources that were written before there were fields may give any keys, so none of those is an error."""
+
         def make(example: PythonExample) -> Source:
             if isinstance(text := example.values.get("text"), bytes):  # As HDF5 gives it.
                 example.values["text"] = text.decode(errors="surrogateescape")
-            elif not isinstance(text, str | None):
-                raise BadFile(example.name, f"has a {type(text).__name__} under 'text'; give the transcript as a str")
             texts = [key for key in self.id_labels if isinstance(example.values.get(key), str)]
-            spooled = example.spooled(example.fields(("audio", "sample_rate", *texts), self.reserved_names))
-            return replace(spooled, labels={key: tidy(text) for key, text in spooled.labels.items() if text.strip()})
+            spooled = example.spooled(
+                example.fields(("audio", "sample_rate", *texts), self.reserved_names, found.notes)
+            )
+            return replace(spooled, labels={key: text for key in sorted(texts) if (text := tidy(spooled.labels[key]))})
 
         run(make)
+        leave_out_mixed_fields(found)
 
     def finish_source(self, source: SourceSettings, found: Discovery, transforms: Transforms) -> None:
         found.reject_duplicates()  # Lists often repeat an utterance, and a source's digest counts it once.

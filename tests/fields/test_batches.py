@@ -1,6 +1,8 @@
 """`pipeline.fields`, `batch.last`, and fields in transforms and in `inspect`."""
 
+import copy
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -132,6 +134,7 @@ def test_dropping_leaves_full_batches_in_training_and_every_example_in_evaluatio
 def test_a_transform_gets_a_batchs_fields_and_can_look_up_the_others(clips, table):
     def per_example(example):
         assert "age" not in list(example)
+        assert pickle.loads(pickle.dumps(example)).keys() == copy.deepcopy(example).keys() == example.keys()
         return example | {"word": example["word"] + 10, "years": example["age"], "us": example.get("accent") == "us"}
 
     def per_batch(batch):

@@ -84,19 +84,28 @@ def test_a_speech_sources_keys_are_stored(tmp_path):
     assert (second["speaker"], second["v"].tolist(), "ok" in second) == ("x", [0, 1], False)
 
 
-@pytest.mark.parametrize(
-    ("further", "message"),
-    [
-        ({"v": np.zeros((2, 1025))}, "'v' has 1,025 values, and a field holds 1 to 1,024"),
-        ({"v": [{}, {}]}, "'v' is a dict; a field is text"),
-        ({"weight": [1, 2]}, "'weight' cannot name a field"),
-        ({"v": [[1], [1, 2]]}, r"the field 'v' is an array \[.\] in '00000000.' and an array \[.\]"),
-        ({"v": [1, "a"]}, "Give it one type"),
-    ],
-)
+UNFIT = [
+    ({"v": np.zeros((2, 1025))}, "'v',? (which )?does not have 1 to 1,024 values"),
+    ({"weight": [1, 2]}, "'weight',? (which )?cannot name a field"),
+    ({"v": [[1], [1, 2]]}, r"'v'.* an array \[.\].* and an array \[.\]"),
+    ({"v": [1, "a"]}, "'v'.*one type and shape"),
+]
+
+
+@pytest.mark.parametrize(("further", "message"), [*UNFIT, ({"v": [{}, {}]}, "'v' is a dict; a field is text")])
 def test_what_cannot_be_a_field_is_refused(tmp_path, further, message):
+    volumes = [{"image": np.ones((2, 2, 2)), **{key: each[n] for key, each in further.items()}} for n in range(2)]
     with pytest.raises(feedline.DataError, match=message):
-        build({"examples": clips(**further)}, tmp_path / "out", 0, kind="speech")
+        build({"examples": volumes}, tmp_path / "out", 0, kind="volume")
+
+
+@pytest.mark.parametrize(
+    ("further", "message"), [*UNFIT, ({"index": ["a", "b"]}, "'index'"), ({"text": [7, 8]}, "'text'")]
+)
+def test_a_speech_source_that_the_first_release_took_still_builds_and_says_what_is_lost(tmp_path, further, message):
+    with pytest.warns(feedline.FeedlineWarning, match=f"lost: values of the key {message}"):
+        dataset = build({"examples": clips(label=[0, 1], **further)}, tmp_path / "out", 0, kind="speech")
+    assert [sorted(example) for example in dataset] == [["features", "id", "label", "split"]] * 2
 
 
 def test_a_transform_changes_and_removes_speakers(tmp_path):

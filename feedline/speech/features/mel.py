@@ -4,8 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.compiled import Floats as Floats
-from feedline.compiled import Integers, kernel, simd
+from feedline.compiled import Floats, Integers, kernel, simd
 from feedline.compiled.memory import address_of, copy_bytes
 from feedline.compiled.simd import VECTOR_SIZE, broadcast
 from feedline.errors import ConfigError
