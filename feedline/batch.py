@@ -91,7 +91,7 @@ class Collator(ABC):
 
     def byte_ranges(self, indices: BatchIndices) -> ByteRanges:
         """Roughly the bytes that `collate` will read."""
-        return self.store.index.spans(self.store.manifest.arrays, self.dataset_rows(indices.items))
+        return self.store.index.byte_ranges_of(self.store.manifest.arrays, self.dataset_rows(indices.items))
 
     def compile(self, allocate: Allocate) -> None:
         """Load or compile the kernels, without reading a shard: a batch of filler rows reaches them."""

@@ -115,7 +115,7 @@ class FetchAhead:
             os.close(self._marks.pop(shard))
         with contextlib.suppress(OSError):
             for shard in set(shards) - self._marks.keys():
-                self._marks[shard] = self._store.cache.want(self._store.manifest.shards[shard])
+                self._marks[shard] = self._store.cache.mark_wanted(self._store.manifest.shards[shard])
 
     def _report(self) -> None:
         waiting = [number for number, shard in enumerate(self._next) if shard not in self._ready]

@@ -34,7 +34,7 @@ class SeriesCollator(Collator):
         settings = {"window": window.model_dump(exclude={"inputs", "targets"}, exclude_defaults=True)}
         self.plan = split.plan(np.arange(count), dataset_rows=self.dataset_rows).with_settings(settings)
         rows = self.plan.buckets[0].rows
-        self._places = store.index.places("values")
+        self._places = store.index.byte_ranges("values")
         self._shape = (window.span, len(scaler.columns))
         self._picks = (
             _pick(scaler, scaler.inputs, np.arange(window.length) * window.every),
@@ -69,7 +69,7 @@ class SeriesCollator(Collator):
     def byte_ranges(self, indices: BatchIndices) -> ByteRanges:
         rows, starts, _ = kernels.locate(self._runs, self._stride, indices.items[indices.items >= 0])
         row_bytes = 8 * self._shape[1]
-        shard, offset, _ = self.store.index.spans(["values"], rows)
+        shard, offset, _ = self.store.index.byte_ranges_of(["values"], rows)
         skipped = row_bytes * np.maximum(starts, 0, dtype=np.int64)
         return ByteRanges(shard, offset + skipped, np.full_like(shard, row_bytes * self._shape[0]))
 

@@ -14,7 +14,7 @@ from feedline.plan.plan import BatchIndices
 from feedline.plan.split import Split
 from feedline.speech import kernels
 from feedline.speech.audio.samples import to_float
-from feedline.speech.augment.spec_augment import MaskDrawer, Masks, apply_masks
+from feedline.speech.augment.spec_augment import Masks, MaskSampler, apply_masks
 from feedline.speech.augment.waveform import WaveformSteps
 from feedline.speech.config import SpeechAugmentStep, SpeechPipelineSettings
 from feedline.speech.device_stage import DeviceFeatures, mask_arrays
@@ -50,7 +50,7 @@ class SpeechCollator(Collator):
         self.key = "audio" if self._waveform else "features"
         self.length_key = "audio_lengths" if self._waveform else "feature_lengths"
         self._lengths = self.store.index.numbers("samples" if self._waveform else "frames")
-        self._stored = self.store.index.places(self.speech.array)
+        self._stored = self.store.index.byte_ranges(self.speech.array)
         self.tokens = self.store.index.ragged("tokens") if self.speech.transcribed else None
         self.padded = {self.key: self.length_key} | ({"tokens": "token_lengths"} if self.tokens else {})
         self.specs = self._make_specs(np.dtype(settings.dtype))
@@ -65,7 +65,7 @@ class SpeechCollator(Collator):
         self.spec_augments = [step.spec_augment for step in augment if step.spec_augment]
         # A mask holds the corpus mean, which normalisation turns into zero.
         fill = mean if settings.normalize == "none" else np.zeros_like(mean)
-        self._draw_masks = MaskDrawer(self.spec_augments, self.plan.order.seed, fill)
+        self._sample_masks = MaskSampler(self.spec_augments, self.plan.order.seed, fill)
 
         self._computes_mels = self._stores_audio and not self._waveform
         self.on_device = DeviceFeatures(
@@ -97,7 +97,7 @@ class SpeechCollator(Collator):
         self._fill_as_stored(rows, out.reshape(len(out), -1), enter)
         if "real_frames" in self.device_stage.inputs:
             enter("augment" if self.spec_augments else "read")
-            masks = self._draw_masks(indices, lengths) if self.spec_augments else None
+            masks = self._sample_masks(indices, lengths) if self.spec_augments else None
             batch |= mask_arrays(lengths * (rows >= 0), self.plan.buckets[indices.bucket].edge, masks)
         return batch
 
@@ -147,7 +147,7 @@ class SpeechCollator(Collator):
         # Masks go in with the gather, unless a later step would change what they hold.
         masks_last = bool(self.spec_augments) and (self._per_utterance or not gathered)
         if gathered:
-            masks = self._draw_masks.none if masks_last else self._draw_masks(indices, lengths)
+            masks = self._sample_masks.none if masks_last else self._sample_masks(indices, lengths)
             self._gather(indices.items, masks, values.reshape(len(values), -1))
         else:
             self._compute(indices, values.reshape(len(values), -1), lengths, enter)
@@ -156,7 +156,7 @@ class SpeechCollator(Collator):
             normalize_each(values, lengths)
         if masks_last:
             enter("augment")
-            apply_masks(values, lengths, self._draw_masks(indices, lengths))
+            apply_masks(values, lengths, self._sample_masks(indices, lengths))
         if self._scratch:
             enter("context")
             self._stacking.apply(values, lengths, out)
@@ -193,7 +193,7 @@ class SpeechCollator(Collator):
                     enter("features")
                     values = self._mel(values)
                 lengths[slot] = len(values)
-            kernels.place(values.reshape(-1), self._mean, self._scale, out[slot])
+            kernels.write_row(values.reshape(-1), self._mean, self._scale, out[slot])
 
     def _fill_as_stored(self, rows: NDArray[np.int64], out: NDArray[Any], enter: EnterStage) -> None:
         if self.speech.stored_as != "flac":

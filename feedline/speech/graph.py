@@ -18,7 +18,7 @@ class SpeechGraphDecoder:
         self._collator = collator
         self._ops = ops
         self._tfio = _import_tfio(collator.store.folder) if collator.speech.stored_as == "flac" else None
-        self.item_bytes = int(collator.store.index.places(collator.speech.array).size.mean())
+        self.item_bytes = int(collator.store.index.byte_ranges(collator.speech.array).size.mean())
         self.filler = {collator.length_key: 1}
         if collator.tokens:
             # Shards hold only text, so the tokens travel inside the graph.

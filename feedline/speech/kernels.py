@@ -131,7 +131,7 @@ def _has_time_mask(masks: Masks, slot: int, first_frame: int, stop_frame: int) -
 
 
 @kernel(release_gil=True)
-def place(values: NDArray[Any], mean: Floats, scale: Floats, target: NDArray[Any]) -> None:
+def write_row(values: NDArray[Any], mean: Floats, scale: Floats, target: NDArray[Any]) -> None:
     """Convert one example into its row and zero the rest. An empty `mean` means no normalisation."""
     values = values[: len(target)]
     if len(mean):

@@ -51,7 +51,7 @@ class Cache:
                         self._fetch_and_pin(remotes, pins)
             yield
 
-    def want(self, file: StoredFile) -> int:
+    def mark_wanted(self, file: StoredFile) -> int:
         """Ask that the file be evicted last. Returns a descriptor; closing it withdraws the request."""
         self.folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(self.path_of(file).with_suffix(".wanted"), os.O_RDWR | os.O_CREAT, 0o666)

@@ -62,15 +62,14 @@ class Index:
         lists = self.columns[column]
         return Ragged(lists.offsets.to_numpy(), lists.values.to_numpy())
 
-    def places(self, array: str) -> ByteRanges:
+    def byte_ranges(self, array: str) -> ByteRanges:
         return ByteRanges(self.numbers("shard"), self.numbers(f"{array}_offset"), self.numbers(f"{array}_bytes"))
 
-    def spans(self, arrays: Iterable[str], rows: NDArray[np.int64]) -> ByteRanges:
+    def byte_ranges_of(self, arrays: Iterable[str], rows: NDArray[np.int64]) -> ByteRanges:
         """Where these arrays of these rows lie. Filler rows are left out."""
         real = rows[rows >= 0]
-        return ByteRanges(
-            *(np.concatenate([column[real] for column in same]) for same in zip(*map(self.places, arrays), strict=True))
-        )
+        columns = zip(*map(self.byte_ranges, arrays), strict=True)
+        return ByteRanges(*(np.concatenate([column[real] for column in same]) for same in columns))
 
     def release_pages(self) -> None:
         """Planning reads whole columns once. They stay in the page cache, but no longer count as this process's."""

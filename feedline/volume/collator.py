@@ -96,7 +96,7 @@ class VolumeCollator(Collator):
         """The planes that each patch lies in."""
         rows, corners = self.sampler.locate(indices.items, indices.epoch)
         arrays = [key for key in ("image", "label") if key in self.specs[0]]
-        shard, offset, size = self.store.index.spans(arrays, rows)
+        shard, offset, size = self.store.index.byte_ranges_of(arrays, rows)
         first = np.tile(corners[rows >= 0, 0], len(arrays))
         planes = np.tile(self.volumes.shapes[rows[rows >= 0], 0], len(arrays))
         plane_bytes = size // planes

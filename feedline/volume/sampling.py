@@ -43,7 +43,7 @@ class RandomSampler:
         self.settings = settings
         self._seed = seed
         self._size = np.array(settings.size)
-        self._foreground = volumes.store.index.places("foreground")
+        self._foreground = volumes.store.index.byte_ranges("foreground")
         self.count = len(rows) * settings.per_volume
 
     def rows_of(self, numbers: Rows) -> Rows:

@@ -21,8 +21,8 @@ class StoredVolumes:
         self.label_dtype = np.dtype(store.manifest.arrays["label"])
         self.shapes: Rows = np.array(index.ragged("image_shape").values.reshape(-1, 4))
         """X, Y, Z and channels of every row."""
-        self.images = StoredArray(index.places("image"), self.shapes)
-        self.labels = StoredArray(index.places("label"), np.where([1, 1, 1, 0], self.shapes, 1))
+        self.images = StoredArray(index.byte_ranges("image"), self.shapes)
+        self.labels = StoredArray(index.byte_ranges("label"), np.where([1, 1, 1, 0], self.shapes, 1))
         self.labelled = self.labels.places.size > 0
         self.to_mm = index.ragged("affine_values").values.reshape(-1, 4, 4)[:, :3, :3]
         """From a move in voxels to one in millimetres."""

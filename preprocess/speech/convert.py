@@ -20,7 +20,7 @@ from feedline.preprocess.sources.python_source import SpooledSource
 from feedline.preprocess.sources.table import open_parquet
 from feedline.preprocess.speech.utterances import Utterance
 from feedline.preprocess.transforms import Transforms
-from feedline.speech.audio.recording import LOWEST_RATE, Recording, read_recording
+from feedline.speech.audio.recording import LOWEST_RATE, DecodedAudio, read_recording
 from feedline.speech.audio.samples import Samples, as_frames, conform, to_float
 from feedline.speech.config import SpeechSettings
 from feedline.speech.features.mel import MelTransform, frame_count
@@ -86,7 +86,7 @@ def convert(
     return Converted(example, totals, notes)
 
 
-def _audio_of(source: Source, content: Any, notes: list[str]) -> Recording:
+def _audio_of(source: Source, content: Any, notes: list[str]) -> DecodedAudio:
     if not isinstance(source, Utterance):
         return _from_samples(content.get("audio"), content.get("sample_rate"), source.path)
     if source.cell:
@@ -94,7 +94,7 @@ def _audio_of(source: Source, content: Any, notes: list[str]) -> Recording:
     return _cut(content, source, notes)
 
 
-def _from_samples(audio: Any, rate: Any, name: object) -> Recording:
+def _from_samples(audio: Any, rate: Any, name: object) -> DecodedAudio:
     try:
         frames = as_frames(audio)
         hertz = int(rate)
@@ -102,10 +102,10 @@ def _from_samples(audio: Any, rate: Any, name: object) -> Recording:
         raise BadFile(name, f"needs samples in `audio` and their `sample_rate` ({error})") from None
     if hertz < LOWEST_RATE:
         raise BadFile(name, f"claims a sample rate of {hertz} Hz, too low for audio; correct it")
-    return Recording(frames, hertz)
+    return DecodedAudio(frames, hertz)
 
 
-def _from_cell(value: Any, path: Path, row: int) -> Recording:
+def _from_cell(value: Any, path: Path, row: int) -> DecodedAudio:
     parts = value if isinstance(value, dict) else {"bytes": value}
     if isinstance(parts.get("bytes"), bytes):
         return read_recording(parts["bytes"], path)
@@ -116,7 +116,7 @@ def _from_cell(value: Any, path: Path, row: int) -> Recording:
     raise BadFile(path, "has a row without audio; fill it in, or remove the row")
 
 
-def _cut(recording: Recording, source: Utterance, notes: list[str]) -> Recording:
+def _cut(recording: DecodedAudio, source: Utterance, notes: list[str]) -> DecodedAudio:
     span = source.span
     frames = recording.frames
     rate = recording.rate
@@ -142,7 +142,7 @@ def _cut(recording: Recording, source: Utterance, notes: list[str]) -> Recording
     return recording if part.shape == frames.shape else replace(recording, frames=part, plain_flac=None)
 
 
-def _conform(recording: Recording, source: Source, settings: SpeechSettings, notes: list[str]) -> Samples:
+def _conform(recording: DecodedAudio, source: Source, settings: SpeechSettings, notes: list[str]) -> Samples:
     if recording.rate != settings.sample_rate:
         notes.append(f"files resampled from {recording.rate} Hz")
     if recording.frames.shape[1] > 1:

@@ -6,7 +6,7 @@ import pytest
 
 from feedline.metrics.meters import LONGEST_PAUSE, Meters
 from feedline.speech import kernels
-from feedline.speech.augment.spec_augment import MaskDrawer
+from feedline.speech.augment.spec_augment import MaskSampler
 from feedline.speech.features.mel import MelTransform
 from feedline.speech.stored import StoredSpeech
 from tests.support import eventually, pipeline_for
@@ -94,7 +94,7 @@ def test_a_slow_consumer_shows_a_full_queue(stored):
 
 @pytest.mark.parametrize(
     ("owner", "name", "stage"),
-    [(StoredSpeech, "pcm", "decode"), (MelTransform, "__call__", "features"), (MaskDrawer, "__call__", "augment")],
+    [(StoredSpeech, "pcm", "decode"), (MelTransform, "__call__", "features"), (MaskSampler, "__call__", "augment")],
 )
 def test_a_slow_stage_shows_an_empty_queue_and_its_name(stored, monkeypatch, owner, name, stage):
     pipeline, work = pipeline_for(stored("flac"), augment=["spec_augment"]), getattr(owner, name)

@@ -8,7 +8,7 @@ from feedline.plan.plan import BatchIndices
 from feedline.speech import kernels
 from feedline.speech.audio import decoders, recording
 from feedline.speech.audio.samples import decode_stored_flac
-from feedline.speech.augment.spec_augment import MaskDrawer, apply_masks, kept
+from feedline.speech.augment.spec_augment import MaskSampler, apply_masks, kept
 from feedline.speech.config import FeatureSettings, SpecAugment
 from feedline.speech.features.mel import MelTransform, hann_window, mel_filters
 from feedline.store.reader import Store
@@ -53,7 +53,7 @@ def test_the_gather_normalises_and_masks(tmp_path, monkeypatch, mels, mapped):
     for slot, row in enumerate(rows[:3].tolist()):
         lengths[slot] = len(dataset[row]["features"])
         expected[slot, : lengths[slot]] = (dataset[row]["features"] - mean) * scale
-    masks = MaskDrawer([SpecAugment(frequency_width=5), SpecAugment(frequency_width=3)], 0, fill)(
+    masks = MaskSampler([SpecAugment(frequency_width=5), SpecAugment(frequency_width=3)], 0, fill)(
         BatchIndices(0, 0, rows, 3), lengths
     )
     apply_masks(in_place := expected.copy(), lengths, masks)
@@ -64,7 +64,7 @@ def test_the_gather_normalises_and_masks(tmp_path, monkeypatch, mels, mapped):
 
     out, like = np.full_like(expected, np.nan), np.empty(0, np.uint16)
     kernels.gather_converted(
-        store.files, store.index.places("features"), rows, like, mean, scale, masks, out.reshape(4, -1)
+        store.files, store.index.byte_ranges("features"), rows, like, mean, scale, masks, out.reshape(4, -1)
     )
     np.testing.assert_array_equal(out, expected)
     np.testing.assert_array_equal(in_place, expected)

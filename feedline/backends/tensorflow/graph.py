@@ -64,7 +64,7 @@ class _RecordReader:
         buckets = np.full(len(store.index), -1)  # Stays -1 for the examples that the plan leaves out.
         for number, bucket in enumerate(collator.plan.buckets):
             buckets[collator.dataset_rows(bucket.members)] = number
-        places = store.index.places(next(iter(store.manifest.arrays)))
+        places = store.index.byte_ranges(next(iter(store.manifest.arrays)))
         in_file_order = np.lexsort((places.offset, places.shard))
         used = np.unique(places.shard[buckets >= 0])
         store.keep_cached(np.flatnonzero(np.isin(store.index.numbers("shard"), used)))

@@ -29,7 +29,7 @@ ADVICE = "replace or remove the file"
 
 
 @dataclass(frozen=True)
-class Recording:
+class DecodedAudio:
     frames: NDArray[Any]
     """[time, channels]: int16 if the file has 16 bits at most, else float32 in ±1."""
     rate: int
@@ -46,7 +46,7 @@ class _Header(NamedTuple):
     mp3_samples: int
 
 
-def read_recording(encoded: Encoded, name: object = None) -> Recording:
+def read_recording(encoded: Encoded, name: object = None) -> DecodedAudio:
     """`name` is for errors, where the audio is not a file of its own."""
     name = name or encoded
     try:
@@ -70,7 +70,7 @@ def read_recording(encoded: Encoded, name: object = None) -> Recording:
         frames = np.multiply(frames, 2.0**-31, dtype=np.float32)
     elif frames.dtype != np.int16 and not np.isfinite(frames).all():
         raise BadFile(name, f"holds NaN or infinite samples; {ADVICE}")
-    return Recording(frames, rate)
+    return DecodedAudio(frames, rate)
 
 
 def check_length(name: object, samples: float) -> None:
@@ -80,7 +80,7 @@ def check_length(name: object, samples: float) -> None:
         )
 
 
-def _read_plain_flac(file: BinaryIO) -> Recording | None:
+def _read_plain_flac(file: BinaryIO) -> DecodedAudio | None:
     """The fast path. Whatever is unusual or wrong is left to the other decoders, which can name a cause."""
     flac = headers.flac_info(file)
     if not (flac and flac.bits == 16 and flac.md5 and 0 < flac.frames <= _MAX_UNDECLARED_SAMPLES):
@@ -88,7 +88,7 @@ def _read_plain_flac(file: BinaryIO) -> Recording | None:
     file.seek(0)
     frames, rate = decoders.with_dr_flac(data := file.read())
     exact = len(frames) == flac.frames and rate >= LOWEST_RATE and _md5_of(frames, flac.bits) == flac.md5
-    return Recording(frames, rate, data) if exact else None
+    return DecodedAudio(frames, rate, data) if exact else None
 
 
 def _read_header(file: BinaryIO, name: object) -> _Header:

@@ -21,7 +21,7 @@ class Masks(NamedTuple):
     """What a masked value becomes, for each mel."""
 
 
-class MaskDrawer:
+class MaskSampler:
     def __init__(self, steps: Sequence[SpecAugment], seed: int, fill: Floats) -> None:
         limits = [(s.frequency_masks, s.frequency_width, s.time_masks, s.time_width) for s in steps]
         self._limits = np.array(limits, np.int64)
