@@ -116,4 +116,4 @@ class ReplayLoader(Loader):
         return batch
 
     def _make_read_ahead(self) -> ReadAhead:
-        return ReadAhead(self.collator)  # Even behind a URL, since agents keep every volume cached.
+        return ReadAhead()  # Even behind a URL, since agents keep every volume cached.

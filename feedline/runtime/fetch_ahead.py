@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 
-from feedline.batch import Collator, EnterStage
+from feedline.batch import Allocate, Batch, Collator, EnterStage
 from feedline.config.pipeline import PipelineSettings
 from feedline.errors import FeedlineError, warn
 from feedline.metrics.meters import Meters
@@ -35,7 +35,6 @@ class FetchAhead:
         self._lifetimes = functools.lru_cache(3)(shard_lifetimes(collator, windowed=bool(settings.shuffle_window)))
         self._epochs = 2 if repeats else 1
         self._sizes = collator.store.files.sizes * collator.store.is_remote
-        self._dataset_rows = collator.dataset_rows
         self._stopped = False
         self._reset()
         needed = most_bytes_at_once(self._lifetimes(0), self._sizes)
@@ -59,11 +58,14 @@ class FetchAhead:
         self._claimed: set[int] = set()
         self._marks: dict[int, int] = {}
 
-    def reading(self, step: int, indices: BatchIndices, enter: EnterStage) -> contextlib.AbstractContextManager[None]:
-        """Within it, this step's shards are on this machine."""
+    def collate(
+        self, collator: Collator, step: int, indices: BatchIndices, allocate: Allocate, enter: EnterStage
+    ) -> Batch:
+        """Make the batch once its shards are on this machine."""
         self._reach(step)
         enter(FETCH_STAGE)
-        return self._store.holding(self._dataset_rows(indices.items))
+        with self._store.holding(collator.dataset_rows(indices.items)):
+            return collator.collate(indices, allocate, enter)
 
     def _reach(self, step: int) -> None:
         if self._process != os.getpid():

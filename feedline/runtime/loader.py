@@ -138,7 +138,7 @@ class Loader:
     def _make_read_ahead(self) -> ReadAhead | FetchAhead:
         if self.collator.store.any_remote:
             return FetchAhead(self.collator, self.meters, self.settings, repeats=self.resumable)
-        return ReadAhead(self.collator)
+        return ReadAhead()
 
     def _make_queues(self, backend: Backend | None) -> list[Prefetcher]:
         settings = self.settings
@@ -187,8 +187,7 @@ def _make_batch(
 ) -> Batch:
     enter(collator.first_stage)
     indices = collator.plan.indices(step)
-    with ahead.reading(step, indices, enter):
-        batch = collator.collate(indices, pool.allocate, enter)
+    batch = ahead.collate(collator, step, indices, pool.allocate, enter)
     if "index" not in batch:
         batch["index"] = collator.dataset_rows(indices.items)
     batch.setdefault("weight", (indices.items >= 0).astype(np.float32))

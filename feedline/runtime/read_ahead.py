@@ -1,11 +1,9 @@
 """Has the system read the next batches' examples from the disk, many at once, while the page cache lacks them."""
 
-import contextlib
 import resource
 import threading
-from collections.abc import Iterator
 
-from feedline.batch import Collator, EnterStage
+from feedline.batch import Allocate, Batch, Collator, EnterStage
 from feedline.plan.plan import BatchIndices
 from feedline.store.advice import CAN_ADVISE, will_need
 
@@ -16,25 +14,26 @@ _QUIET_STEPS = 32
 
 
 class ReadAhead:
-    def __init__(self, collator: Collator) -> None:
-        self._collator = collator
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         self._until = 0
         self._next = 0
         self._steps_ahead = 0
 
-    @contextlib.contextmanager
-    def reading(self, step: int, indices: BatchIndices, enter: EnterStage) -> Iterator[None]:
+    def collate(
+        self, collator: Collator, step: int, indices: BatchIndices, allocate: Allocate, enter: EnterStage
+    ) -> Batch:
         blocks = _blocks_read()
         if step < self._until:
             enter("read")
             for later in self._claim(step):
-                spans = self._collator.byte_ranges(self._collator.plan.indices(later))
-                will_need(self._collator.store.files, spans)
+                spans = collator.byte_ranges(collator.plan.indices(later))
+                will_need(collator.store.files, spans)
                 self._steps_ahead = min(_BYTES_AHEAD // max(int(spans.size.sum()), 1) + 1, _MOST_STEPS_AHEAD)
-        yield
+        batch = collator.collate(indices, allocate, enter)
         if _blocks_read() > blocks:
             self._until = step + _QUIET_STEPS
+        return batch
 
     def stop(self) -> None:
         """It has no thread of its own."""
