@@ -43,6 +43,8 @@ class Kind(ABC):
     """What it supports of the shared settings that not every kind does, such as `dtype: float16`."""
     identifying_keys: tuple[str, ...] = ()
     """Keys of `preprocess.source` or `pipeline` whose use chooses this kind, as its `preprocess` keys do."""
+    fold_by: str = "id"
+    """The field whose examples stay in one fold, unless the config or the stored splits name one."""
 
     readable_files: str | None = None
     """What detection looks for, in words, for the error when it finds nothing."""

@@ -1,5 +1,6 @@
 """The sections of `pipeline` that choose examples by their fields."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -22,7 +23,7 @@ class Condition(Section):
     @model_validator(mode="before")
     @classmethod
     def _allow_bare_values(cls, given: Any) -> Any:
-        if given is None or given == {}:
+        if given is None or (isinstance(given, dict) and all(value is None for value in given.values())):
             raise ValueError("write a value, a list of values, {min: 18, max: 65} or {missing: false}")
         return given if isinstance(given, dict) else {"one_of": given}
 
@@ -30,10 +31,17 @@ class Condition(Section):
     @classmethod
     def _as_text(cls, given: Any) -> list[str]:
         """Only the dataset knows the field's type."""
-        values = (
-            given if isinstance(given, list | tuple | range) else sorted(given) if isinstance(given, set) else [given]
-        )
-        return [str(value) for value in values]
+        if hasattr(given, "tolist"):  # An array, perhaps of no axes.
+            given = given.tolist()
+        if isinstance(given, str) or not isinstance(given, Iterable):
+            return [str(given)]
+        values = list(given)
+        if any(value is None for value in values):
+            raise ValueError(
+                "null is not a value; write {one_of: [...], missing: true} to keep examples that have none"
+            )
+        texts = [str(value) for value in values]
+        return sorted(texts) if isinstance(given, set | frozenset) else texts
 
     @model_validator(mode="after")
     def _check_range(self) -> Self:
@@ -48,7 +56,7 @@ class FoldSettings(Section):
     by: str | None = setting(
         None,
         "A field whose examples stay in one fold, or `id` for none.",
-        unset="the field in `preprocess.splits.by`, else `id`",
+        unset="the field in `preprocess.splits.by`, else `id`; `series` for series",
     )
     stratify: str | None = setting(None, "A field whose classes are spread evenly over the folds.")
 

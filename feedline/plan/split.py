@@ -12,6 +12,7 @@ from feedline.config.fields import FoldSettings
 from feedline.config.pipeline import PipelineSettings
 from feedline.config.splits import TRAIN, VALIDATION
 from feedline.errors import ConfigError
+from feedline.kind import kind_of
 from feedline.plan.buckets import BatchLimit
 from feedline.plan.folds import assign_folds
 from feedline.plan.grouping import balanced, digest_of, mixed
@@ -49,10 +50,13 @@ class Split(Generic[SettingsT]):
         """A field that all these rows must have, because the config's `key` uses it."""
         field = self.store.fields.get(name, f"`pipeline.{key}`")
         if len(lacking := rows[~field.present[rows]]):
+            way_out = f"leave them out with `pipeline.where: {{{name}: {{missing: false}}}}`"
+            if len(lacking) == len(rows):
+                way_out = f"serve {self.name} without it in `pipeline.{key}`"
             raise ConfigError(
                 f"{self.store.folder}: `pipeline.{key}` needs {name!r}, which is missing in {len(lacking):,} of "
                 f"{len(rows):,} examples, such as {self.store.index.value('id', int(lacking[0]))!r}. Fill it in and "
-                f"preprocess again, or leave them out with `pipeline.where: {{{name}: {{missing: false}}}}`."
+                f"preprocess again, or {way_out}."
             )
         return field
 
@@ -102,7 +106,7 @@ class Split(Generic[SettingsT]):
 
     def _in_fold(self, rows: Numbers, fold: FoldSettings) -> Numbers:
         stored_by = (self.store.manifest.settings.get("splits") or {}).get("by")
-        by = fold.by or (stored_by if stored_by in self.store.fields.names else "id")
+        by = fold.by or (stored_by if stored_by in self.store.fields.names else kind_of(self.store).fold_by)
         groups = np.arange(len(rows)) if by == "id" else self._numbered(by, "fold.by", rows)
         classes = self._numbered(fold.stratify, "fold.stratify", rows) if fold.stratify else np.zeros_like(rows)
         if (count := int(groups.max()) + 1) < fold.count:

@@ -1,5 +1,6 @@
 """`pipeline.where`: keeps the examples whose fields meet conditions."""
 
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from feedline.store.reader import Store
 from feedline.utils.formatting import nearest
 
 _CLASSES_SHOWN = 12
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 def filter_rows(store: Store, rows: Numbers, conditions: Mapping[str, Condition], split: str) -> Numbers:
@@ -35,12 +37,10 @@ def filter_rows(store: Store, rows: Numbers, conditions: Mapping[str, Condition]
                 f"such as {store.index.value('id', int(rows[~present][0]))!r}, and are left out. To confirm that, "
                 f"add `missing: false` to {key}; `missing: true` keeps them."
             )
-        if field.classes is not None:
-            for value in sorted(set(condition.one_of or ()) - set(field.classes)):
-                hint = (
-                    f"Did you mean {match!r}?" if (match := nearest(value, field.classes)) else "Correct or remove it."
-                )
-                warn(f"{store.folder}: {key} lists {value!r}, which no example has. {hint}")
+        if condition.one_of and (unmatched := _unmatched(field, condition.one_of, key)):
+            match = nearest(unmatched[0], field.classes or ())
+            hint = f"Did you mean {match!r}?" if match else "Correct or remove it."
+            warn(f"{store.folder}: {key} lists {', '.join(map(repr, unmatched)):.200}, which no example has. {hint}")
         rows = rows[kept]
     return rows
 
@@ -65,11 +65,27 @@ def _meets(field: Field, condition: Condition, key: str) -> NDArray[np.bool_]:
 
 def _wanted(field: Field, texts: list[str], key: str) -> list[Any]:
     if field.classes is not None:
-        listed = set(texts)
-        return [number for number, text in enumerate(field.classes) if text in listed]
+        listed = set(map(_composed, texts))
+        return [number for number, text in enumerate(field.classes) if _composed(text) in listed]
     if field.type == "boolean":
-        texts = [{"true": "1", "false": "0"}.get(text.lower(), text) for text in texts]
+        if others := [text for text in texts if text.lower() not in _BOOLEANS]:
+            raise ConfigError(f"{key} compares booleans, but lists {others[0]!r:.60}. Write true or false.")
+        return [_BOOLEANS[text.lower()] for text in texts]
     return [_number(text, f"{key} compares {field.type} values") for text in texts]
+
+
+def _unmatched(field: Field, texts: list[str], key: str) -> list[str]:
+    """The listed values that no example of any split has."""
+    if field.classes is not None:
+        classes = set(map(_composed, field.classes))
+        return [text for text in texts if _composed(text) not in classes]
+    found = np.isin(_wanted(field, texts, key), field.values[field.present])
+    return [text for text, is_found in zip(texts, found, strict=True) if not is_found]
+
+
+def _composed(text: str) -> str:
+    """In a folder name from macOS, an accent may be a character of its own."""
+    return unicodedata.normalize("NFC", text)
 
 
 def _number(text: str, subject: str) -> float:

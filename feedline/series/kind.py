@@ -14,6 +14,7 @@ class SeriesKind(Kind):
     pipeline_settings = config.SeriesPipelineSettings
     pipeline_options = ("normalize: corpus", "normalize: minmax")
     identifying_keys = ("pipeline.window",)
+    fold_by = "series"  # Each part of a series that was cut by time is an example.
     readable_files = imported("feedline.preprocess.series.files:WHAT_IS_READ")
 
     preprocessor = imported("feedline.preprocess.series.preprocessor:SeriesPreprocessor")

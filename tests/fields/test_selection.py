@@ -29,7 +29,11 @@ def ids_of(dataset, split="train", **pipeline):
         ({"score": {"min": 1, "max": 12.5}}, lambda own: 1 <= own["score"] <= 12.5),
         ({"verified": True}, lambda own: own["verified"]),
         ({"verified": "false"}, lambda own: not own["verified"]),
-        ({"age": range(10, 50)}, lambda own: own["age"] < 50),
+        ({"verified": "yes"}, lambda own: own["verified"]),
+        ({"score": range(1, 14)}, lambda own: own["score"] in range(1, 14)),
+        ({"score": np.array([2, 12])}, lambda own: own["score"] in (2, 12)),
+        ({"word": np.array("no")}, lambda own: own["word"] == "no"),
+        ({"word": {"no": 0, "stop": 1}.keys()}, lambda own: own["word"] != "yes"),
         ({"accent": {"missing": False}}, lambda own: "accent" in own),
         ({"accent": {"one_of": "us", "missing": True}}, lambda own: own.get("accent", "us") == "us"),
     ],
@@ -46,6 +50,15 @@ def test_a_filter_says_what_it_may_lose_by_mistake(clips):
     missing, unknown = (str(warning.message) for warning in caught)
     assert "14 of 96 examples of train have no 'accent'" in missing
     assert "lists 'englnd', which no example has. Did you mean 'england'?" in unknown
+    with pytest.warns(feedline.FeedlineWarning, match="lists '-2', '99', which no example has"):
+        pipeline_for(clips(), where={"score": [1, -2, 99]})
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_accent_matches_however_it_is_encoded(tmp_path):
+    words = ["cafe\u0301", "caf\u00e9", "the\u0301", "eau"]
+    build({"examples": [{"id": str(n), "x": 0, "word": word} for n, word in enumerate(words)]}, tmp_path / "out", 0)
+    assert sorted(ids_of(tmp_path / "out", where={"word": ["caf\u00e9", "th\u00e9"]})) == ["0", "1", "2"]
 
 
 def test_numbers_in_text_are_classes_in_their_own_order_and_can_have_a_range(tmp_path):
@@ -174,3 +187,13 @@ def test_agents_move_only_in_the_volumes_of_their_fold(scans):
     assert [builder.environment(split).num_volumes for split in ("train", "validation")] == [4, 2]
     builder = builder_for(scans(), fold={"count": 6})
     assert [builder.environment(split).num_volumes for split in ("train", "validation")] == [5, 1]
+
+
+def test_a_series_that_was_cut_by_time_stays_in_one_fold(tmp_path):
+    examples = [{"id": f"s{n}", "values": np.arange(20.0)} for n in range(6)]
+    build({"examples": examples}, tmp_path / "out", 0, kind="series", splits={"validation": "25%"})
+    for index in range(3):
+        options = {"fold": {"index": index, "count": 3}, "window": {"length": 3, "horizon": 1, "lead_in": True}}
+        train = {name.partition("@")[0] for name in ids_of(tmp_path / "out", **options)}
+        held_out = {name.partition("@")[0] for name in ids_of(tmp_path / "out", "validation", **options)}
+        assert (len(train), len(held_out), train & held_out) == (4, 2, set())
