@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from feedline.cli.common import AsJson, DatasetOrConfig, Overrides, config_of, names_config, report
+from feedline.errors import ConfigError, warn
 from feedline.utils.formatting import byte_size, counted, table
 
 _PREVIEW_ROWS = 4
@@ -50,7 +51,15 @@ def inspect(
     }
     if names_config(target) or overrides:
         splits = dict.fromkeys([*([TRAIN, VALIDATION] if config.pipeline.fold else []), *manifest.splits])
-        facts["plans"] = {name: make_collator(store, config, name, Rank()).describe() for name in splits}
+        facts["plans"] = {}
+        for name in splits:
+            try:
+                facts["plans"][name] = make_collator(store, config, name, Rank()).describe()
+            except ConfigError as error:
+                if name == TRAIN or TRAIN not in splits:
+                    raise
+                # Such as a test split with no labels, which is no obstacle to training.
+                warn(f"this config cannot serve {name}: {error}")
     if preview:
         from feedline.builder import DatasetBuilder
         from feedline.utils.preview import save_preview
@@ -60,6 +69,7 @@ def inspect(
             "batch": {"size": _PREVIEW_ROWS, "buckets": config.pipeline.batch.buckets},
             "prefetch": 1,
             "threads": 1,
+            "fields": [],  # A class called `label` is no label map.
             "transforms": [],  # What they return may have no picture.
         }
         with DatasetBuilder(small).pipeline(split or next(iter(manifest.splits)), world_size=1) as pipeline:

@@ -51,6 +51,7 @@ class Fields:
 
     def __init__(self, indexes: Sequence[Index], folder: object) -> None:
         self._parts = [(len(index), field_columns(index.columns)) for index in indexes]
+        self._first_index = indexes[0]
         self._folder = folder
         self._read: dict[str, Field] = {}
         self.names = sorted({name for _, columns in self._parts for name in columns})
@@ -58,11 +59,9 @@ class Fields:
     def get(self, name: str, key: str) -> Field:
         """`key` is the config key or call that asks for it, for the error."""
         if name not in self.names:
-            hint = f" Did you mean {match!r}?" if (match := nearest(name, self.names)) else ""
             raise ConfigError(
-                f"{key}: {self._folder} has no field {name!r}; it has {', '.join(self.names) or 'none'}.{hint} "
-                "To add one, name its column in `preprocess.source.fields` or put it in `id_pattern`, and run "
-                "`feedline preprocess`."
+                f"{key}: {self._folder} has no field {name!r}; it has {', '.join(self.names) or 'none'}. "
+                f"{self._advice(name)}"
             )
         if name not in self._read:
             self._read[name] = self._joined(name)
@@ -76,6 +75,18 @@ class Fields:
                 return {name: value for name, value in values.items() if value is not None}
             row -= length
         raise IndexError(row)
+
+    def _advice(self, name: str) -> str:
+        if f"{name}_offset" in self._first_index and self._first_index.value(f"{name}_bytes", 0):
+            return (
+                f"{name!r} is one of its arrays. If that is a single number, run `feedline preprocess` or "
+                "prepare(update=True), which makes it a field too."
+            )
+        hint = f"Did you mean {match!r}? " if (match := nearest(name, self.names)) else ""
+        return (
+            f"{hint}To add one, name its column in `preprocess.source.fields` or put it in `id_pattern`, and run "
+            "`feedline preprocess`."
+        )
 
     def _joined(self, name: str) -> Field:
         """The first dataset's classes keep their ids."""

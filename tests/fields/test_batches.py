@@ -82,6 +82,9 @@ def test_a_graph_gives_the_fields_of_the_examples_that_a_fold_chooses(clips):
         ({"where": {"word": {"min": 1}}}, "has a range, but 'no' is not a number"),
         ({"where": {"position": 1}}, "holds arrays"),
         ({"where": {"age": None}}, "write a value, a list of values"),
+        ({"where": {"age": {"min": None}}}, "write a value, a list of values"),
+        ({"where": {"accent": ["us", None]}}, "null is not a value; .*missing: true"),
+        ({"where": {"verified": "maybe"}}, "compares booleans, but lists 'maybe'. Write true or false"),
         ({"where": {"age": {"min": 3, "max": 2}}}, "min is above max"),
         ({"batch": {"size": 97, "last": "drop"}}, "train cannot fill one batch"),
     ],
@@ -199,3 +202,21 @@ def test_inspect_counts_classes_and_what_is_left_out(clips, table):
     text = cli("inspect", clips(), *settings).stdout
     assert "text; 3 values: yes 84, no 24, stop 12" in text
     assert f"left out, by `where`: {minors}" in text
+
+
+def test_inspect_draws_volumes_with_a_class_and_goes_on_past_a_split_without_one(tmp_path):
+    image = np.ones((4, 4, 4), np.float32)
+    volumes = [{"image": image, "label": 0}, {"image": image, "label": 1}, {"image": image, "split": "test"}]
+    build({"examples": volumes}, tmp_path / "out", 0, kind="volume")
+    result = cli("inspect", tmp_path / "out", "--set=pipeline.fields=label", "--json", "--preview", tmp_path / "p.png")
+    assert list(json.loads(result.stdout)["plans"]) == ["train"]
+    assert "cannot serve test" in result.stderr
+    assert "needs 'label', which is missing in 1 of 1" in result.stderr
+    assert "serve test without it in `pipeline.fields`" in result.stderr
+    assert (tmp_path / "p.png").stat().st_size
+
+
+def test_an_array_that_is_taken_for_a_field_is_named_as_one(tmp_path):
+    build({"examples": [{"x": np.zeros(2)}]}, tmp_path / "out", 0)
+    with pytest.raises(feedline.ConfigError, match="'x' is one of its arrays"):
+        pipeline_for(tmp_path / "out", balance="x")
