@@ -21,8 +21,9 @@ from feedline.store.reader import Store
 
 def make_collator(store: Store, config: Config, name: str, rank: Rank) -> Collator:
     refuse_other_kinds(config.pipeline, store.manifest.kind, store.folder)
-    split = Split(store, config.pipeline, name, rank, list(config.weights().values()))
-    collator = with_fields(kind_of(store).collator(split), split)
+    kind = kind_of(store)
+    split = Split(store, config.pipeline, name, rank, list(config.weights().values()), kind.fold_by)
+    collator = with_fields(kind.collator(split), split)
     store.index.release_pages()
     return with_transforms(collator, config.pipeline.transforms, is_train=split.is_train)
 

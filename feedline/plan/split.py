@@ -12,7 +12,6 @@ from feedline.config.fields import FoldSettings
 from feedline.config.pipeline import PipelineSettings
 from feedline.config.splits import TRAIN, VALIDATION
 from feedline.errors import ConfigError
-from feedline.kind import kind_of
 from feedline.plan.buckets import BatchLimit
 from feedline.plan.folds import assign_folds
 from feedline.plan.grouping import balanced, digest_of, mixed
@@ -36,6 +35,8 @@ class Split(Generic[SettingsT]):
     rank: Rank
     weights: list[float]
     """Of the datasets in the store."""
+    fold_by: str = "id"
+    """As in `Kind.fold_by`."""
 
     @property
     def is_train(self) -> bool:
@@ -106,7 +107,7 @@ class Split(Generic[SettingsT]):
 
     def _in_fold(self, rows: Numbers, fold: FoldSettings) -> Numbers:
         stored_by = (self.store.manifest.settings.get("splits") or {}).get("by")
-        by = fold.by or (stored_by if stored_by in self.store.fields.names else kind_of(self.store).fold_by)
+        by = fold.by or (stored_by if stored_by in self.store.fields.names else self.fold_by)
         groups = np.arange(len(rows)) if by == "id" else self._numbered(by, "fold.by", rows)
         classes = self._numbered(fold.stratify, "fold.stratify", rows) if fold.stratify else np.zeros_like(rows)
         if (count := int(groups.max()) + 1) < fold.count:
