@@ -40,5 +40,6 @@ def _changes(stored: Any, wanted: Any, default: Any, key: str) -> Iterator[str]:
         for name in stored | wanted:
             own = defaults.get(name)
             yield from _changes(stored.get(name, own), wanted.get(name), own, f"{key}.{name}")
-    elif stored != wanted:
+    # Released manifests have `args: {}` where later ones have no `args`.
+    elif stored != wanted and [stored, wanted] not in ([{}, None], [None, {}]):
         yield f"`{key}` was {stored!r:.60} and is now {wanted!r:.60}"

@@ -43,8 +43,6 @@ def recorded_settings(settings: PreprocessSettings, kind: str) -> dict[str, Any]
     left_out = {"kind", "max_rejected", "max_seconds_per_file", "source", *others}
     paths = {"path", "images", "labels", "landmarks", "examples"}
     sources = [source.model_dump(mode="json", exclude=paths, exclude_defaults=True) for source in settings.source]
-    for source in sources:
-        source.setdefault("args", {})  # Released manifests have it even when it is empty, and must compare equal.
     recorded = settings.model_dump(mode="json", exclude=left_out, context=PORTABLE)
     if settings.splits and not settings.splits.stratify:  # Datasets from before that key must compare equal.
         del recorded["splits"]["stratify"]
