@@ -2,6 +2,7 @@ import functools
 import json
 import threading
 import time
+import warnings
 
 import numpy as np
 import pytest
@@ -286,3 +287,23 @@ def test_every_new_kind_of_batch_is_the_same_through_a_framework(stored, tmp_pat
         carried = getattr(pipeline_for(dataset, **settings), f"as_{backend}")()
         for ours, plain in zip(carried, pipeline_for(dataset, **settings), strict=True):
             np.testing.assert_equal({key: np.asarray(value) for key, value in ours.items()}, plain)
+
+
+def configurable(count, options="default"):
+    return [{"x": np.float32(number)} for number in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [({}, {"options": {}}), ({}, {"options": None}), ({"options": None}, {"options": {}}), ({"options": {}}, {})],
+)
+def test_an_empty_argument_of_a_source_is_a_change(tmp_path, before, after):
+    def prepare(arguments):
+        source = {"examples": configurable, "args": {"count": 3, **arguments}}
+        feedline.DatasetBuilder({"dataset": tmp_path, "preprocess": {"source": source}}).prepare(workers=0)
+
+    prepare(before)
+    with warnings.catch_warnings(action="error"):
+        prepare(before)
+    with pytest.warns(feedline.FeedlineWarning, match="`preprocess.source.args.options` was"):
+        prepare(after)

@@ -1,5 +1,6 @@
 """Whether a published dataset still matches its config and source."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,8 @@ from feedline.errors import FeedlineError
 from feedline.preprocess.sources.detection import preprocessor_of, recorded_settings
 from feedline.preprocess.sources.gather import current_digest
 from feedline.store.manifest import Manifest, read_manifest
+
+_SOURCE_ARGUMENTS = re.compile(r"preprocess\.source(\.\d+)?\.args")
 
 
 def staleness(config: Config) -> str | None:
@@ -34,12 +37,25 @@ def changed_settings(manifest: Manifest, settings: PreprocessSettings) -> list[s
 
 
 def _changes(stored: Any, wanted: Any, default: Any, key: str) -> Iterator[str]:
-    if isinstance(stored, dict) and isinstance(wanted, dict):
+    if _SOURCE_ARGUMENTS.fullmatch(key):
+        # Some manifests have `args: {}`, and others no `args`.
+        yield from _changed_arguments(stored or {}, wanted or {}, key)
+    elif isinstance(stored, dict) and isinstance(wanted, dict):
         # A key that the dataset's release did not know counts as its default.
         defaults = default if isinstance(default, dict) else {}
         for name in stored | wanted:
             own = defaults.get(name)
             yield from _changes(stored.get(name, own), wanted.get(name), own, f"{key}.{name}")
-    # Released manifests have `args: {}` where later ones have no `args`.
-    elif stored != wanted and [stored, wanted] not in ([{}, None], [None, {}]):
+    elif stored != wanted:
         yield f"`{key}` was {stored!r:.60} and is now {wanted!r:.60}"
+
+
+def _changed_arguments(stored: dict[str, Any], wanted: dict[str, Any], key: str) -> Iterator[str]:
+    """To the user's function, an argument of None is not the same as an absent one."""
+    for name in stored | wanted:
+        if name not in stored:
+            yield f"`{key}.{name}` was added"
+        elif name not in wanted:
+            yield f"`{key}.{name}` was removed"
+        elif stored[name] != wanted[name]:
+            yield f"`{key}.{name}` was {stored[name]!r:.60} and is now {wanted[name]!r:.60}"
