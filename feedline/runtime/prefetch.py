@@ -13,6 +13,7 @@ from feedline.errors import ConfigError
 from feedline.metrics.meters import Meters
 
 _STOP_SECONDS = 5.0
+_THREAD_NAME = "feedline-prefetch"
 
 _running: "weakref.WeakSet[Prefetcher]" = weakref.WeakSet()
 
@@ -79,16 +80,14 @@ class Prefetcher:
             self._room.notify_all()
             self._batch_ready.notify_all()
 
-    def join(self, deadline: float | None = None) -> None:
-        deadline = deadline or time.monotonic() + _STOP_SECONDS
-        for thread in self._workers:
-            thread.join(max(deadline - time.monotonic(), 0))
+    def join(self) -> None:
+        _join(self._workers)
 
     def _wait_for(self, step: int) -> None:
         self._set_waiting(True)
         try:
             while len(self._workers) < self.threads and not self._stopped:
-                thread = threading.Thread(target=self._work, name="feedline-prefetch", daemon=True)
+                thread = threading.Thread(target=self._work, name=_THREAD_NAME, daemon=True)
                 thread.start()
                 self._workers.append(thread)
             if self._claim_limit == step:
@@ -157,13 +156,17 @@ class Prefetcher:
 @atexit.register
 def stop_all() -> None:
     """A thread still inside native code when the interpreter shuts down can abort the process."""
-    prefetchers = list(_running)
-    for prefetcher in prefetchers:
+    for prefetcher in list(_running):
         prefetcher.stop()
         prefetcher.meters.pause()  # A loop left open would do so when the modules are already gone.
+    # A dropped prefetcher has left `_running` while its last thread is still freeing what it held, such as DALI.
+    _join([thread for thread in threading.enumerate() if thread.name == _THREAD_NAME and thread.is_alive()])
+
+
+def _join(threads: list[threading.Thread]) -> None:
     deadline = time.monotonic() + _STOP_SECONDS
-    for prefetcher in prefetchers:
-        prefetcher.join(deadline)
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
 
 
 def _forget_threads() -> None:

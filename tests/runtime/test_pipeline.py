@@ -231,3 +231,40 @@ def test_a_loop_left_open_at_exit_ends_quietly(stored):
     )
     result = python("-c", f"import os; {script}; os.loop = loop", stored(), usual_exit=True)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+DROPPED_AT_EXIT = """
+import os, threading, time
+from feedline.metrics.meters import Meters
+from feedline.runtime.prefetch import Prefetcher
+
+dropped = threading.Event()
+freeing = threading.Event()
+
+class SlowToFree:
+    def __call__(self, step, enter):
+        if step:
+            busy.set()
+            dropped.wait()
+        return {}
+
+    def __del__(self):
+        freeing.set()
+        time.sleep(0.3)
+        os.write(1, threading.current_thread().name.encode())
+
+busy = threading.Event()
+queue = Prefetcher(SlowToFree(), "host", 2, 1, Meters({"host": 2}), last=True)
+queue.take(0)
+busy.wait()
+queue.stop()
+del queue
+dropped.set()
+freeing.wait()
+"""
+
+
+def test_the_exit_waits_for_a_thread_that_is_freeing_a_dropped_queue():
+    """DALI's destructor runs there, and aborts the process if the interpreter ends its thread."""
+    result = python("-c", DROPPED_AT_EXIT, usual_exit=True)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "feedline-prefetch", "")
