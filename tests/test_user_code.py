@@ -294,10 +294,16 @@ def configurable(count, options="default"):
 
 
 @pytest.mark.parametrize(
-    ("before", "after"),
-    [({}, {"options": {}}), ({}, {"options": None}), ({"options": None}, {"options": {}}), ({"options": {}}, {})],
+    ("before", "after", "change"),
+    [
+        ({}, {"options": {}}, "options` was added"),
+        ({}, {"options": None}, "options` was added"),
+        ({"options": None}, {"options": {}}, "options` was None and is now {}"),
+        ({"options": {}}, {}, "options` was removed"),
+        ({"options": {"seed": 1}}, {"options": {"seed": 2}}, "options.seed` was 1 and is now 2"),
+    ],
 )
-def test_an_empty_argument_of_a_source_is_a_change(tmp_path, before, after):
+def test_a_changed_argument_of_a_source_is_named_even_if_it_is_empty(tmp_path, before, after, change):
     def prepare(arguments):
         source = {"examples": configurable, "args": {"count": 3, **arguments}}
         feedline.DatasetBuilder({"dataset": tmp_path, "preprocess": {"source": source}}).prepare(workers=0)
@@ -305,5 +311,5 @@ def test_an_empty_argument_of_a_source_is_a_change(tmp_path, before, after):
     prepare(before)
     with warnings.catch_warnings(action="error"):
         prepare(before)
-    with pytest.warns(feedline.FeedlineWarning, match="`preprocess.source.args.options` was"):
+    with pytest.warns(feedline.FeedlineWarning, match=f"`preprocess.source.args.{change}"):
         prepare(after)

@@ -57,5 +57,7 @@ def _changed_arguments(stored: dict[str, Any], wanted: dict[str, Any], key: str)
             yield f"`{key}.{name}` was added"
         elif name not in wanted:
             yield f"`{key}.{name}` was removed"
+        elif isinstance(stored[name], dict) and isinstance(wanted[name], dict):
+            yield from _changed_arguments(stored[name], wanted[name], f"{key}.{name}")
         elif stored[name] != wanted[name]:
             yield f"`{key}.{name}` was {stored[name]!r:.60} and is now {wanted[name]!r:.60}"
