@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from feedline.preprocess.execution.on_ray import run_on_ray
 from feedline.preprocess.execution.parts import collect_done, record_done
 from feedline.preprocess.execution.progress import show_progress
 from feedline.preprocess.execution.tasks import Task, TaskContext, TaskResult, plan_tasks, run_tasks
+from feedline.preprocess.execution.workers import convert_all
 from feedline.preprocess.output.dry_run import DryRun, refusal_for
 from feedline.preprocess.output.folder import WORK, Output
 from feedline.preprocess.output.publish import write_index
@@ -31,11 +33,14 @@ from feedline.preprocess.output.shards import ShardTarget
 from feedline.preprocess.output.splits import GROUPED_BY, Cuts, subjects_in_several_splits
 from feedline.preprocess.output.staleness import changed_settings
 from feedline.preprocess.output.summary import Summary, check_rejected
+from feedline.preprocess.preprocessor import Converted, Preprocessor
 from feedline.preprocess.sources.detection import recorded_settings
 from feedline.preprocess.sources.discovery import CHECK, Source, digest
 from feedline.preprocess.sources.gather import Gathered, gather, needs_scratch
+from feedline.preprocess.sources.mirror import Mirror
+from feedline.store.example import Example
 from feedline.store.fields import Fields
-from feedline.store.manifest import FORMAT_VERSION, MANIFEST, Manifest
+from feedline.store.manifest import MANIFEST, Manifest
 
 
 class _JobPlan(NamedTuple):
@@ -78,7 +83,8 @@ class Job:
     def run(self, *, only_publish: bool = False) -> Summary:
         """Build the dataset, or bring it up to date. With `only_publish`, parts must have converted everything."""
         with self._lock() as gathered:
-            plan = self._plan(gathered)
+            # Parts do not refit, and their tasks must be found again.
+            plan = self._plan(gathered, refit=self.refit and not only_publish)
             return self._publish(plan, collect_done(self._output, plan.tasks) if only_publish else self._convert(plan))
 
     def run_if_missing(self) -> Summary | None:
@@ -136,25 +142,32 @@ class Job:
     def _gather(self) -> Gathered:
         return gather(self.config, self._output.scratch, self._clock.enter)
 
-    def _plan(self, gathered: Gathered | None) -> _JobPlan:
+    def _plan(self, gathered: Gathered | None, *, refit: bool = False) -> _JobPlan:
         """Step 2."""
         gathered = gathered or self._gather()
         preprocessor = gathered.preprocessor
         settings = self.config.preprocess
         published = self._output.published()
         sources, cuts = self._split(gathered, published)
+        earlier = published if published and published.kind == preprocessor.kind and not refit else None
+        preprocessor.survey(sources, earlier, partial(self._read_all, gathered.mirror))
 
         shaping = [settings.format, settings.shard_size, preprocessor.shard_settings, preprocessor.transforms.digests()]
-        settings_digest = digest([FORMAT_VERSION, preprocessor.kind, *shaping])
+        settings_digest = digest([preprocessor.format_version, preprocessor.kind, *shaping])
         target = ShardTarget(
             self._output, settings.format, settings.shard_size, settings_digest, bool(settings.transforms)
         )
-        inventory = take_inventory(self._output, settings_digest, sources, published, preprocessor)
+        inventory = take_inventory(self._output, settings_digest, sources, published, preprocessor, refit=refit)
         sources = list(inventory.sources.values())
         tasks = plan_tasks({source.stamp: source for source in sources}, inventory, target)
         self._clock.enter(None)
         context = TaskContext(Converter(preprocessor, gathered.mirror, settings.max_seconds_per_file), target)
         return _JobPlan(gathered, published, sources, cuts, inventory.published + inventory.unpublished, context, tasks)
+
+    def _read_all(self, mirror: Mirror, reader: Preprocessor, sources: list[Source]) -> list[Example]:
+        converter = Converter(reader, mirror, self.config.preprocess.max_seconds_per_file)
+        units = convert_all(converter, [[source] for source in sources], self.workers, self._clock)
+        return [each.example for outcomes in units for each in outcomes if isinstance(each, Converted)]
 
     def _split(self, gathered: Gathered, published: Manifest | None) -> tuple[list[Source], Cuts]:
         """Under the same rules, the published dataset's examples stay where they are."""
@@ -238,4 +251,7 @@ class Job:
         superseded = sum(output.superseded(manifest).values())
         changes = changed_settings(published, settings) if published else []
         converted = count_examples(made)
-        return Summary(output.folder, manifest, rejected, converted, seconds, self._clock.seconds, superseded, changes)
+        source_bytes = sum(source.size for source in plan.sources)
+        advice = preprocessor.advise_on_size(source_bytes, sum(shard.bytes for shard in manifest.shards))
+        stages = self._clock.seconds
+        return Summary(output.folder, manifest, rejected, converted, seconds, stages, superseded, changes, advice)

@@ -1,7 +1,7 @@
 """What a kind of data tells the job: which examples there are, how to convert one, and what to fit to them all."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from feedline.preprocess.sources.python_source import RunPython
 from feedline.preprocess.transforms import Transforms
 from feedline.runtime.user_functions import functions_of
 from feedline.store.example import Example
+from feedline.store.manifest import Manifest
 from feedline.utils.url import Location
 
 Totals = dict[str, NDArray[np.float64]]
@@ -37,6 +38,8 @@ class Converted:
     """What was done to the file, such as "files downmixed". The summary counts the examples with each note."""
     indexed: tuple[str, ...] = ()
     """Small arrays that the index repeats as `NAME_values`, so that planning reads no shard."""
+    summaries: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    """Small arrays that only the index holds, as `summary:NAME`. A shard from before one of them stays usable."""
     changed_fields: FieldValues = field(default_factory=dict)
     """What the user's transforms made of the example's fields. The job fills this in."""
 
@@ -50,6 +53,8 @@ class FitInput(NamedTuple):
     totals: Totals
     earlier: dict[str, Any]
     """What the published dataset has fitted. Keep it wherever it still applies, so that trained models stay valid."""
+    notes: Collection[str] = ()
+    """Those of all examples."""
 
 
 @dataclass
@@ -61,6 +66,10 @@ class Fit:
     columns: dict[str, Any] = field(default_factory=dict)
     """Further index columns, as Arrow arrays."""
     notes: dict[str, int] = field(default_factory=dict)
+
+
+ReadAll = Callable[["Preprocessor", list[Source]], list[Example]]
+"""Runs a preprocessor on sources, in the workers, and stores nothing. Bad files are passed over."""
 
 
 class Preprocessor(ABC):
@@ -79,6 +88,10 @@ class Preprocessor(ABC):
     """The kind's own keys in what the user's transforms return, of which the first is required. The rest are fields."""
     own_names: tuple[str, ...] = ()
     """The keys of its examples, which no field may have as its name."""
+    summary_names: tuple[str, ...] = ()
+    """The keys of `Converted.summaries`. `--refit` converts the shards that lack one again."""
+    format_version = 1
+    """The oldest that has all that it stores, so that earlier releases open whatever they can."""
     kind_by_suffix: Mapping[str, str] = {}
     """The kind of data that files with each suffix hold. The job fills this in."""
 
@@ -131,6 +144,15 @@ class Preprocessor(ABC):
         splits, cuts = assign_splits(sources, rules, earlier)
         return [replace(source, split=split) for source, split in zip(sources, splits, strict=True)], cuts
 
+    def survey(self, sources: list[Source], earlier: Manifest | None, read_all: ReadAll) -> None:  # noqa: B027
+        """Settle the settings that depend on the data, before any example is converted.
+
+        Args:
+            sources: All examples, with their splits.
+            earlier: The published dataset. Keep what it has settled, or all its shards must be made again.
+            read_all: Reads examples.
+        """
+
     def describe(self, source: Source) -> dict[str, Any]:
         """What a dry run shows of an example beside its id, files, labels and fields, as values that JSON can hold."""
         return {}
@@ -166,6 +188,10 @@ class Preprocessor(ABC):
     def fit(self, data: FitInput) -> Fit:
         """Learn what the pipeline needs from the whole dataset. By default, nothing."""
         return Fit()
+
+    def advise_on_size(self, source_bytes: int, shard_bytes: int) -> str | None:
+        """A line for the summary, if a setting would make the shards much smaller."""
+        return None
 
 
 def add_totals(running: Totals, more: Totals) -> None:

@@ -6,12 +6,14 @@ from numpy.typing import NDArray
 from feedline.batch import ArraySpec
 from feedline.compiled import kernel
 from feedline.compiled.memory import PICKED, address_of, copy_bytes, pick_bytes, prefetch_line, stream_copy
+from feedline.compiled.zstd import Bytes
 from feedline.config.agent import EnvironmentSettings
 from feedline.errors import ConfigError
 from feedline.store.files import ShardFiles
 from feedline.store.native import ALL_READ, no_leases, release
-from feedline.volume.box import Box, StoredArray, Triple, open_box
+from feedline.volume.box import Box, StoredArray, Triple, decompress_box, open_box
 from feedline.volume.stored import StoredVolumes
+from feedline.volume.tiles import Tiles
 
 Views = NDArray[np.int64]
 """[..., 5]: dataset row, x, y, z and stride. The row -1 stands for a frame of zeros."""
@@ -47,14 +49,18 @@ class Cropper:
         return ArraySpec((rows, frames, *self._size), np.dtype(np.uint8))
 
     def cut(self, views: Views, out: Frames) -> Frames:
-        store = self._volumes.store
+        volumes = self._volumes
+        source = (volumes.store.files, volumes.images, volumes.images.tiles, volumes.room_for_tiles())
         flat = np.ascontiguousarray(views).reshape(-1, 5)
-        store.check_read(_cut(store.files, self._volumes.images, flat, self._channel, out.reshape(-1, *self._size)))
+        volumes.check_read(_cut(*source, flat, self._channel, out.reshape(-1, *self._size)))
         return out
 
 
 @kernel(release_gil=True)
-def _cut(files: ShardFiles, stored: StoredArray, views: Views, channel: int, out: Frames) -> int:
+def _cut(
+    files: ShardFiles, stored: StoredArray, tiles: Tiles | None, room: Bytes, views: Views, channel: int, out: Frames
+) -> int:
+    """Returns ALL_READ, or a row that failed."""
     _, width, height, depth = out.shape
     voxels = width * height * depth
     # A frame is put together in the cache and then streamed out. It has room to slide either way, and to overshoot.
@@ -62,6 +68,9 @@ def _cut(files: ShardFiles, stored: StoredArray, views: Views, channel: int, out
     at = voxels
     leases = no_leases(files)
     failed = ALL_READ
+    limits = np.empty((2, 3), np.int64)
+    box = Box(scratch[:0], 0, 0, 0, 0)
+    opened_until = 0
     for slot in range(len(views)):
         row = views[slot, 0]
         stride = views[slot, 4]
@@ -73,11 +82,15 @@ def _cut(files: ShardFiles, stored: StoredArray, views: Views, channel: int, out
         if inside < voxels:
             scratch[at : at + voxels].fill(0)
         if inside:
-            x_range = (xs[0], xs[0] + (xs[2] - 1) * stride + 1, stride)
-            y_range = (ys[0], ys[0] + (ys[2] - 1) * stride + 1)
-            box = open_box(files, leases, stored, row, x_range, y_range, scratch)
+            if tiles is None:
+                _find_limits(views[slot : slot + 1], (width, height, depth), shape, limits)
+                box = open_box(files, leases, stored, row, limits, stride, scratch)
+            elif slot >= opened_until:  # An agent's frames nearly coincide, so they are decompressed together.
+                opened_until = _end_of_nearby(views, slot, width)
+                _find_limits(views[slot:opened_until], (width, height, depth), shape, limits)
+                box = decompress_box(files, stored, tiles, row, limits, np.empty((0, 5)), room, scratch)
             if len(box.values) == 0:
-                failed = stored.places.shard[row]
+                failed = row
                 break
             first = box.start + xs[0] * box.x_stride + ys[0] * box.y_stride + zs[0] * box.channels + channel
             # With gaps between its voxels, a face takes as long to fetch as a whole frame does with prefetching.
@@ -92,6 +105,32 @@ def _cut(files: ShardFiles, stored: StoredArray, views: Views, channel: int, out
         stream_copy(scratch[at : at + voxels], out[slot])
     release(leases)
     return failed
+
+
+@kernel(inner=True, counts_references=False)
+def _find_limits(views: Views, size: Triple, shape: NDArray[np.int64], limits: NDArray[np.int64]) -> None:
+    """The first and the last voxel [2, 3] that any of these frames of one volume shows."""
+    for axis in range(3):
+        limits[0, axis] = shape[axis]
+        limits[1, axis] = 0
+        for view in range(len(views)):
+            first, _, count = _clip_axis(views[view, 1 + axis], views[view, 4], size[axis], shape[axis])
+            if count:
+                limits[0, axis] = min(limits[0, axis], first)
+                limits[1, axis] = max(limits[1, axis], first + (count - 1) * views[view, 4])
+
+
+@kernel(inner=True, counts_references=False)
+def _end_of_nearby(views: Views, slot: int, width: int) -> int:
+    """The first slot after this one whose frame is of another volume, or lies more than a frame's width away."""
+    for later in range(slot + 1, len(views)):
+        for axis in range(1, 4):
+            if (
+                views[later, 0] != views[slot, 0]
+                or abs(views[later, axis] - views[slot, axis]) > width * views[slot, 4]
+            ):
+                return later
+    return len(views)
 
 
 @kernel(inner=True)

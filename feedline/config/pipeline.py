@@ -102,11 +102,12 @@ class PipelineSettings(Section):
         "float32",
         "Of features or images. An integer type must be a volume's stored one. The stored type needs no conversion.",
     )
-    normalize: Literal["none", "corpus", "utterance", "minmax", "series"] = setting(
+    normalize: Literal["none", "corpus", "utterance", "minmax", "series", "ct"] = setting(
         "none",
         "`corpus` (or `true`) subtracts each mel's or channel's mean and divides by its deviation, both from the "
         "train split. `utterance` is for speech, and takes the example's own; `minmax` is for series, and so is "
-        "`series`, which [scales each by its own train rows](series.md#scaling).",
+        "`series`, which [scales each by its own train rows](series.md#scaling). `ct` is "
+        "[nnU-Net's scheme](segmentation.md#normalisation) for volumes.",
     )
     augment: list[AugmentStep] = setting(
         [],

@@ -10,7 +10,7 @@ from feedline.config.code import Call, Code
 from feedline.config.path_pattern import PathPatterns
 from feedline.config.values import Name, Names, Section, SourcePath, SourcePathOrPatterns, SourcePatterns, setting
 
-PATTERN_KEYS = ("images", "labels", "landmarks", "audio", "transcripts")
+PATTERN_KEYS = ("images", "labels", "target", "landmarks", "audio", "transcripts")
 
 
 class Columns(Section):
@@ -36,6 +36,9 @@ class SourceSettings(Call):
     examples: Code | None = setting(None, "Instead of `path`: [your own source](code.md).")
     labels: SourcePathOrPatterns | None = setting(
         None, "The label maps of volumes: patterns below `path`, a folder or a list file."
+    )
+    target: SourcePatterns | None = setting(
+        None, "[Volumes to predict](volumes.md#targets): patterns below `path`, one for each channel."
     )
     landmarks: SourcePathOrPatterns | None = setting(
         None, "The landmarks of volumes: a pattern below `path`, a folder or a list file."
@@ -111,12 +114,18 @@ def _as_list(given: Any) -> Any:
     return given
 
 
+def _first_of(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and value else value
+
+
 def _is_example(item: Any) -> bool:
     if not isinstance(item, dict) or "examples" in item:
         return False
     return any(
         hasattr(value, "__array__")
         or (key not in SourceSettings.model_fields and isinstance(value, list | int | float))
+        # A source's `target` holds patterns, and an example's holds numbers.
+        or (key == "target" and isinstance(_first_of(value), list | int | float))
         for key, value in item.items()
     )
 

@@ -10,6 +10,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+SUMMARY_PREFIX = "summary:"
+
 
 class ByteRanges(NamedTuple):
     """Where one array lies, for every row."""
@@ -54,6 +56,12 @@ class Index:
 
     def value(self, column: str, row: int) -> Any:
         return self.columns[column][row].as_py()
+
+    def summary(self, name: str, row: int) -> list[float] | None:
+        """None if the release that converted this row did not record it."""
+        column = SUMMARY_PREFIX + name
+        found = self.value(column, row) if column in self else None
+        return found if isinstance(found, list) else None
 
     def numbers(self, column: str) -> NDArray[np.int64]:
         return np.asarray(self.columns[column].to_numpy())

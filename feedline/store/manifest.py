@@ -11,7 +11,8 @@ from feedline.store.atomic import sha256_of
 from feedline.utils.formatting import counted
 from feedline.utils.url import Location, Url
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest that can be read. Version 2 adds compressed volumes, and any other dataset is written as version 1."""
 MANIFEST = "manifest.json"
 REJECTED = "rejected.jsonl"
 RESTORE_ADVICE = "Copy it again, or run `feedline preprocess` to rebuild it."
@@ -85,7 +86,7 @@ class UnreadGroup(BaseModel, frozen=True):
 
 
 class Manifest(BaseModel, frozen=True):
-    format_version: int = FORMAT_VERSION
+    format_version: int
     kind: str
     format: str
     fingerprint: str

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.compiled import kernel
-from feedline.compiled.memory import array_at
+from feedline.compiled import Doubles, Integers, kernel
+from feedline.compiled.memory import address_of, array_at
+from feedline.compiled.zstd import Bytes
 from feedline.store.files import ShardFiles
 from feedline.store.index import ByteRanges
 from feedline.store.native import Leases, mapped_address, read_into
+from feedline.volume.tiles import Tiles, read_tiles, tile_limits
 
 Triple = tuple[int, int, int]
 
@@ -18,6 +20,8 @@ class StoredArray(NamedTuple):
     places: ByteRanges
     shapes: NDArray[np.int64]
     """[rows, 4]"""
+    tiles: Tiles | None
+    """If it is compressed. Kernels are compiled apart for the two cases."""
 
 
 class Box(NamedTuple):
@@ -33,15 +37,12 @@ class Box(NamedTuple):
 
 @kernel(inner=True)
 def open_box(
-    files: ShardFiles,
-    leases: Leases,
-    stored: StoredArray,
-    row: int,
-    xs: Triple,
-    ys: tuple[int, int],
-    like: NDArray[Any],
+    files: ShardFiles, leases: Leases, stored: StoredArray, row: int, limits: Integers, x_step: int, like: NDArray[Any]
 ) -> Box:
-    """Makes `range(*xs)` by `range(*ys)` readable along all of z: in place if the shard is mapped, else as a copy."""
+    """Makes every `x_step`-th plane within `limits` readable: in place if the shard is mapped, else as a copy.
+
+    `limits` [2, 3] are the first and the last voxel.
+    """
     shard = stored.places.shard[row]
     offset = stored.places.offset[row]
     shape = stored.shapes[row]
@@ -51,10 +52,37 @@ def open_box(
     if address:
         return Box(array_at(address, shape[0] * plane, like), 0, plane, y_stride, shape[3])
 
-    x_stride = (ys[1] - ys[0]) * y_stride
-    values = np.empty((xs[1] - xs[0]) * x_stride, like.dtype)
-    for x in range(xs[0], xs[1], xs[2]):
-        part = values[(x - xs[0]) * x_stride :][:x_stride]
-        if not read_into(part, files, shard, offset + (x * plane + ys[0] * y_stride) * like.itemsize):
+    first_x = limits[0, 0]
+    first_y = limits[0, 1]
+    x_stride = (limits[1, 1] + 1 - first_y) * y_stride
+    values = np.empty((limits[1, 0] + 1 - first_x) * x_stride, like.dtype)
+    for x in range(first_x, limits[1, 0] + 1, x_step):
+        part = values[(x - first_x) * x_stride :][:x_stride]
+        if not read_into(part, files, shard, offset + (x * plane + first_y * y_stride) * like.itemsize):
             return Box(values[:0], 0, 0, 0, 0)
-    return Box(values, -xs[0] * x_stride - ys[0] * y_stride, x_stride, y_stride, shape[3])
+    return Box(values, -first_x * x_stride - first_y * y_stride, x_stride, y_stride, shape[3])
+
+
+@kernel(inner=True)
+def decompress_box(
+    files: ShardFiles,
+    stored: StoredArray,
+    tiles: Tiles,
+    row: int,
+    limits: Integers,
+    region: Doubles,
+    room: Bytes,
+    like: NDArray[Any],
+) -> Box:
+    """Like `open_box`, for the tiles that touch `region`. The result lies in `room` if it fits."""
+    shape = stored.shapes[row]
+    whole = tile_limits(tiles, shape, limits)
+    y_stride = (whole[1, 2] + 1 - whole[0, 2]) * shape[3]
+    x_stride = (whole[1, 1] + 1 - whole[0, 1]) * y_stride
+    count = (whole[1, 0] + 1 - whole[0, 0]) * x_stride
+    fits = count * like.itemsize <= len(room)
+    values = array_at(address_of(room), count, like) if fits else np.empty(count, like.dtype)
+    if not read_tiles(files, stored.places, tiles, row, shape, whole, region, values.view(np.uint8)):
+        return Box(values[:0], 0, 0, 0, 0)
+    start = -whole[0, 0] * x_stride - whole[0, 1] * y_stride - whole[0, 2] * shape[3]
+    return Box(values, start, x_stride, y_stride, shape[3])

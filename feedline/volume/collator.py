@@ -7,21 +7,26 @@ import numpy as np
 
 from feedline.batch import Allocate, ArraySpec, Batch, Collator, EnterStage
 from feedline.compiled import Doubles
-from feedline.compiled.floats import HALF_MAX, for_kernel
-from feedline.errors import ConfigError, warn
+from feedline.compiled.floats import for_kernel
+from feedline.errors import warn
 from feedline.plan.order import AUGMENT, uniforms
 from feedline.plan.plan import BatchIndices
 from feedline.plan.split import Split
 from feedline.store.index import ByteRanges
-from feedline.volume import augment
+from feedline.volume.augment.elastic import undisplaced
+from feedline.volume.augment.parameters import FILTER_STEPS, INTENSITY_STEPS, WARP_STEPS, Patches, count_draws
+from feedline.volume.augment.presets import plain_steps
+from feedline.volume.checks import check_elastic, check_values, patch_layout
 from feedline.volume.config import VolumePipelineSettings
+from feedline.volume.cutter import Cutter
 from feedline.volume.device_stage import image_stage, intensity_arrays
-from feedline.volume.patches import DtypeConversion, IntensityTerms, cut_images, cut_labels
+from feedline.volume.intensity import DtypeConversion, IntensityTerms
 from feedline.volume.sampling import GridSampler, RandomSampler
 from feedline.volume.stored import Rows, StoredVolumes
 
 _FLOAT32 = np.dtype(np.float32)
 _INT32 = np.dtype(np.int32)
+_FLOATS_AS_STORED = DtypeConversion(np.empty(0, np.float32), from_half=False, to_half=False, as_stored=True)
 
 
 class VolumeCollator(Collator):
@@ -29,85 +34,109 @@ class VolumeCollator(Collator):
 
     def __init__(self, split: Split[VolumePipelineSettings]) -> None:
         settings = split.settings
+        patch = settings.patch
         volumes = StoredVolumes(split.store)
-        _check_settings(volumes, settings)
         self.volumes = volumes
         self.store = split.store
-        self._size = _patch_size(volumes, settings)
-        self._steps = [(step.name, step.settings) for step in settings.augment if split.is_train]
-        self.not_in_graph = [name for name, _ in self._steps]
+        self.layout = patch_layout(volumes, settings)
+        steps = plain_steps(settings.augment, self.layout.shape(0)[1:])
+        check_values(volumes, settings, steps)
+        self._steps = steps if split.is_train else []
+        check_elastic(volumes, split.rows, self.layout, self._steps)
+        self._names = {step.name for step in self._steps}
+        self._fill = patch.fill if patch else None
+
         self.sampler: RandomSampler | GridSampler
-        if (patch := settings.patch) and split.is_train and patch.sampling == "random":
-            self.sampler = RandomSampler(volumes, split.rows, patch, settings.seed)
-            self.not_in_graph += ["patch.foreground"] if patch.foreground else []
+        if patch and split.is_train and patch.sampling == "random":
+            self.sampler = RandomSampler(volumes, split.rows, self.layout.size_in_volume, patch, settings.seed)
         else:
-            self.sampler = GridSampler(volumes, split.rows, self._size, patch.overlap if patch else 0)
+            self.sampler = GridSampler(volumes, split.rows, self.layout.size_in_volume, patch.overlap if patch else 0)
         self.plan = split.plan(np.arange(self.sampler.count), dataset_rows=self.dataset_rows)
 
         channels = volumes.channels(split.rows)
         dtype = np.dtype(settings.dtype)
-        normalize = settings.normalize == "corpus"
-        self._rescaled = normalize or any(name in augment.INTENSITY_STEPS for name, _ in self._steps)
-        self.terms = np.array([np.ones(channels), np.zeros(channels), np.zeros(channels)])
-        """Each channel's gain, bias and sigma before augmentation."""
+        self._rescaled = settings.normalize != "none" or not self._names.isdisjoint(INTENSITY_STEPS)
+        self.normalization = IntensityTerms.unchanged(1, channels)
+        """Before augmentation."""
         self._deviation = np.ones(channels)
-        if normalize:
-            mean, std = volumes.statistics(channels)
-            self.terms[0] = 1 / std
-            self.terms[1] = -mean / std
+        if settings.normalize != "none":
+            statistics = volumes.statistics(channels, of_foreground=settings.normalize == "ct")
+            self.normalization.terms[0, :2] = 1 / statistics["std"], -statistics["mean"] / statistics["std"]
+            if settings.normalize == "ct":
+                self.normalization.window[:] = statistics["low"], statistics["high"]
         elif self._rescaled:
-            self._deviation = volumes.statistics(channels)[1]
+            self._deviation = volumes.statistics(channels)["std"]
         like = for_kernel(np.empty(0, volumes.dtype))
         as_stored = dtype == volumes.dtype and not self._rescaled
         self._conversion = DtypeConversion(like, volumes.dtype == np.float16, dtype == np.float16, as_stored)
         self.specs = [self._make_specs(split.rows, split.name, channels, dtype)]
 
+        host_only = {
+            "patch.foreground": isinstance(self.sampler, RandomSampler) and self.sampler.settings.foreground,
+            "patch.fill": self._fill is not None,
+            "patch.size with two numbers": self.layout.is_2d,
+            "channels: first": self.layout.channels_first,
+            "normalize: ct": settings.normalize == "ct",
+            "source.target": "target" in self.specs[0],
+            "volume.compress": volumes.compressed,
+        }
+        self._clipped_or_filled = host_only["patch.fill"] or host_only["normalize: ct"]
+        self.not_in_graph = [step.name for step in settings.augment if split.is_train]
+        self.not_in_graph += filter(host_only.get, host_only)
+
     def _make_specs(self, rows: Rows, split: str, channels: int, dtype: np.dtype[Any]) -> dict[str, ArraySpec]:
         volumes = self.volumes
         count = self.plan.buckets[0].rows
-        size = self._size.tolist()
         specs = {
-            "image": ArraySpec((count, *size, channels), dtype),
+            "image": ArraySpec(self.layout.shape(count, channels), dtype),
             "origin": ArraySpec((count, 3), _INT32),
             "transform": ArraySpec((count, 4, 4), _FLOAT32),
             "volume_shape": ArraySpec((count, 3), _INT32),
         }
-        labelled = volumes.labelled[rows]
-        if labelled.all():
-            specs["label"] = ArraySpec((count, *size), volumes.label_dtype)
-        elif labelled.any():
-            warn(
-                f"{self.store.folder}: batches of {split} have no `label`, because some of its volumes, such as "
-                f"{volumes.id_of(rows[~labelled][0])!r}, have none. Give the labelled ones a split of their own."
-            )
+        if self._all_have("label", volumes.labelled, rows, split):
+            specs["label"] = ArraySpec(self.layout.shape(count), volumes.label_dtype)
+        if volumes.targets and self._all_have("target", volumes.targets.places.size > 0, rows, split):
+            specs["target"] = ArraySpec(self.layout.shape(count, volumes.channels(rows, "target")), _FLOAT32)
         if volumes.landmark_counts[rows].any():
             most = int(volumes.landmark_counts.max())
             specs["landmarks"] = ArraySpec((count, most, 3), _FLOAT32)
             specs["landmark_mask"] = ArraySpec((count, most), np.dtype(bool))
+        for step in self._steps:
+            if step.name == "elastic":
+                specs["displacement"] = ArraySpec((count, *[step.settings.points] * 3, 3), _FLOAT32)
         return specs
 
+    def _all_have(self, key: str, present: np.ndarray[Any, Any], rows: Rows, split: str) -> bool:
+        if present[rows].any() and not present[rows].all():
+            warn(
+                f"{self.store.folder}: batches of {split} have no `{key}`, because some of its volumes, such as "
+                f"{self.volumes.id_of(rows[~present[rows]][0])!r}, have none. Give the others a split of their own."
+            )
+        return bool(present[rows].all())
+
     def describe(self) -> dict[str, Any]:
-        return self.plan.totals("patches") | {"image": list(self.specs[0]["image"].shape)}
+        steps = {"augment": [step.model_dump(mode="json") for step in self._steps]} if self._steps else {}
+        return self.plan.totals("patches") | {"image": list(self.specs[0]["image"].shape)} | steps
 
     def dataset_rows(self, items: Rows) -> Rows:
         return self.sampler.rows_of(items)
 
     def byte_ranges(self, indices: BatchIndices) -> ByteRanges:
-        """The planes that each patch lies in."""
+        """The planes that each patch lies in. Where they are compressed, as if all planes took the same room."""
         rows, corners = self.sampler.locate(indices.items, indices.epoch)
-        arrays = [key for key in ("image", "label") if key in self.specs[0]]
+        arrays = [self.volumes.stored_name(key) for key in ("image", "label", "target") if key in self.specs[0]]
         shard, offset, size = self.store.index.byte_ranges_of(arrays, rows)
         first = np.tile(corners[rows >= 0, 0], len(arrays))
         planes = np.tile(self.volumes.shapes[rows[rows >= 0], 0], len(arrays))
-        plane_bytes = size // planes
-        return ByteRanges(shard, offset + plane_bytes * first, plane_bytes * np.minimum(self._size[0], planes - first))
+        count = np.minimum(self.layout.size_in_volume[0], planes - first)
+        return ByteRanges(shard, offset + size * first // planes, size * count // planes)
 
     def for_device(self, *, spectrograms: bool) -> Collator:
         image = self.specs[0]["image"]
         stored = self.volumes.dtype
-        # Interpolation and noise make new values of each voxel, and the host has the kernels for them.
-        resampled = any(name in ("affine", "gaussian_noise") for name, _ in self._steps)
-        if resampled or self._conversion.as_stored or stored.itemsize > image.dtype.itemsize:
+        # These make new values of each voxel, and the host has the kernels for them.
+        on_host = self._clipped_or_filled or not self._names.isdisjoint((*WARP_STEPS, *FILTER_STEPS, "gaussian_noise"))
+        if on_host or self._conversion.as_stored or stored.itemsize > image.dtype.itemsize:
             return self
         compact = copy.copy(self)
         compact.specs = [self.specs[0] | {"image": image._replace(dtype=stored)}]
@@ -118,76 +147,72 @@ class VolumeCollator(Collator):
     def collate(self, indices: BatchIndices, allocate: Allocate, enter: EnterStage) -> Batch:
         specs = self.specs[0]
         volumes = self.volumes
-        files = self.store.files
         rows, corners = self.sampler.locate(indices.items, indices.epoch)
-        matrices, intensity = self._augmented(indices, rows, corners)
+        patches = self.augmented(indices, rows, corners)
+        cutter = Cutter(volumes, self.layout, rows, patches)
         batch: Batch = {
             "image": allocate(specs["image"]),
             "origin": corners.astype(_INT32),
-            "transform": matrices.astype(_FLOAT32),
+            "transform": cutter.matrices.astype(_FLOAT32),
             "volume_shape": (volumes.shapes[rows, :3] * (rows >= 0)[:, None]).astype(_INT32),
             "index": rows,
         }
+        if patches.displacement is not None:
+            batch["displacement"] = patches.displacement.astype(_FLOAT32)
         if "landmarks" in specs:
-            points, present = volumes.landmarks(rows, specs["landmarks"].shape[1])
-            points = (points - matrices[:, None, :3, 3]) @ np.linalg.inv(matrices[:, :3, :3]).swapaxes(1, 2)
-            batch["landmarks"] = np.where(present[:, :, None], points, 0).astype(_FLOAT32)
-            batch["landmark_mask"] = present
+            batch |= self._landmarks(rows, cutter.matrices, patches.displacement)
         if self.device_stage and self._rescaled:
-            batch |= intensity_arrays(matrices, batch["volume_shape"], self._size, intensity)
+            arrays = intensity_arrays(cutter.matrices, batch["volume_shape"], self.layout.size, patches.intensity)
+            batch |= {key: self.layout.arranged(array) for key, array in arrays.items()}
 
-        enter("warp" if any(name == "affine" for name, _ in self._steps) else "read")
-        image = for_kernel(batch["image"])
-        self.store.check_read(cut_images(files, volumes.images, rows, matrices, intensity, self._conversion, image))
+        enter("read" if self._names.isdisjoint(WARP_STEPS) else "warp")
         if "label" in specs:
             batch["label"] = allocate(specs["label"])
-            self.store.check_read(cut_labels(files, volumes.labels, rows, matrices, batch["label"]))
+            cutter.cut_labels(batch["label"])
+        if volumes.targets and "target" in specs:
+            batch["target"] = allocate(specs["target"])
+            unchanged = IntensityTerms.unchanged(
+                len(rows), batch["target"].shape[1 if self.layout.channels_first else -1]
+            )
+            cutter.cut_values(volumes.targets, unchanged, _FLOATS_AS_STORED, batch["target"])
+        if patches.filters:
+            images = cutter.cut_for_filters(self._conversion, batch["image"])
+            enter("augment")
+            cutter.filter(images, batch["image"])
+        else:
+            cutter.cut_values(volumes.images, patches.intensity, self._conversion, batch["image"])
         return batch
 
-    def _augmented(self, indices: BatchIndices, rows: Rows, corners: Rows) -> tuple[Doubles, IntensityTerms]:
-        patches = augment.Patches(
-            corners + (self._size - 1) / 2,
-            np.repeat(np.eye(3)[None], len(rows), axis=0),
+    def augmented(self, indices: BatchIndices, rows: Rows, corners: Rows) -> Patches:
+        """All that is random about these patches, apart from where they lie."""
+        layout = self.layout
+        terms, _, window, _ = self.normalization
+        channels = window.shape[1]
+        intensity = IntensityTerms(
+            terms.repeat(len(rows), axis=0), np.zeros_like(rows), window, np.zeros((len(rows), channels))
+        )
+        patches = Patches(
+            layout.size,
+            layout.is_2d,
+            corners + (layout.size_in_volume - 1) / 2,
+            np.eye(3)[None, :, layout.volume_axes].repeat(len(rows), axis=0),
             self.volumes.spacings[rows],
-            IntensityTerms(np.repeat(self.terms[None], len(rows), axis=0), np.zeros_like(rows)),
+            intensity,
             self._deviation,
         )
-        for number, (name, step) in enumerate(self._steps):
-            draws = uniforms((self.plan.order.seed, indices.epoch, AUGMENT, number), indices.items, augment.DRAWS)
-            getattr(patches, name)(step, draws)
-        return patches.matrices(self._size), patches.intensity
-
-
-def _patch_size(volumes: StoredVolumes, settings: VolumePipelineSettings) -> Rows:
-    """For whole volumes, one size that holds those of every split."""
-    size: Rows = np.array(settings.patch.size) if settings.patch else volumes.shapes[:, :3].max(axis=0)
-    turned = sorted({axis for step in settings.augment if step.name == "quarter_turn" for axis in step.settings.axes})
-    if len(set(size[turned])) > 1:
-        if settings.patch:
-            raise ConfigError(
-                f"`quarter_turn` would change the shape of a patch of {size.tolist()}. "
-                f"Give axes {turned} one size in `pipeline.patch.size`, or turn in another plane."
+        for number, step in enumerate(self._steps):
+            key = (self.plan.order.seed, indices.epoch, AUGMENT, number)
+            getattr(patches, step.name)(
+                step.settings, uniforms(key, indices.items, count_draws(step.settings, channels))
             )
-        size[turned] = size[turned].max()
-    return size
+        if self._fill is not None:
+            stored = self.volumes.minima(rows, channels) if self._fill == "minimum" else self._fill
+            intensity.fills[:] = np.clip(stored, *window) * intensity.terms[:, 0] + intensity.terms[:, 1]
+        return patches
 
-
-def _check_settings(volumes: StoredVolumes, settings: VolumePipelineSettings) -> None:
-    folder = volumes.store.folder
-    rescaling = settings.changed("normalize")
-    rescaling += [step.name for step in settings.augment if step.name in augment.INTENSITY_STEPS]
-    if "int" in settings.dtype and settings.dtype != volumes.dtype:
-        raise ConfigError(
-            f"{folder} stores {volumes.dtype}, so `pipeline.dtype` cannot be {settings.dtype}. "
-            "Use float32, float16 or the stored type."
-        )
-    if "int" in settings.dtype and rescaling:
-        raise ConfigError(
-            f"`{rescaling[0]}` gives fractions, which {settings.dtype} cannot hold. Use `dtype: float32`."
-        )
-    peaks = volumes.store.index.numbers("peak")
-    if settings.dtype == "float16" and settings.normalize == "none" and peaks.max() > HALF_MAX:
-        raise ConfigError(
-            f"{folder}: {volumes.id_of(peaks.argmax())!r} holds values up to {peaks.max():,}, too large for float16. "
-            "Use `pipeline.dtype: float32`, or `normalize: corpus`."
-        )
+    def _landmarks(self, rows: Rows, matrices: Doubles, displacement: Doubles | None) -> Batch:
+        points, present = self.volumes.landmarks(rows, self.specs[0]["landmarks"].shape[1])
+        points = (points - matrices[:, None, :3, 3]) @ np.linalg.inv(matrices[:, :3, :3]).swapaxes(1, 2)
+        if displacement is not None:
+            points = undisplaced(points, displacement, self.layout.size)
+        return {"landmarks": np.where(present[:, :, None], points, 0).astype(_FLOAT32), "landmark_mask": present}

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.batch import Batch, DeviceStage, Ops
-from feedline.volume.patches import IntensityTerms
+from feedline.volume.intensity import IntensityTerms
 
 _INSIDE = ("inside_x", "inside_y", "inside_z")
 

@@ -22,7 +22,7 @@ class VolumeGraphDecoder:
         self._specs = specs
         self._dtypes = {"image": volumes.dtype} | ({"label": volumes.label_dtype} if "label" in specs else {})
         self._size = np.array(specs["image"].shape[1:4], np.int32)
-        self._gain, self._bias = collator.terms[:2].astype(np.float32)
+        self._gain, self._bias = collator.normalization.terms[0, :2].astype(np.float32)
         self.item_bytes = sum(math.prod(specs[key].shape[1:]) * dtype.itemsize for key, dtype in self._dtypes.items())
         self.filler = {"transform": np.eye(4)}
         self._shapes = tf.constant(volumes.shapes[:, :3], tf.int32)

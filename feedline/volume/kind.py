@@ -8,17 +8,26 @@ from feedline.preprocess.speech.files import is_audio
 from feedline.preprocess.volume.files import DICOM_SUFFIXES, VOLUME_SUFFIXES, is_dicom, is_volume
 from feedline.utils.lazy import imported
 from feedline.volume import config
+from feedline.volume.augment.settings import VolumeAugmentStep
 
 
 class VolumeKind(Kind):
     name = "volume"
     preprocess_settings = config.VolumePreprocessSettings
     pipeline_settings = config.VolumePipelineSettings
-    augment_step = config.VolumeAugmentStep
-    pipeline_options = ("normalize: corpus", "dtype: float16", "dtype: uint8", "dtype: int16", "dtype: uint16")
+    augment_step = VolumeAugmentStep
+    pipeline_options = (
+        "normalize: corpus",
+        "normalize: ct",
+        "dtype: float16",
+        "dtype: uint8",
+        "dtype: int16",
+        "dtype: uint16",
+    )
     identifying_keys = (
         "preprocess.source.images",
         "preprocess.source.labels",
+        "preprocess.source.target",
         "preprocess.source.landmarks",
         "preprocess.source.landmark_space",
     )
@@ -32,6 +41,7 @@ class VolumeKind(Kind):
     graph_decoder = imported("feedline.volume.graph:VolumeGraphDecoder")
     read_example = imported("feedline.volume.stored:read_example")
     describe = imported("feedline.volume.stored:describe")
+    prepare_mixture = imported("feedline.volume.stored:check_mixture")
     preview = imported("feedline.volume.preview:draw_slices")
 
     def find_data_file(self, files: list[Path]) -> Path | None:

@@ -1,165 +1,171 @@
-"""Cuts a batch of patches in one compiled call, a plane at a time, so that each step finds its input in the cache."""
+"""Cuts a batch of patches in one compiled call, a strip at a time, so that each step finds its input in the cache.
 
+A strip is some rows of one x plane of a patch: [rows, Z * C].
+"""
+
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import ndtri
 
-from feedline.compiled import Doubles, Floats, Integers, kernel
-from feedline.compiled.floats import store_nearest, to_float32
-from feedline.compiled.memory import stream_copy
+from feedline.compiled import Doubles, Integers, kernel
+from feedline.compiled.memory import address_of, copy_bytes, fence, stream_unfenced
+from feedline.compiled.zstd import Bytes
 from feedline.plan.order import mix
 from feedline.store.files import ShardFiles
 from feedline.store.gather import zero
-from feedline.store.index import ByteRanges
-from feedline.store.native import ALL_READ, no_leases, read_into, release
-from feedline.volume import planes
-from feedline.volume.box import StoredArray, open_box
+from feedline.store.native import ALL_READ, no_leases, release
+from feedline.volume import strips, warp
+from feedline.volume.box import Box, StoredArray, Triple, decompress_box, open_box
+from feedline.volume.intensity import DtypeConversion, IntensityTerms, convert, draw_noise, repeat_terms
+from feedline.volume.tiles import Tiles
 
-# Noise is looked up, four voxels to a hash, among evenly spaced quantiles of the normal distribution.
-_QUANTILES = ndtri((np.arange(4096) + 0.5) / 4096).astype(np.float32)
-
-
-class IntensityTerms(NamedTuple):
-    """A voxel becomes `value * gain + bias + sigma * noise`."""
-
-    terms: Doubles
-    """[rows, 3, channels]: gain, bias and sigma."""
-    seeds: Integers
+# A warp goes through all planes for this many rows at a time. The voxels that one strip has fetched are then still
+# in the cache for the strips of the next planes. A multiple of 4, as `draw_noise` needs.
+_WARPED_ROWS = 32
 
 
-class DtypeConversion(NamedTuple):
-    like: NDArray[Any]
-    """Empty, with the stored dtype."""
-    from_half: bool
-    to_half: bool
-    as_stored: bool
-    """The dtypes agree and no intensity is changed."""
+class Placement(NamedTuple):
+    """Where a batch's patches lie."""
+
+    rows: Integers
+    matrices: Doubles
+    """[rows, 4, 4]: from a patch's voxels to its volume's."""
+    margins: Doubles
+    """[rows, 3]: how far an elastic warp can reach past the patch, in its voxels."""
+    regions: Doubles
+    """[rows, 3, 5]: what `read_tiles` needs. Empty without compression."""
 
 
 @kernel(release_gil=True)
-def cut_images(
+def cut_patches(
     files: ShardFiles,
     stored: StoredArray,
-    rows: Integers,
-    matrices: Doubles,
+    tiles: Tiles | None,
+    room: Bytes,
+    placement: Placement,
+    spline: warp.Spline | None,
     intensity: IntensityTerms | None,
     conversion: DtypeConversion,
+    streamed: bool,
     out: NDArray[Any],
 ) -> int:
-    """Fill `out` [rows, X, Y, Z, C]. Returns ALL_READ, or a shard that failed.
+    """Fill `out`, which is [rows, C, X, Y, Z, 1] or [rows, 1, X, Y, Z, C]. Returns ALL_READ, or a row that failed.
 
     Without `intensity` the voxels are labels: they keep their values, and are resampled by nearest neighbour.
+    `streamed` writes past the cache, which is quicker unless the patches are worked on next.
     """
-    _, width, height, depth, channels = out.shape
-    flat = (height, depth * channels)
-    copied = np.empty(flat, conversion.like.dtype)
-    warped = np.empty(flat, np.float32)
-    noise = np.zeros(height * flat[1] + 3, np.float32)
-    converted = np.empty(flat, out.dtype)
-    spans = np.empty((height, 2), np.int64)
-    terms = np.empty((3, flat[1]), np.float32)
+    size = (out.shape[2], out.shape[3], out.shape[4])
     leases = no_leases(files)
     failed = ALL_READ
-    for slot, row in enumerate(rows):
+    for slot, row in enumerate(placement.rows):
         if row < 0:
             zero(out[slot].reshape(-1))
             continue
-        matrix = matrices[slot]
-        limits, inside = planes.bounding_box(matrix, (width, height, depth), stored.shapes[row])
-        xs = (limits[0, 0], limits[1, 0] + 1, 1)
-        ys = (limits[0, 1], limits[1, 1] + 1)
-        box = open_box(files, leases, stored, row, xs, ys, conversion.like)
+        matrix = placement.matrices[slot]
+        limits, inside = _bounding_box(matrix, size, placement.margins[slot], stored.shapes[row])
+        if tiles is None:
+            box = open_box(files, leases, stored, row, limits, 1, conversion.like)
+        else:
+            box = decompress_box(files, stored, tiles, row, limits, placement.regions[slot], room, conversion.like)
         if len(box.values) == 0:
-            failed = stored.places.shard[row]
+            failed = row
             break
-        on_grid = (matrix == np.floor(matrix)).all()
-        if inside and on_grid and conversion.as_stored and planes.stream_patch(box, matrix, out[slot]):
-            continue
-        if intensity is not None:
-            noisy = _repeat_terms(intensity.terms[slot], terms)
-        spans[:, 0] = 0
-        spans[:, 1] = depth
-        for x in range(width):
-            if not inside:
-                planes.find_spans(matrix, x, depth, stored.shapes[row], spans)
-            if on_grid:
-                planes.copy_plane(box, matrix, x, spans, copied)
-            elif intensity is None:
-                planes.nearest_plane(box, limits, matrix, x, spans, copied)
-            if intensity is None or (on_grid and conversion.as_stored):
-                _write_plane(copied, spans, inside, channels, out[slot, x])
-                continue
-            if noisy:
-                _draw_noise(mix(np.uint64(intensity.seeds[slot]), x), noise)
-            if on_grid:
-                _convert(copied, terms, noise, conversion, converted)
-            else:
-                planes.linear_plane(box, limits, matrix, x, spans, conversion.from_half, warped)
-                _convert(warped, terms, noise, conversion, converted)
-            _write_plane(converted, spans, inside, channels, out[slot, x])
+        elastic = placement.margins[slot].any()
+        on_grid = not elastic and (matrix == np.floor(matrix)).all()
+        is_plain = inside and on_grid and conversion.as_stored and out.shape[1] == 1
+        if not (is_plain and streamed and strips.stream_patch(box, matrix, out[slot, 0])):
+            view = warp.View(matrix, limits, stored.shapes[row], inside, on_grid, elastic)
+            _cut_patch(box, view, slot, spline, intensity, conversion, streamed, out[slot])
     release(leases)
+    fence()
     return failed
 
 
-def cut_labels(files: ShardFiles, stored: StoredArray, rows: Integers, matrices: Doubles, out: NDArray[Any]) -> int:
-    """Like `cut_images`, for `out` [rows, X, Y, Z] in the stored dtype."""
-    conversion = DtypeConversion(np.empty(0, out.dtype), from_half=False, to_half=False, as_stored=True)
-    return cut_images(files, stored, rows, matrices, None, conversion, out[..., None])
-
-
-@kernel(release_gil=True)
-def pick_foreground(
-    files: ShardFiles, ranges: ByteRanges, rows: Integers, fractions: Doubles, out: NDArray[np.int32]
-) -> int:
-    """For each row that is not -1, read the voxel that lies its fraction of the way through its foreground list."""
-    for slot, row in enumerate(rows):
-        if row >= 0:
-            size = out[slot].nbytes
-            offset = ranges.offset[row] + int(fractions[slot] * (ranges.size[row] // size)) * size
-            if not read_into(out[slot], files, ranges.shard[row], offset):
-                return int(ranges.shard[row])
-    return ALL_READ
-
-
 @kernel(inner=True)
-def _repeat_terms(by_channel: Doubles, terms: Floats) -> bool:
-    """Repeat each channel's terms along a row, so that the loop over it needs no channel. True if there is noise."""
-    noisy = False
-    for position in range(terms.shape[1]):
-        for term in range(3):
-            terms[term, position] = by_channel[term, position % by_channel.shape[1]]
-        noisy = noisy or terms[2, position] > 0
-    return noisy
-
-
-@kernel(inner=True)
-def _draw_noise(key: np.uint64, noise: Floats) -> None:
-    for group in range(len(noise) // 4):
-        bits = mix(key, group)
-        for part in range(4):
-            noise[np.uint64(4 * group + part)] = _QUANTILES[(bits >> np.uint64(16 * part)) & np.uint64(4095)]
+def _cut_patch(
+    box: Box,
+    view: warp.View,
+    slot: int,
+    spline: warp.Spline | None,
+    intensity: IntensityTerms | None,
+    conversion: DtypeConversion,
+    streamed: bool,
+    out: NDArray[Any],
+) -> None:
+    _, width, height, depth, _ = out.shape
+    length = depth * box.channels
+    most = height if view.on_grid else min(height, _WARPED_ROWS)
+    copied = np.empty((most, length), conversion.like.dtype)
+    warped = np.empty((most, length), np.float32)
+    converted = np.empty((most, length), out.dtype)
+    one_channel = np.empty((most, depth), out.dtype)
+    noise = np.zeros(most * length + 3, np.float32)
+    terms = np.empty((5, length), np.float32)
+    fills = np.zeros(length, out.dtype)
+    all_spans = np.empty((most, 2), np.int64)
+    all_spans[:, 0] = 0
+    all_spans[:, 1] = depth
+    work = warp.new_workspace(most, depth, box.values)
+    if intensity is not None:
+        noisy = repeat_terms(intensity, slot, conversion.to_half, terms, fills)
+    for y in range(0, height, most):
+        count = min(most, height - y)
+        spans = all_spans[:count]
+        result = converted[:count]
+        for x in range(width):
+            if not view.inside and not view.elastic:
+                strips.find_spans(view.matrix, x, y, depth, view.shape, spans)
+            if spline is not None and view.elastic:
+                warp.displace_strip(spline, slot, view, x, y, count, work)
+            if intensity is None:
+                if view.on_grid:
+                    strips.copy_strip(box, view.matrix, x, y, spans, result)
+                else:
+                    warp.nearest_strip(box, view, x, y, work, result)
+            elif view.on_grid and conversion.as_stored:
+                strips.copy_strip(box, view.matrix, x, y, spans, result)
+            else:
+                if noisy:
+                    draw_noise(mix(np.uint64(intensity.seeds[slot]), x), y * length, count * length, noise)
+                if view.on_grid:
+                    strips.copy_strip(box, view.matrix, x, y, spans, copied)
+                    convert(copied[:count], terms, noise, conversion, result)
+                else:
+                    warp.linear_strip(box, view, x, y, intensity.window, conversion.from_half, work, warped[:count])
+                    convert(warped[:count], terms, noise, conversion, result)
+            if view.elastic:
+                strips.fill_where(work.outside, box.channels, fills, result)
+            elif not view.inside:
+                strips.fill_outside(spans, box.channels, fills, result)
+            for channel in range(len(out)):
+                if len(out) > 1:
+                    strips.pick_channel(result, channel, box.channels, one_channel[:count])
+                _write(one_channel[:count] if len(out) > 1 else result, streamed, out[channel, x, y : y + count])
 
 
 @kernel(inner=True, counts_references=False)
-def _convert(
-    plane: NDArray[Any], terms: Floats, noise: Floats, conversion: DtypeConversion, target: NDArray[Any]
-) -> None:
-    gain = terms[0]
-    bias = terms[1]
-    sigma = terms[2]
-    for y in range(len(plane)):
-        source = plane[y]
-        row = target[y]
-        row_noise = noise[y * len(gain) :]
-        for position in range(len(gain)):
-            value = to_float32(source[position], conversion.from_half) * gain[position] + bias[position]
-            store_nearest(row, position, value + sigma[position] * row_noise[position], conversion.to_half)
+def _write(strip: NDArray[Any], streamed: bool, target: NDArray[Any]) -> None:
+    if streamed:
+        stream_unfenced(strip, target)
+    else:
+        copy_bytes(address_of(target), address_of(strip), target.nbytes)
 
 
 @kernel(inner=True)
-def _write_plane(plane: NDArray[Any], spans: Integers, inside: bool, channels: int, target: NDArray[Any]) -> None:
-    if not inside:
-        planes.zero_outside(spans, channels, plane)
-    stream_copy(plane, target)
+def _bounding_box(matrix: Doubles, size: Triple, margins: Doubles, shape: Integers) -> tuple[Integers, bool]:
+    """The first and last voxel [2, 3] that a patch needs, and whether all of it lies inside the volume."""
+    limits = np.empty((2, 3), np.int64)
+    inside = True
+    for axis in range(3):
+        low = matrix[axis, 3]
+        high = matrix[axis, 3]
+        for column in range(3):
+            margin = abs(matrix[axis, column]) * margins[column]
+            low += min(matrix[axis, column] * (size[column] - 1), 0.0) - margin
+            high += max(matrix[axis, column] * (size[column] - 1), 0.0) + margin
+        inside = inside and low >= 0 and high <= shape[axis] - 1
+        limits[0, axis] = min(max(math.floor(low), 0), shape[axis] - 1)
+        limits[1, axis] = min(max(math.ceil(high), 0), shape[axis] - 1)
+    return limits, inside

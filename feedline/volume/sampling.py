@@ -6,8 +6,8 @@ The number -1, a filler, gives the row -1.
 import numpy as np
 
 from feedline.plan.order import PATCH, uniforms
+from feedline.volume.centres import StoredForeground
 from feedline.volume.config import PatchSettings
-from feedline.volume.patches import pick_foreground
 from feedline.volume.stored import Rows, StoredVolumes
 
 
@@ -37,29 +37,27 @@ class GridSampler:
 class RandomSampler:
     """Patches at random corners, or around a voxel of the foreground, which it reads from the shards."""
 
-    def __init__(self, volumes: StoredVolumes, rows: Rows, settings: PatchSettings, seed: int) -> None:
+    def __init__(self, volumes: StoredVolumes, rows: Rows, size: Rows, settings: PatchSettings, seed: int) -> None:
         self._volumes = volumes
         self._rows = rows
         self.settings = settings
         self._seed = seed
-        self._size = np.array(settings.size)
-        self._foreground = volumes.store.index.byte_ranges("foreground")
+        self._size = size
+        self._foreground = StoredForeground(volumes)
         self.count = len(rows) * settings.per_volume
 
     def rows_of(self, numbers: Rows) -> Rows:
         return np.where(numbers >= 0, self._rows[numbers // self.settings.per_volume], -1)
 
     def locate(self, numbers: Rows, epoch: int) -> tuple[Rows, Rows]:
-        store = self._volumes.store
         real = numbers >= 0
         rows = self.rows_of(numbers)
-        draws = uniforms((self._seed, epoch, PATCH, 0), numbers, 5)
+        draws = uniforms((self._seed, epoch, PATCH, 0), numbers, 6)
         slack = np.maximum(self._volumes.shapes[rows, :3] - self._size, 0)
         corners = (draws[:, :3] * (slack + 1)).astype(np.int64)
         if self.settings.foreground:
-            centred = real & (draws[:, 3] < self.settings.foreground) & (self._foreground.size[rows] > 0)
-            voxels = np.zeros((len(rows), 3), np.int32)
-            chosen = np.where(centred, rows, -1)
-            store.check_read(pick_foreground(store.files, self._foreground, chosen, draws[:, 4].copy(), voxels))
+            centred = real & (draws[:, 3] < self.settings.foreground) & self._foreground.exists[rows]
+            class_draws = draws[:, 5] if self.settings.classes == "even" else None
+            voxels = self._foreground.pick(np.where(centred, rows, -1), draws[:, 4], class_draws)
             corners = np.where(centred[:, None], np.minimum(np.maximum(voxels - self._size // 2, 0), slack), corners)
         return rows, corners * real[:, None]

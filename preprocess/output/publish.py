@@ -17,7 +17,7 @@ from feedline.preprocess.preprocessor import FitInput, Preprocessor, Totals, add
 from feedline.preprocess.sources.discovery import CHECK, Source
 from feedline.preprocess.sources.fields import FieldValues, fields_from_json
 from feedline.store.fields import Fields
-from feedline.store.index import write_table
+from feedline.store.index import SUMMARY_PREFIX, write_table
 from feedline.store.manifest import Manifest
 
 
@@ -35,11 +35,12 @@ def write_index(
     receipts = sorted(receipts, key=lambda receipt: (receipt.facts.shard.split, receipt.rows["id"][0].as_py()))
     shards = [receipt.facts.shard for receipt in receipts]
     numbers = np.repeat(np.arange(len(shards)), [shard.examples for shard in shards])
-    if len({(str(receipt.facts.arrays), *receipt.rows.column_names) for receipt in receipts}) > 1:
+    if len({(str(receipt.facts.arrays), *_without_summaries(receipt.rows).column_names) for receipt in receipts}) > 1:
         raise DataError(
             f"new examples have other keys or types than those in {output.folder}. Make them alike, or start anew."
         )
-    table = pa.concat_tables([receipt.rows for receipt in receipts]).drop_columns(STAMP)
+    table = pa.concat_tables([receipt.rows for receipt in receipts], promote_options="default")
+    table = table.drop_columns(STAMP)
     table = table.append_column("shard", pa.array(numbers)).sort_by("id")
     split_of_row = np.array([shard.split for shard in shards], object)[table["shard"].to_numpy()]
 
@@ -56,13 +57,14 @@ def write_index(
     is_train = np.array([shard.split in training for shard in shards])[table["shard"].to_numpy()]
 
     arrays = receipts[0].facts.arrays
-    fingerprint = _fingerprint(table, arrays, split_of_row)
+    fingerprint = _fingerprint(_without_summaries(table), arrays, split_of_row)
     table = with_fields(table, _fields_by_id(output, preprocessor, receipts, sources), fields_earlier, notes)
-    fit = preprocessor.fit(FitInput(table, is_train, totals, fitted_earlier))
+    fit = preprocessor.fit(FitInput(table, is_train, totals, fitted_earlier, notes))
     for name, column in fit.columns.items():
         table = table.append_column(name, column)
     write_table(table, draft := output.draft())
     return Manifest(
+        format_version=preprocessor.format_version,
         kind=preprocessor.kind,
         fingerprint=fingerprint,
         splits=dict(sorted(Counter(split_of_row).items(), key=lambda item: (item[0] != TRAIN, item[0]))),
@@ -73,6 +75,10 @@ def write_index(
         shards=shards,
         **job_facts,
     )
+
+
+def _without_summaries(table: Any) -> Any:
+    return table.drop_columns([name for name in table.column_names if name.startswith(SUMMARY_PREFIX)])
 
 
 def _fields_by_id(

@@ -16,7 +16,7 @@ from feedline.preprocess.output.folder import DAMAGED, RECEIPTS, Output
 from feedline.preprocess.preprocessor import Preprocessor
 from feedline.preprocess.sources.discovery import Source, digest
 from feedline.preprocess.sources.fields import GROUP_FIELDS
-from feedline.store.index import read_table, write_table
+from feedline.store.index import SUMMARY_PREFIX, read_table, write_table
 from feedline.store.manifest import Manifest, Shard
 
 STAMP = "source_stamp"
@@ -75,9 +75,16 @@ def fields_digest(sources: Iterable[Source]) -> str:
 
 
 def take_inventory(
-    output: Output, settings_digest: str, sources: list[Source], manifest: Manifest | None, preprocessor: Preprocessor
+    output: Output,
+    settings_digest: str,
+    sources: list[Source],
+    manifest: Manifest | None,
+    preprocessor: Preprocessor,
+    *,
+    refit: bool = False,
 ) -> Inventory:
     """Find the shards that can be kept."""
+    required = {SUMMARY_PREFIX + name for name in preprocessor.summary_names if refit}
     current = {shard.name for shard in manifest.shards} if manifest else set()
     # Receipts first: another part may add a shard, and then its receipt, at any time.
     names = [name.removesuffix(_SUFFIX) for name in output.sizes(RECEIPTS)]
@@ -90,7 +97,7 @@ def take_inventory(
     # Superseded shards may overlap the published ones, which go first.
     for receipt in load_receipts(output, sorted(names, key=lambda name: name not in current)):
         shard = receipt.facts.shard
-        if receipt.facts.settings_digest != settings_digest:
+        if receipt.facts.settings_digest != settings_digest or not required.issubset(receipt.rows.column_names):
             continue
         members = _sources_of(receipt, by_id, preprocessor)
         if not members or any(source.id in covered for source in members):

@@ -14,6 +14,7 @@ from feedline.preprocess.sources.discovery import Source
 from feedline.preprocess.sources.fields import FieldValues, fields_to_json
 from feedline.store.example import DoesNotFit, Example, dtype_of, shape_of, size_of
 from feedline.store.formats import WRITERS
+from feedline.store.index import SUMMARY_PREFIX
 from feedline.store.manifest import Shard
 
 # More than either format adds around an example for each of its arrays, the file's footer included.
@@ -101,6 +102,7 @@ class _OpenShard:
             row |= {f"{name}_bytes": size_of(payload), f"{name}_shape": shape_of(payload)}
             self._arrays[name] = dtype_of(payload)
         row |= {f"{name}_values": np.asarray(example.arrays[name], float).ravel() for name in converted.indexed}
+        row |= {SUMMARY_PREFIX + name: values.astype(float).ravel() for name, values in converted.summaries.items()}
         for name, value in row.items():
             self.columns[name].append(value)
         self._sources.append(source)

@@ -24,6 +24,7 @@ class Summary(NamedTuple):
     superseded_bytes: int
     changes: list[str]
     """Of the settings, since the dataset was last published."""
+    advice: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         examples = sum(self.manifest.splits.values())
@@ -42,6 +43,7 @@ class Summary(NamedTuple):
             "seconds": self.seconds,
             "stages": dict(self.stages),
             "changes": self.changes,
+            "advice": self.advice,
         }
 
     def warnings(self) -> list[str]:
@@ -63,6 +65,8 @@ class Summary(NamedTuple):
             *(f"  {note}: {count:,}" for note, count in self.manifest.notes.items()),
             *(f"  {group}" for group in self.manifest.unread),
         ]
+        if self.advice:
+            lines.append(f"  {self.advice}")
         if self.superseded_bytes:
             lines.append(f"  {byte_size(self.superseded_bytes)} of superseded files; --prune deletes them")
         if self.rejected:

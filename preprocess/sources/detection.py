@@ -43,7 +43,7 @@ def recorded_settings(settings: PreprocessSettings, kind: str) -> dict[str, Any]
         key for other in all_kinds().values() if other.name != kind for key in added_keys(other.preprocess_settings)
     )
     left_out = {"kind", "max_rejected", "max_seconds_per_file", "source", *others}
-    paths = {"path", "images", "labels", "landmarks", "examples"}
+    paths = {"path", "images", "labels", "target", "landmarks", "examples"}
     sources = [source.model_dump(mode="json", exclude=paths, exclude_defaults=True) for source in settings.source]
     recorded = settings.model_dump(mode="json", exclude=left_out, context=PORTABLE)
     if settings.splits and not settings.splits.stratify:  # Datasets from before that key must compare equal.

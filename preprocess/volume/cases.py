@@ -19,6 +19,7 @@ from feedline.preprocess.volume.landmarks import Landmarks, read_landmarks
 from feedline.preprocess.volume.mask_names import suggest_patterns
 from feedline.preprocess.volume.readers.dicom_series import series_in
 from feedline.preprocess.volume.scan import RTSTRUCT, SEG, Image
+from feedline.volume.config import VolumeSettings
 
 # What people add to an image's name to name its companion.
 _COMPANION_ENDINGS = (
@@ -49,6 +50,10 @@ class VolumeSource(Source):
     """In place of `label`. They are joined into one label map, and where they overlap the later one wins."""
     mask_classes: tuple[str, ...] = ()
     """The name of each mask's class."""
+    ignore_label: int | None = None
+    """As its corpus declares it, before `label_map`."""
+    targets: tuple[Image, ...] = ()
+    """Their channels follow one another too."""
     landmark_file: Path | None = None
     landmarks: Landmarks | None = None
     """Those of `landmark_file`, once it has been read, or those that a table holds itself."""
@@ -57,8 +62,14 @@ class VolumeSource(Source):
     def has_label_map(self) -> bool:
         return bool(self.label or self.masks)
 
+    def stored_ignore_label(self, settings: VolumeSettings) -> int | None:
+        if settings.ignore_label is not None or self.ignore_label is None:
+            return settings.ignore_label
+        return settings.label_map.get(self.ignore_label, self.ignore_label) or None
+
     def all_images(self) -> list[Image]:
-        return [*self.images, *([self.label] if self.label else []), *(mask.image for mask in self.masks)]
+        labels = [*([self.label] if self.label else []), *(mask.image for mask in self.masks)]
+        return [*self.images, *labels, *self.targets]
 
     def files(self) -> list[Path]:
         return [file for image in self.all_images() for file in image.files()]
@@ -68,7 +79,9 @@ class VolumeSource(Source):
             return image._replace(path=copies.get(image.path, image.path))
 
         masks = tuple(ClassMask(value, move(image)) for value, image in self.masks)
-        return replace(self, images=tuple(map(move, self.images)), label=self.label and move(self.label), masks=masks)
+        images = tuple(map(move, self.images))
+        targets = tuple(map(move, self.targets))
+        return replace(self, images=images, label=self.label and move(self.label), masks=masks, targets=targets)
 
 
 Cases = dict[str, VolumeSource]
@@ -90,12 +103,15 @@ def add_cases(found: Discovery, cases: list[VolumeSource], landmark_space: str |
 
 
 def complete_cases(cases: list[VolumeSource], found: Discovery) -> Iterator[VolumeSource]:
-    """A case that lacks a label or landmarks, where others of its split have them, is rejected."""
+    """A case that lacks a label, a target or landmarks, where others of its split have them, is rejected."""
     labelled = {case.split for case in cases if case.has_label_map}
+    with_targets = {case.split for case in cases if case.targets}
     marked = {case.split for case in cases if case.landmarks or case.landmark_file}
     for case in cases:
         if not case.has_label_map and case.split in labelled:
             found.reject(case.path, "has no label map, unlike other volumes; add one, or remove the volume")
+        elif not case.targets and case.split in with_targets:
+            found.reject(case.path, "has no target, unlike other volumes; add one, or remove the volume")
         elif not (case.landmarks or case.landmark_file) and case.split in marked:
             found.reject(case.path, "has no landmarks, unlike other volumes; add them, or remove the volume")
         else:
@@ -115,8 +131,10 @@ def _checked(case: VolumeSource, landmark_space: str | None) -> VolumeSource:
         landmarks = landmarks._replace(space=landmark_space)
     statuses = [[size_and_time(file) for file in _files(image)] for image in case.all_images()]
     size = sum(size for files in statuses for size, _ in files)
-    # Only cases that were found by pattern have these, so that the others keep their stamps.
-    further = [*(mask.value for mask in case.masks), *filter(None, [case.content])]
+    # Left out where they are empty, so that cases without them keep their stamps.
+    further: list[Any] = [mask.value for mask in case.masks]
+    further += filter(None, [case.content, case.targets and f"{len(case.targets)} targets"])
+    further += [f"ignore {case.ignore_label}"] if case.ignore_label else []
     content = digest([statuses, len(case.images), landmarks and landmarks[1:], *further])
     return replace(case, size=size, landmarks=landmarks, content=content)
 

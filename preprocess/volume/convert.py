@@ -1,53 +1,34 @@
 """One case to one stored example: read its files onto one grid, then fill, reorient, crop, resample, scale, narrow."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from feedline.errors import BadFile
 from feedline.preprocess.preprocessor import Converted
 from feedline.preprocess.sources.discovery import CHECK, LOSS
-from feedline.preprocess.sources.python_source import texts_and_arrays
 from feedline.preprocess.transforms import Transforms
 from feedline.preprocess.volume import geometry
 from feedline.preprocess.volume.alignment import read_aligned
 from feedline.preprocess.volume.cases import VolumeSource
+from feedline.preprocess.volume.compression import compressed
 from feedline.preprocess.volume.geometry import Voxels
-from feedline.preprocess.volume.intensity import Mask, as_stored, rescaled
+from feedline.preprocess.volume.intensity import as_stored, rescaled
 from feedline.preprocess.volume.label_maps import looks_like_label_map, read_label_map
 from feedline.preprocess.volume.landmarks import Landmarks
-from feedline.preprocess.volume.scan import LPS_TO_RAS, QFORM_SPACING_NOTE, Affine, Scan, check_size, read_scan
-from feedline.preprocess.volume.statistics import totals_of
-from feedline.runtime.user_functions import TransformError
+from feedline.preprocess.volume.scan import LPS_TO_RAS, QFORM_SPACING_NOTE, Scan, read_scan
+from feedline.preprocess.volume.statistics import foreground_summary, totals_of
+from feedline.preprocess.volume.user_transforms import apply_transforms
+from feedline.preprocess.volume.volume import Volume
 from feedline.store.example import Example, Payload
-from feedline.volume.config import ForegroundCrop, VolumeSettings
+from feedline.volume.config import VolumeSettings
+from feedline.volume.foreground import Foreground, foreground_places, sample_foreground
 from feedline.volume.points import Points, moved
 
-_FOREGROUND_VOXELS = 4096
 _WIDER_DTYPE = "scale it with `preprocess.volume.intensity`, or choose a wider `dtype`"
 _EDGE_VOXELS = 0.5 + 1e-4
-
-
-@dataclass
-class _Volume:
-    image: Voxels
-    label: Voxels | None
-    missing: Mask | None
-    """The voxels that were not finite."""
-    points: Points
-    affine: Affine
-
-    def move(self, affine: Affine, image: Voxels, move_exactly: Callable[[Voxels], Voxels]) -> None:
-        """Go to another grid. `move_exactly` takes a label map or a mask there without interpolating."""
-        self.points = moved(self.points, np.linalg.inv(affine) @ self.affine)
-        self.image = image
-        self.affine = affine
-        self.label = None if self.label is None else move_exactly(self.label)
-        self.missing = None if self.missing is None else move_exactly(self.missing)
+_FLOAT32 = np.dtype(np.float32)
 
 
 def read_image(source: VolumeSource) -> Scan:
@@ -58,11 +39,12 @@ def read_image(source: VolumeSource) -> Scan:
     return scan
 
 
-def convert(source: VolumeSource, scan: Scan, settings: VolumeSettings, transforms: Transforms) -> Converted:
+def convert(
+    source: VolumeSource, scan: Scan, settings: VolumeSettings, transforms: Transforms, *, has_targets: bool
+) -> Converted:
+    """`has_targets` says whether any case of the dataset has one."""
     dtype = np.dtype(settings.dtype)
-    label = read_label_map(source, scan, np.dtype(settings.label_dtype))
-    _choose_spacing(scan, settings)
-    volume = _Volume(scan.voxels, label, None, _read_points(source, scan, label, settings), scan.affine)
+    volume = _read_volume(source, scan, settings)
     notes = list(scan.notes)
     if not source.images[0].spooled and any(map(looks_like_label_map, np.moveaxis(scan.voxels, 3, 0))):
         notes.append(
@@ -78,43 +60,96 @@ def convert(source: VolumeSource, scan: Scan, settings: VolumeSettings, transfor
         volume.image = np.where(finite, volume.image, 0)
         volume.missing = ~finite
         notes.append(f"{CHECK}volumes with NaN or infinite voxels, which were set to 0")
-    if volume.image.dtype == np.float64 and (settings.spacing or settings.intensity):
-        volume.image = as_stored(source.path, volume.image, np.dtype(np.float32), "scale it down")
+    if volume.image.dtype == np.float64 and (settings.spacing or settings.size or settings.intensity):
+        volume.image = as_stored(source.path, volume.image, _FLOAT32, "scale it down")
 
     if settings.orientation and geometry.orientation_of(volume.affine) != settings.orientation:
-        _reorient(volume, settings.orientation)
+        volume.reorient(settings.orientation)
         notes.append("volumes reoriented")
     if settings.crop_foreground:
-        _crop(volume, settings.crop_foreground)
-    resampled = bool(settings.spacing and _resample(volume, settings.spacing, source.path))
+        volume.crop_foreground(settings.crop_foreground)
+    if settings.spacing:
+        resampled = volume.resample(cast(tuple[float, float, float], settings.spacing), source.path)
+    else:
+        resampled = bool(settings.size and volume.resize(settings.size, source.path))
     if resampled:
         notes.append("volumes resampled")
+    if settings.size and settings.spacing and volume.crop_centre(settings.size):
+        notes.append(f"{LOSS}volumes from which `size` cut labelled voxels or landmarks; raise it, or `spacing`")
     if settings.intensity:
         volume.image = rescaled(volume.image, volume.missing, settings.intensity, dtype)
+    if settings.size and (volume.shape != settings.size).any():
+        volume.pad(settings.size, source.path, with_minimum=not settings.intensity)
     if transforms:
-        notes += _transform(volume, source, transforms, np.dtype(settings.label_dtype))
+        notes += apply_transforms(volume, source, transforms, np.dtype(settings.label_dtype))
+
     image = as_stored(source.path, volume.image, dtype, _WIDER_DTYPE)
     is_computed = resampled or settings.intensity
     if not (is_computed or np.can_cast(volume.image.dtype, dtype) or np.array_equal(image, volume.image)):
         notes.append(f"{LOSS if dtype.kind in 'iu' else ''}volumes with values rounded to {dtype}")
-    low = float(image.min())
+    volume.image = image
+    if has_targets and volume.target is None:
+        volume.target = np.empty((0, 0, 0, 0), np.float32)
+    return _stored(source, scan, volume, settings, notes)
+
+
+def _read_volume(source: VolumeSource, scan: Scan, settings: VolumeSettings) -> Volume:
+    """What was done to its files is added to the scan's notes."""
+    label = read_label_map(source, scan, np.dtype(settings.label_dtype), settings.label_map)
+    target = None
+    if source.targets:
+        target = np.concatenate([read_aligned(scan, image, source.path)[0] for image in source.targets], axis=3)
+        if not (finite := np.isfinite(target)).all():
+            target = np.where(finite, target, 0)
+            scan.notes.append(f"{CHECK}targets with NaN or infinite voxels, which were set to 0")
+        target = as_stored(str(source.targets[0].path), target, _FLOAT32, "scale it down")
+    _choose_spacing(scan, settings)
+    points = _read_points(source, scan, label, settings)
+    return Volume(scan.voxels, scan.affine, label, source.stored_ignore_label(settings), target, points)
+
+
+def _stored(source: VolumeSource, scan: Scan, volume: Volume, settings: VolumeSettings, notes: list[str]) -> Converted:
+    image = volume.image
+    lows = [float(channel.min()) for channel in np.moveaxis(image, 3, 0)]
     high = float(image.max())
-    if low == high:
+    if min(lows) == high:
         notes.append(f"{CHECK}volumes in which every voxel has the same value")
+    label = None if volume.label is None else geometry.in_c_order(volume.label, volume.label.dtype)
+    places = foreground_places(image, label, volume.ignore_label)
+    if label is None and len(volume.points):
+        voxels = np.clip(np.rint(volume.points), 0, volume.shape - 1).astype(np.int32)
+        foreground = Foreground(voxels, [len(voxels)])
+    else:
+        foreground = sample_foreground(places, image.shape, label)
 
     # Every example has every array, empty where it does not apply, since a shard has one schema.
-    label = np.empty((0, 0, 0), settings.label_dtype) if volume.label is None else volume.label
     arrays: dict[str, Payload] = {
         "image": image,
         "affine": volume.affine,
         "source_affine": scan.affine,
-        "label": geometry.in_c_order(label, label.dtype),
+        "label": np.empty((0, 0, 0), settings.label_dtype) if label is None else label,
         "landmarks": volume.points,
-        "foreground": _foreground(image, volume.label, volume.points),
+        "foreground": foreground.voxels,
     }
-    peak = min(math.ceil(max(high, -low)), 2**62)
-    example = Example(source.id, {**source.labels, "voxels": image.size, "peak": peak}, arrays)
-    return Converted(example, totals_of(image), notes, indexed=("affine", "landmarks"))
+    if volume.target is not None:
+        target = volume.target
+        arrays["target"] = as_stored(source.path, target, _FLOAT32, "scale its target down") if target.size else target
+    if settings.compress:
+        arrays = compressed(arrays, settings.compress.tile)
+    peak = min(math.ceil(max(high, -min(lows))), 2**62)
+    summaries = {
+        "source_shape": np.array(scan.voxels.shape[:3]),
+        "minimum": np.array(lows),
+        "foreground_counts": np.array(foreground.counts),
+        "foreground_values": foreground_summary(image, places),
+    }
+    return Converted(
+        Example(source.id, {**source.labels, "voxels": image.size, "peak": peak}, arrays),
+        totals_of(image),
+        notes,
+        indexed=("affine", "landmarks", *(name for name in arrays if name.endswith("_shape"))),
+        summaries=summaries,
+    )
 
 
 def _choose_spacing(scan: Scan, settings: VolumeSettings) -> None:
@@ -131,100 +166,6 @@ def _choose_spacing(scan: Scan, settings: VolumeSettings) -> None:
         )
     if settings.nifti_spacing == "pixdim":
         scan.affine = scan.pixdim_affine
-
-
-def _transform(volume: _Volume, source: VolumeSource, transforms: Transforms, label_dtype: np.dtype[Any]) -> list[str]:
-    """Returns notes."""
-    given = {"image": volume.image, "affine": volume.affine, "label": volume.label}
-    given["landmarks"] = volume.points if len(volume.points) else None
-    copies = {key: np.array(value) for key, value in given.items() if value is not None}
-    result = transforms({"id": source.id, **copies})
-    _, arrays = texts_and_arrays(result, source.path)
-    image = arrays.get("image", np.empty(0))
-    label = arrays.get("label")
-    affine = arrays.get("affine", volume.affine)
-    points = arrays.get("landmarks", np.empty((0, 3)))
-    faults = {
-        "image": image.ndim != 4 or not image.size,
-        "label": label is not None and (label.shape != image.shape[:3] or label.dtype.kind == "f"),
-        "affine": affine.shape != (4, 4),
-        "landmarks": points.shape[1:] != (3,),
-    }
-    if wrong := [key for key, array in arrays.items() if faults[key] or not np.isfinite(array).all()]:
-        raise TransformError(
-            f"a transform gave {source.id!r} an unusable {wrong[0]!r} of shape {arrays[wrong[0]].shape}; return finite "
-            "values: image [X, Y, Z, C], whole numbers as label [X, Y, Z], affine [4, 4] and landmarks [N, 3]"
-        )
-    notes = []
-    if image.shape[:3] != volume.image.shape[:3] and not _starts_alike(volume, image, label):
-        change = f"a transform changed the shape of {source.id!r} from {volume.image.shape[:3]} to {image.shape[:3]}"
-        if not np.array_equal(affine, volume.affine):
-            _check_points_moved(volume, affine, points, change)
-        elif result.get("affine") is None or result["affine"] is copies["affine"]:
-            raise TransformError(
-                f"{change} and kept its `affine`, so that its voxels would map to the wrong places in the scan; "
-                "return the affine of the new grid, or use `preprocess.volume.spacing` or `crop_foreground`"
-            )
-        else:  # It may have been worked out, as for a crop that begins at the first voxel.
-            notes.append(f"{CHECK}volumes to which a transform gave another shape and an equal `affine`")
-    volume.image = image
-    volume.affine = affine.astype(float)
-    volume.points = points.astype(float)
-    volume.label = None if label is None else as_stored(source.path, label, label_dtype, "choose a wider `label_dtype`")
-    return notes
-
-
-def _starts_alike(volume: _Volume, image: Voxels, label: Voxels | None) -> bool:
-    """Whether the new voxels are the old ones, cropped or padded at the far ends only. That leaves the affine right."""
-    corner = tuple(map(slice, np.minimum(volume.image.shape[:3], image.shape[:3])))
-    return any(
-        old is not None and new is not None and np.ptp(old[corner]) and np.array_equal(old[corner], new[corner])
-        for old, new in ((volume.image, image), (volume.label, label))
-    )
-
-
-def _check_points_moved(volume: _Volume, affine: Affine, points: Points, change: str) -> None:
-    if len(points) and np.array_equal(points, volume.points):
-        expected = moved(points, np.linalg.pinv(affine) @ volume.affine)
-        if np.abs(expected - points).max() > 0.5:
-            raise TransformError(f"{change} and kept its `landmarks`, which are in voxels; move them to the new grid")
-
-
-def _reorient(volume: _Volume, orientation: str) -> None:
-    old = volume.affine
-    image, affine = geometry.reorient(volume.image, old, orientation)
-    volume.move(affine, image, lambda voxels: geometry.reorient(voxels, old, orientation)[0])
-
-
-def _crop(volume: _Volume, settings: ForegroundCrop) -> None:
-    """Labels and landmarks always stay inside."""
-    above = volume.image.min(axis=(0, 1, 2)) if settings.above is None else settings.above
-    bright = volume.image > above if volume.missing is None else (volume.image > above) & ~volume.missing
-    mask = np.any(bright, axis=3) if volume.label is None else np.any(bright, axis=3) | (volume.label != 0)
-    margin = np.ceil(settings.margin_mm / geometry.spacing_of(volume.affine) - 1e-4).astype(np.int64)
-    starts, stops = geometry.bounding_box(mask, volume.points, margin)
-    box = tuple(map(slice, starts, stops))
-    volume.move(geometry.shifted(volume.affine, starts), volume.image[box], lambda voxels: voxels[box])
-
-
-def _resample(volume: _Volume, spacing: tuple[float, float, float], path: str) -> bool:
-    grid = geometry.Resampling(volume.image.shape, volume.affine, spacing)
-    if grid.axes:
-        check_size(path, [*grid.shape, volume.image.shape[3]])
-        volume.move(grid.affine, grid.linear(volume.image), grid.nearest)
-    return bool(grid.axes)
-
-
-def _foreground(image: Voxels, label: Voxels | None, points: Points) -> NDArray[np.int32]:
-    """A sample of the voxels that foreground patches are centred on: of the label, else landmarks, else all but air."""
-    if label is None and len(points):
-        return np.clip(np.rint(points), 0, np.array(image.shape[:3]) - 1).astype(np.int32)
-    places = np.flatnonzero(image[..., 0] > image[..., 0].min() if label is None else label != 0)
-    if len(places) > _FOREGROUND_VOXELS:
-        # Steps of the golden ratio spread evenly, and never fall in with the length of a row.
-        fractions = np.sort(np.arange(_FOREGROUND_VOXELS) * ((5**0.5 - 1) / 2) % 1)
-        places = places[(fractions * len(places)).astype(np.int64)]
-    return np.stack(np.unravel_index(places, image.shape[:3]), axis=1).astype(np.int32)
 
 
 def _read_points(source: VolumeSource, scan: Scan, label: Voxels | None, settings: VolumeSettings) -> Points:

@@ -11,6 +11,7 @@ from feedline.preprocess.volume.alignment import Box, read_aligned
 from feedline.preprocess.volume.cases import VolumeSource
 from feedline.preprocess.volume.geometry import Voxels
 from feedline.preprocess.volume.intensity import as_stored
+from feedline.preprocess.volume.label_values import renumbering_note
 from feedline.preprocess.volume.scan import Image, Scan
 
 _WIDER_DTYPE = "set `preprocess.volume.label_dtype: int32`"
@@ -26,19 +27,31 @@ _SAMPLED_VOXELS = 4096
 _SAMPLED_SLICES = 16
 
 
-def read_label_map(source: VolumeSource, scan: Scan, dtype: np.dtype[Any]) -> Voxels | None:
+def read_label_map(source: VolumeSource, scan: Scan, dtype: np.dtype[Any], new_values: dict[int, int]) -> Voxels | None:
     """[X, Y, Z] on the scan's grid. What was done to it is added to the scan's notes."""
     if source.masks:
-        return _joined_masks(source, scan, dtype)
+        return _renumbered(_joined_masks(source, scan, dtype), new_values, scan)
     if source.label is None:
         return None
     classes, box = _read_classes(scan, source.label, source.path)
-    classes = as_stored(str(source.label.path), classes, dtype, _WIDER_DTYPE)
+    classes = as_stored(str(source.label.path), _renumbered(classes, new_values, scan), dtype, _WIDER_DTYPE)
     if classes.shape == scan.voxels.shape[:3]:
         return classes
     label = np.zeros(scan.voxels.shape[:3], dtype)
     label[box] = classes
     return label
+
+
+def _renumbered(classes: Voxels, new_values: dict[int, int], scan: Scan) -> Voxels:
+    """All at once, so that two values can be swapped."""
+    if not new_values:
+        return classes
+    result = classes.astype(np.result_type(classes.dtype, *map(np.min_scalar_type, new_values.values())))
+    for old, new in new_values.items():
+        if (found := classes == old).any():
+            result[found] = new
+            scan.notes.append(renumbering_note(old, new))
+    return result
 
 
 def _joined_masks(source: VolumeSource, scan: Scan, dtype: np.dtype[Any]) -> Voxels:

@@ -1,4 +1,4 @@
-"""Which label value each class gets, where a case has a mask file for each class."""
+"""What the values of label maps stand for: the classes of mask files, and the ignore label."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,6 +9,7 @@ from feedline.errors import ConfigError
 from feedline.preprocess.sources.discovery import CHECK, Discovery
 from feedline.preprocess.volume.cases import ClassMask, VolumeSource
 from feedline.preprocess.volume.scan import Image
+from feedline.volume.config import VolumeSettings
 
 _USE_A_LIST = "a list in `preprocess.source.labels`, with a pattern for each class"
 
@@ -64,3 +65,19 @@ def note_changes(earlier: Mapping[str, int], values: Mapping[str, int]) -> dict[
     example = f"{changed[0]!r} was {earlier[changed[0]]} and is now {values[changed[0]]}"
     note = f"{CHECK}classes whose label values changed: {example}. To choose the values, write {_USE_A_LIST}"
     return {note: len(changed)}
+
+
+def renumbering_note(old: int, new: int) -> str:
+    return f"label maps in which {old} became {new}"
+
+
+def shared_ignore_label(cases: Sequence[VolumeSource], settings: VolumeSettings) -> int | None:
+    """A loss takes one ignore label, so all sources that declare one must agree."""
+    first_with = {case.stored_ignore_label(settings): case.path for case in reversed(cases)}
+    values = sorted(value for value in first_with if value is not None)
+    if len(values) > 1:
+        raise ConfigError(
+            f"the ignore label is {values[0]} for {first_with[values[0]]}, and {values[1]} for "
+            f"{first_with[values[1]]}. Make them one with `preprocess.volume.label_map`."
+        )
+    return values[0] if values else None

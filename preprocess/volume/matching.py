@@ -123,6 +123,24 @@ class CaseJoiner:
             self._reject_orphans(index, first)
         return result
 
+    def join_targets(
+        self, cases: Sequence[MatchedCase], channels: Sequence[PatternMatches], first: PathPattern
+    ) -> list[MatchedCase]:
+        """A case has a volume for each of the patterns, or for none."""
+        indexes = [MatchIndex(*self._volumes(each), first.names) for each in channels]
+        result = []
+        for case, values in cases:
+            candidates = [index.find(values) for index in indexes]
+            with self._rejecting(Match(Path(case.path), dict(values))):
+                if any(candidates) and not all(candidates):
+                    missing = _filled_in(channels[candidates.index([])].pattern, values)
+                    raise BadFile(case.path, f"its target {missing!r} is missing; add it, or remove the case")
+                targets = [self._images[self._only(each, "target", case.path)] for each in candidates if each]
+                result.append(MatchedCase(replace(case, targets=tuple(targets)), values))
+        for index in indexes:
+            self._reject_orphans(index, first)
+        return result
+
     def join_landmarks(
         self, cases: Sequence[MatchedCase], landmarks: PatternMatches, first: PathPattern
     ) -> list[MatchedCase]:

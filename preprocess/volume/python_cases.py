@@ -15,29 +15,31 @@ from feedline.preprocess.volume.scan import Image
 _EXPECTED = {
     "image": "[X, Y, Z] or [X, Y, Z, C]",
     "label": "[X, Y, Z], or as one value for a class",
+    "target": "[X, Y, Z] or [X, Y, Z, C], or as a field with fewer axes",
     "affine": "[4, 4]",
     "spacing": "one or three lengths above 0, in mm",
     "landmarks": "[N, 3] finite numbers",
 }
+_MOST_AXES_OF_A_FIELD = {"label": 1, "target": 2}
 
 
-def is_label_map(value: Any) -> bool:
-    """Anything smaller under `label` is a field: a class, or a list of them."""
+def is_field_value(key: str, value: Any) -> bool:
+    """Whether something under `label` or `target` is too small for a volume: a class, a number, or a list of them."""
     try:
-        return np.ndim(value) > 1
+        return key in _MOST_AXES_OF_A_FIELD and np.ndim(value) <= _MOST_AXES_OF_A_FIELD[key]
     except ValueError:  # Ragged lists, which are refused later.
-        return True
+        return False
 
 
 def python_case(example: PythonExample, reserved: tuple[str, ...], landmark_space: str | None) -> VolumeSource:
-    own = [key for key in _EXPECTED if key != "label" or is_label_map(example.values.get(key))]
+    own = [key for key in _EXPECTED if not is_field_value(key, example.values.get(key))]
     fields = dict(example.fields(own, reserved))
     subject = fields.pop("subject", None)
     arrays = _checked_arrays({key: example.values.get(key) for key in own}, example.name)
     geometry: Arrays = {key: arrays[key] for key in ("affine", "spacing") if key in arrays}
     spooled = {
         key: example._replace(values={"voxels": arrays[key], **geometry}).spooled({})
-        for key in ("image", "label")
+        for key in ("image", "label", "target")
         if key in arrays
     }
     images = {key: Image(Path(example.name), spooled=each) for key, each in spooled.items()}
@@ -51,8 +53,11 @@ def python_case(example: PythonExample, reserved: tuple[str, ...], landmark_spac
         split=example.split,
         images=(images["image"],),
         label=images.get("label"),
+        targets=(images["target"],) if "target" in images else (),
         landmarks=landmarks,
-        content=digest([[each.content for each in spooled.values()], landmarks and landmarks[1:]]),
+        content=digest(
+            [[each.content for each in spooled.values()], landmarks and landmarks[1:], *spooled.keys() & {"target"}]
+        ),
     )
     return case.with_fields(fields)
 

@@ -1,20 +1,24 @@
 """The Medical Segmentation Decathlon, nnU-Net and AMOS: `imagesTr`, `labelsTr`, `imagesTs` and so on.
 
-The Decathlon keeps a case's channels in one file, and nnU-Net in `CASE_0000`, `CASE_0001` and so on. The folders say
-all that `dataset.json` would, and stay right when a case is added.
+The Decathlon keeps a case's channels in one file, and nnU-Net in `CASE_0000`, `CASE_0001` and so on. The folders list
+the cases, and stay right when one is added, so `dataset.json` is read only for nnU-Net's ignore label.
 """
 
+import json
 import re
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
 from feedline.config.source import SourceSettings
-from feedline.preprocess.sources.discovery import Discovery
+from feedline.errors import BadFile
+from feedline.preprocess.sources.discovery import CHECK, Discovery
 from feedline.preprocess.volume.cases import VolumeSource, attach, case_of, cases_of, leave_own_labels, volumes_among
 from feedline.preprocess.volume.scan import Image
+from feedline.utils.textfile import read_text
 
 _PARTS = {"Tr": "train", "Val": "validation", "Va": "validation", "Ts": "test"}
+_LARGEST_DESCRIPTION = 64_000_000
 
 
 def recognises(source: SourceSettings, files: list[Path]) -> bool:
@@ -36,6 +40,7 @@ def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[V
         is_amos = all(name.startswith("amos_") for name in names)
         found.layout = "nnunet" if numbered else "amos" if is_amos else "decathlon"
     found.mark_clutter([source.root / "dataset.json"])
+    ignore_label = _ignore_label(source.root / "dataset.json", found) if source.labels is None else None
     result: list[VolumeSource] = []
     for part, split in _PARTS.items():
         named = cases_of(images[part], found)
@@ -45,8 +50,27 @@ def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[V
             attach(named, "label", labels[part], found)
         else:
             leave_own_labels((image.path for _, image in labels[part]), found)
-        result += [replace(case, split=split) for case in named.values()]
+        result += [replace(case, split=split, ignore_label=ignore_label) for case in named.values()]
     return result
+
+
+def _ignore_label(path: Path, found: Discovery) -> int | None:
+    """nnU-Net lists its labels by name, as in `"ignore": 4`. The Decathlon lists them by value, and has no such one."""
+    if not path.is_file():
+        return None
+    try:
+        content = json.loads(read_text(path, most_bytes=_LARGEST_DESCRIPTION))
+        labels = content.get("labels") if isinstance(content, dict) else None
+        names = {name.strip().lower(): value for name, value in labels.items()} if isinstance(labels, dict) else {}
+        if "ignore" in names and not re.fullmatch(r"[1-9]\d{0,8}", str(names["ignore"])):
+            raise BadFile(path, f"gives {names['ignore']!r:.40} as the ignore label; write a whole number above 0")
+        return int(names["ignore"]) if "ignore" in names else None
+    except (ValueError, RecursionError) as error:
+        cause = f"it is not valid JSON ({error}); correct it"
+    except BadFile as error:
+        cause = f"it {error.reason}"
+    found.notes[f"{CHECK}dataset.json was not read: {cause}. `preprocess.volume.ignore_label` can stand in for it"] += 1
+    return None
 
 
 def _below(folder: Path, files: list[Path]) -> list[Path]:

@@ -1,4 +1,4 @@
-"""The path patterns that a source gives under `images`, `labels` and `landmarks`."""
+"""The path patterns that a source gives under `images`, `labels`, `target` and `landmarks`."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ from feedline.preprocess.volume.matching import (
     with_paths_in_stamp,
 )
 
-KEYS = ("images", "labels", "landmarks")
+KEYS = ("images", "labels", "target", "landmarks")
 _OWN_NAMES = ("id", "split", "subject")
 # What stands for the first pattern where a layout finds the images.
 _ID = PathPattern("{id}")
@@ -59,7 +59,7 @@ class PatternLayout:
         return self._complete(cases)
 
     def add_to(self, cases: list[VolumeSource]) -> list[VolumeSource]:
-        """Give labels and landmarks to cases whose images a layout has found."""
+        """Give labels, targets and landmarks to cases whose images a layout has found."""
         self._require_shared_names(len(cases))
         # A name of a pattern takes no slash.
         last_parts = [case.id.rpartition("/")[2] for case in cases]
@@ -70,6 +70,9 @@ class PatternLayout:
         if labels := self._matches["labels"]:
             cases = self._joiner.join_labels(cases, labels, self._first)
             self._require_any("labels", cases, lambda case: case.has_label_map)
+        if targets := self._matches["target"]:
+            cases = self._joiner.join_targets(cases, targets, self._first)
+            self._require_any("target", cases, lambda case: bool(case.targets))
         for landmarks in self._matches["landmarks"]:
             cases = self._joiner.join_landmarks(cases, landmarks, self._first)
             self._require_any("landmarks", cases, lambda case: bool(case.landmark_file))

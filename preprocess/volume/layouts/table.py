@@ -21,6 +21,7 @@ from feedline.utils.textfile import read_head
 _COLUMNS = {
     "image": ("image", "images", "image_path", "image_file", "volume", "path", "file", "filename"),
     "label": ("label", "labels", "label_path", "label_file", "mask", "mask_path", "seg", "segmentation"),
+    "target": ("target", "target_path", "target_file"),
     "landmarks": ("landmarks", "landmark", "landmarks_path", "landmark_path", "landmark_file"),
     "id": ("id", "case", "case_id"),
     "subject": ("subject", "subject_id", "patient", "patient_id"),
@@ -57,7 +58,9 @@ def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[V
             "several channels; `label`, `landmarks`, `id`, `subject` and `split` are optional."
         )
     classes = [name for name in _MAY_HOLD_CLASSES if _holds_classes(path, table, name, channels[0], found)]
-    others = [name for name in table.columns if name not in classes]
+    # A `target` that names no volumes is a number or a class to predict, and can be a field.
+    values = [name for name in _COLUMNS["target"] if not _holds_volumes(table, name)]
+    others = [name for name in table.columns if name not in (*classes, *values)]
     columns = {role: next((name for name in names if name in others), "") for role, names in _COLUMNS.items()}
     taken = {role: column for role, column in columns.items() if column and role != "image"}
     taken |= {name: name for name in (*channels, *("xyz" if set("xyz") <= set(others) else ()))}
@@ -135,6 +138,8 @@ def _case(path: Path, row: Row, name: str, channels: list[str], cells: dict[str,
     case = case_of(cells["id"] or name, *(image_at(locate(path, row.line, row.cells[key])) for key in channels))
     if label := cells["label"]:
         case = replace(case, label=image_at(locate(path, row.line, label)))
+    if target := cells["target"]:
+        case = replace(case, targets=(image_at(locate(path, row.line, target)),))
     if landmarks := cells["landmarks"]:
         case = replace(case, landmark_file=locate(path, row.line, landmarks))
     labels = {"subject": cells["subject"]} if cells["subject"] else {}
