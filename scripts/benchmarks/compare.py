@@ -1,6 +1,7 @@
 """Compares feedline with other libraries, or with another checkout of itself. Linux only; see docs/benchmarks.md."""
 
 import argparse
+import importlib.util
 import json
 import os
 import sys
@@ -52,6 +53,11 @@ def compare_with_libraries(arguments: argparse.Namespace, inputs: Inputs) -> Non
     chosen = chosen_comparisons(arguments)
     for module in _REQUIREMENTS.keys() & {each.module for comparison in chosen for each in comparison.contenders}:
         require_extra(*_REQUIREMENTS[module], "this comparison")
+    needs_nnunet = {"nnunet-waiting", "nnunet-sizes"} & set(arguments.names) or any(
+        each.module == "with_nnunet" for comparison in chosen for each in comparison.contenders
+    )
+    if needs_nnunet and not importlib.util.find_spec("nnunetv2"):
+        raise feedline.SetupError("this comparison needs nnU-Net. Run scripts/dev/install_nnunet.sh.")
     if arguments.chart:
         require_extra("benchmarks", "matplotlib", "--chart")
     results = []

@@ -20,6 +20,10 @@ BUCKETS = 16
 VOLUME_SHAPE = (182, 218, 182)
 PATCH = 96
 PATCHES = 4
+RECIPE_PATCH = 128
+RECIPE_PATCHES = 2
+HEAD_CLASSES = 4
+RESAMPLED_MM = 0.98
 CROP = 45
 FRAMES = 5
 TRANSITIONS = 48
@@ -126,6 +130,32 @@ class Inputs:
                 nibabel.save(nibabel.Nifti1Image(voxels, _SCAN_AFFINE), folder / f"{number:03}.nii.gz")
 
         return sorted(self.cached("scans", make).iterdir())
+
+    def head_files(self) -> Path:
+        """Like labelled MRI of brains: whole numbers with a scanner's noise, zeros around them, and three classes."""
+
+        def make(folder: Path) -> None:
+            import nibabel
+
+            x, y, z = np.meshgrid(*(np.linspace(-1, 1, size) for size in VOLUME_SHAPE), indexing="ij", sparse=True)
+            inside = x**2 + y**2 + z**2 < 0.8
+            for number in range(self.volume_count):
+                folds = np.sin(9 * x + number) * np.sin(7 * y + 2) * np.sin(11 * z)
+                image = np.abs(np.random.default_rng(number).normal(600 + 300 * folds, 12)) * inside
+                label = np.digitize(folds, (0.1, 0.4, 0.8)) * inside
+                for name, voxels in {"images": image.astype(np.int16), "labels": label.astype(np.uint8)}.items():
+                    (folder / name).mkdir(parents=True, exist_ok=True)
+                    nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), folder / name / f"{number:03}.nii.gz")
+
+        return self.cached("heads", make)
+
+    def heads(self, *, compress: bool = False, resampled: bool = False) -> "feedline.DatasetBuilder":
+        """With nnU-Net's recipe. Resampling makes nearly every value distinct, which is the worst for compression."""
+        volume = {"intensity": "zscore", "compress": compress, "spacing": RESAMPLED_MM if resampled else None}
+        patch = {"size": RECIPE_PATCH, "foreground": 0.33, "classes": "even", "per_volume": 100}
+        pipeline = {"batch": {"size": RECIPE_PATCHES}, "channels": "first", "patch": patch, "augment": ["nnunet"]}
+        preprocess = {"source": self.head_files(), "volume": volume}
+        return self._builder(f"heads-{compress}-{resampled}", preprocess, pipeline=pipeline)
 
     def table(self) -> Path:
         """A random walk of the size of ETTh1."""

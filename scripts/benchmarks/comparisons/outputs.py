@@ -15,6 +15,8 @@ from comparisons.inputs import (
     PATCH,
     PATCHES,
     PERCENTILES,
+    RECIPE_PATCH,
+    RECIPE_PATCHES,
     TRANSITIONS,
     WINDOW,
     WINDOWS,
@@ -46,7 +48,7 @@ def count_one(output: Any) -> float:
 
 
 def patches_in(batch: Any) -> float:
-    return PATCHES
+    return len(batch["image"])
 
 
 def windows_in(batch: Any) -> float:
@@ -91,6 +93,14 @@ def check_patches(inputs: Inputs, batch: Any) -> None:
     image = np.asarray(batch["image"])
     _require(image.squeeze().shape == (PATCHES, *[PATCH] * 3) and image.dtype == np.float32, "other patches")
     _require(60 < image.mean() < 130, "patches with other values")
+
+
+def check_recipe(inputs: Inputs, batch: Any) -> None:
+    image = np.asarray(batch["image"])
+    label = np.asarray(batch["label"])
+    _require(image.shape == (RECIPE_PATCHES, 1, *[RECIPE_PATCH] * 3) and image.dtype == np.float32, "other patches")
+    _require(label.shape == image[:, 0].shape and label.dtype == np.int16, "other label maps")
+    _require(image[:, 0][label == 3].mean() > image[:, 0][label == 1].mean(), "labels that do not lie on their image")
 
 
 def check_frames(inputs: Inputs, batch: Any) -> None:

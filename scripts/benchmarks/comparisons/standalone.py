@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import feedline
+from comparisons import segmentation
 from comparisons.inputs import BATCH_SECONDS, BUCKETS, FRAMES_PER_SECOND, Inputs
 from tables import markdown_table
 
@@ -80,4 +81,10 @@ def meters(inputs: Inputs) -> str:
     return f"The meters' calls take {timeit.timeit(batch, number=50_000) / 50_000 * 1e6:.1f} µs a batch."
 
 
-STANDALONE = {"padding": padding, "meters": meters}
+STANDALONE = {
+    "padding": padding,
+    "meters": meters,
+    "nnunet-waiting": segmentation.waiting,
+    "nnunet-sizes": segmentation.sizes,
+    "nnunet-memory": segmentation.memory,
+}

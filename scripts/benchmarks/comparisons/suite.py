@@ -9,6 +9,7 @@ _TF = "feedline, as_tf"
 _TF_STEP = f"{_TF} in a tf.function"
 _TF_LOOP = f"{_TF} in an eager loop"
 _MASKED = {"dtype": "float32", "augment": ["spec_augment"]}
+_RESAMPLED = "feedline, compressed, resampled"
 _WARP = {"augment": [{"affine": {"degrees": 15, "scale": "10%"}}]}
 
 COMPARISONS = {
@@ -112,6 +113,20 @@ COMPARISONS = {
             Contender("MONAI, stripped", "with_monai:patches", {"warp": True, "stripped": True}),
         ],
         [("feedline", "MONAI, stripped")],
+    ),
+    "nnunet": Comparison(
+        "Patches with nnU-Net's recipe, on one core",
+        "patches",
+        outputs.patches_in,
+        outputs.check_recipe,
+        [
+            Contender("feedline", "with_feedline:recipe", cores=1),
+            Contender("feedline, compressed", "with_feedline:recipe", {"compress": True}, cores=1),
+            Contender("nnU-Net", "with_nnunet:recipe", cores=1),
+            Contender(_RESAMPLED, "with_feedline:recipe", {"compress": True, "resampled": True}, cores=1),
+            Contender("nnU-Net, resampled", "with_nnunet:recipe", {"resampled": True}, cores=1),
+        ],
+        [("feedline", "nnU-Net"), ("feedline, compressed", "nnU-Net"), (_RESAMPLED, "nnU-Net, resampled")],
     ),
     "replay": Comparison(
         "Replay",

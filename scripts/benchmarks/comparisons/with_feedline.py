@@ -82,6 +82,10 @@ def patches(inputs: Inputs, **settings: Any) -> Variants:
     return {"": lambda: endless(inputs.volumes("float32", pipeline=pipeline).pipeline(world_size=1))}
 
 
+def recipe(inputs: Inputs, compress: bool = False, resampled: bool = False) -> Variants:
+    return {"": lambda: endless(inputs.heads(compress=compress, resampled=resampled).pipeline(world_size=1))}
+
+
 def frames(inputs: Inputs, scale: tuple[int, int], **settings: Any) -> Variants:
     """The agents walk at random, and stay at one scale."""
     rules = {"agents": _AGENTS, "scales": [scale], "max_steps": 100, "oscillation": {"visits": 100, "window": 200}}
