@@ -21,8 +21,8 @@ VECTOR_BYTES = 32
 Vector = Any
 """Exists only inside kernels."""
 
-_FLOATS = ir.VectorType(ir.FloatType(), VECTOR_SIZE)
-_INTEGERS = ir.VectorType(ir.IntType(32), VECTOR_SIZE)
+FLOATS = ir.VectorType(ir.FloatType(), VECTOR_SIZE)
+INTEGERS = ir.VectorType(ir.IntType(32), VECTOR_SIZE)
 _ROOT_HALF_BITS = int(np.float32(0.5**0.5).view(np.int32))
 _FRACTION_BITS = 23
 
@@ -31,15 +31,15 @@ class _VectorType(types.Type):  # type: ignore[misc]
     pass
 
 
-register_model(_VectorType)(lambda manager, numba_type: models.PrimitiveModel(manager, numba_type, _FLOATS))
-_VECTOR = _VectorType("feedline_vector")
+register_model(_VectorType)(lambda manager, numba_type: models.PrimitiveModel(manager, numba_type, FLOATS))
+VECTOR = _VectorType("feedline_vector")
 _MATRIX = types.float32[:, ::1]
 _CORNER = types.UniTuple(types.int64, 2)
 
 
 def _define_operator(symbol: Any, emit: Any) -> None:
-    type_callable(symbol)(lambda context: lambda left, right: _VECTOR if left == right == _VECTOR else None)
-    lower_builtin(symbol, _VECTOR, _VECTOR)(lambda context, builder, signature, arguments: emit(builder, *arguments))
+    type_callable(symbol)(lambda context: lambda left, right: VECTOR if left == right == VECTOR else None)
+    lower_builtin(symbol, VECTOR, VECTOR)(lambda context, builder, signature, arguments: emit(builder, *arguments))
 
 
 _define_operator(operator.add, ir.IRBuilder.fadd)
@@ -49,45 +49,72 @@ _define_operator(operator.truediv, ir.IRBuilder.fdiv)
 
 
 def _pointer(builder: Any, array: Any, offset: Any) -> Any:
-    return builder.bitcast(builder.gep(array.data, [offset]), _FLOATS.as_pointer())
+    return builder.bitcast(builder.gep(array.data, [offset]), FLOATS.as_pointer())
 
 
-@llvm_function(_VECTOR(_MATRIX, types.int64))
+@llvm_function(VECTOR(_MATRIX, types.int64))
 def load_vector(builder: Any, array: Any, number: Any) -> Any:
     """The n-th vector of a contiguous array, which is its n-th row if it has VECTOR_SIZE columns."""
     return builder.load(_pointer(builder, array, builder.mul(number, number.type(VECTOR_SIZE))), align=4)
 
 
-@llvm_function(types.none(_MATRIX, types.int64, _VECTOR))
+@llvm_function(types.none(_MATRIX, types.int64, VECTOR))
 def store_vector(builder: Any, array: Any, number: Any, values: Any) -> None:
     builder.store(values, _pointer(builder, array, builder.mul(number, number.type(VECTOR_SIZE))), align=4)
 
 
-@llvm_function(types.none(types.int64, _VECTOR))
+@llvm_function(VECTOR(types.int64))
+def load_at(builder: Any, address: Any) -> Any:
+    return builder.load(builder.inttoptr(address, FLOATS.as_pointer()), align=4)
+
+
+@llvm_function(types.none(types.int64, VECTOR))
+def store_at(builder: Any, address: Any, values: Any) -> None:
+    builder.store(values, builder.inttoptr(address, FLOATS.as_pointer()), align=4)
+
+
+@llvm_function(types.none(types.int64, VECTOR))
 def stream_vector(builder: Any, address: Any, values: Any) -> None:
     """Write past the cache, to a multiple of VECTOR_BYTES. Call `fence` after the last write."""
     emit_streamed_store(builder, values, address, VECTOR_BYTES)
 
 
-@llvm_function(_VECTOR(types.int64))
+@llvm_function(VECTOR(types.int64))
 def load_halves(builder: Any, address: Any) -> Any:
     """Load float16 values as float32. The result is undefined without HALVES_IN_HARDWARE."""
     if not HALVES_IN_HARDWARE:
-        return _FLOATS(ir.Undefined)
+        return FLOATS(ir.Undefined)
     halves = ir.VectorType(ir.HalfType(), VECTOR_SIZE).as_pointer()
-    return builder.fpext(builder.load(builder.inttoptr(address, halves), align=2), _FLOATS)
+    return builder.fpext(builder.load(builder.inttoptr(address, halves), align=2), FLOATS)
 
 
-@llvm_function(_VECTOR(types.float32))
+@llvm_function(VECTOR(types.float32))
 def broadcast(builder: Any, value: Any) -> Any:
-    first = builder.insert_element(_FLOATS(ir.Undefined), value, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, first, _INTEGERS(0))
+    first = builder.insert_element(FLOATS(ir.Undefined), value, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, INTEGERS(0))
 
 
-@llvm_function(_VECTOR(_VECTOR, _VECTOR))
+@llvm_function(VECTOR(VECTOR, VECTOR))
 def maximum(builder: Any, values: Any, floor: Any) -> Any:
     """NaN in `values` stays NaN."""
     return builder.select(builder.fcmp_ordered("<", values, floor), floor, values)
+
+
+@llvm_function(VECTOR(VECTOR, VECTOR, VECTOR))
+def clamp(builder: Any, values: Any, low: Any, high: Any) -> Any:
+    values = builder.select(builder.fcmp_ordered(">", values, low), values, low)
+    return builder.select(builder.fcmp_ordered("<", values, high), values, high)
+
+
+@llvm_function(VECTOR(VECTOR))
+def floor(builder: Any, values: Any) -> Any:
+    signature = ir.FunctionType(FLOATS, [FLOATS])
+    return builder.call(builder.module.declare_intrinsic(f"llvm.floor.v{VECTOR_SIZE}f32", fnty=signature), [values])
+
+
+@llvm_function(VECTOR())
+def lane_numbers(builder: Any) -> Any:
+    return FLOATS(list(map(float, range(VECTOR_SIZE))))
 
 
 @llvm_function(types.none(_MATRIX, _CORNER, _MATRIX, _CORNER))
@@ -103,7 +130,7 @@ def transpose_square(builder: Any, source: Any, source_corner: Any, target: Any,
     square = [builder.load(pointer, align=4) for pointer in rows(source, source_corner)]
     for size in (4, 2, 1):  # Swap the squares of this size that lie off the diagonal.
         upper = [column + VECTOR_SIZE - size if column & size else column for column in range(VECTOR_SIZE)]
-        masks = [_INTEGERS([column + shift for column in upper]) for shift in (0, size)]
+        masks = [INTEGERS([column + shift for column in upper]) for shift in (0, size)]
         square = [
             builder.shuffle_vector(square[number & ~size], square[number | size], masks[bool(number & size)])
             for number in range(VECTOR_SIZE)
@@ -112,14 +139,14 @@ def transpose_square(builder: Any, source: Any, source_corner: Any, target: Any,
         builder.store(values, pointer, align=4)
 
 
-@llvm_function(types.UniTuple(_VECTOR, 2)(_VECTOR))
+@llvm_function(types.UniTuple(VECTOR, 2)(VECTOR))
 def _fraction_and_exponent(builder: Any, values: Any) -> Any:
     """Like `frexp`, with a fraction that is within a factor of √2 of 1."""
-    bits = builder.bitcast(values, _INTEGERS)
-    exponent = builder.ashr(builder.sub(bits, _INTEGERS(_ROOT_HALF_BITS)), _INTEGERS(_FRACTION_BITS))
-    fraction = builder.bitcast(builder.sub(bits, builder.shl(exponent, _INTEGERS(_FRACTION_BITS))), _FLOATS)
-    pair = builder.insert_value(ir.ArrayType(_FLOATS, 2)(ir.Undefined), fraction, 0)
-    return builder.insert_value(pair, builder.sitofp(exponent, _FLOATS), 1)
+    bits = builder.bitcast(values, INTEGERS)
+    exponent = builder.ashr(builder.sub(bits, INTEGERS(_ROOT_HALF_BITS)), INTEGERS(_FRACTION_BITS))
+    fraction = builder.bitcast(builder.sub(bits, builder.shl(exponent, INTEGERS(_FRACTION_BITS))), FLOATS)
+    pair = builder.insert_value(ir.ArrayType(FLOATS, 2)(ir.Undefined), fraction, 0)
+    return builder.insert_value(pair, builder.sitofp(exponent, FLOATS), 1)
 
 
 @kernel(inner=True)

@@ -11,7 +11,7 @@ from feedline.compiled.zstd import Bytes
 from feedline.store.files import ShardFiles
 from feedline.store.index import ByteRanges
 from feedline.store.native import Leases, mapped_address, read_into
-from feedline.volume.tiles import Tiles, read_tiles, tile_limits
+from feedline.volume.tiles import Tiles, read_tiles
 
 Triple = tuple[int, int, int]
 
@@ -76,13 +76,12 @@ def decompress_box(
 ) -> Box:
     """Like `open_box`, for the tiles that touch `region`. The result lies in `room` if it fits."""
     shape = stored.shapes[row]
-    whole = tile_limits(tiles, shape, limits)
-    y_stride = (whole[1, 2] + 1 - whole[0, 2]) * shape[3]
-    x_stride = (whole[1, 1] + 1 - whole[0, 1]) * y_stride
-    count = (whole[1, 0] + 1 - whole[0, 0]) * x_stride
+    y_stride = (limits[1, 2] + 1 - limits[0, 2]) * shape[3]
+    x_stride = (limits[1, 1] + 1 - limits[0, 1]) * y_stride
+    count = (limits[1, 0] + 1 - limits[0, 0]) * x_stride
     fits = count * like.itemsize <= len(room)
     values = array_at(address_of(room), count, like) if fits else np.empty(count, like.dtype)
-    if not read_tiles(files, stored.places, tiles, row, shape, whole, region, values.view(np.uint8)):
+    if not read_tiles(files, stored.places, tiles, row, shape, limits, region, values.view(np.uint8)):
         return Box(values[:0], 0, 0, 0, 0)
-    start = -whole[0, 0] * x_stride - whole[0, 1] * y_stride - whole[0, 2] * shape[3]
+    start = -limits[0, 0] * x_stride - limits[0, 1] * y_stride - limits[0, 2] * shape[3]
     return Box(values, start, x_stride, y_stride, shape[3])

@@ -77,8 +77,8 @@ def _read_voxels(
             if not read_into(out[slot], files, ranges.shard[row], offset):
                 return int(row)
         else:
-            voxels = np.empty(3 * places[slot, 1], np.int32)
-            if not read_frame(files, ranges, tiles.zstd, row, voxels.itemsize, voxels.view(np.uint8)):
+            voxels = np.empty(3 * places[slot, 1], np.uint32)
+            if not read_frame(files, ranges, tiles.zstd, row, voxels):
                 return int(row)
             for axis in range(3):
                 out[slot, axis] = voxels[3 * places[slot, 0] + axis]

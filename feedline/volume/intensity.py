@@ -81,12 +81,8 @@ def convert(strip: NDArray[Any], terms: Floats, noise: Floats, conversion: Dtype
         row = out[y]
         row_noise = noise[y * len(gain) :]
         for position in range(len(gain)):
-            value = clipped(to_float32(source[position], conversion.from_half), low[position], high[position])
+            value = to_float32(source[position], conversion.from_half)
+            value = value if value > low[position] else low[position]
+            value = value if value < high[position] else high[position]
             value = value * gain[position] + bias[position]
             store_nearest(row, position, value + sigma[position] * row_noise[position], conversion.to_half)
-
-
-@kernel(inner=True)
-def clipped(value: np.float32, low: np.float32, high: np.float32) -> np.float32:
-    value = value if value > low else low
-    return value if value < high else high

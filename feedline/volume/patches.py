@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from feedline.compiled import Doubles, Integers, kernel
 from feedline.compiled.memory import address_of, copy_bytes, fence, stream_unfenced
+from feedline.compiled.simd import VECTOR_SIZE
 from feedline.compiled.zstd import Bytes
 from feedline.plan.order import mix
 from feedline.store.files import ShardFiles
@@ -98,7 +99,7 @@ def _cut_patch(
     length = depth * box.channels
     most = height if view.on_grid else min(height, _WARPED_ROWS)
     copied = np.empty((most, length), conversion.like.dtype)
-    warped = np.empty((most, length), np.float32)
+    warped = np.zeros((most + VECTOR_SIZE, length), np.float32)
     converted = np.empty((most, length), out.dtype)
     one_channel = np.empty((most, depth), out.dtype)
     noise = np.zeros(most * length + 3, np.float32)
@@ -107,7 +108,7 @@ def _cut_patch(
     all_spans = np.empty((most, 2), np.int64)
     all_spans[:, 0] = 0
     all_spans[:, 1] = depth
-    work = warp.new_workspace(most, depth, box.values)
+    work = warp.new_workspace(most, depth)
     if intensity is not None:
         noisy = repeat_terms(intensity, slot, conversion.to_half, terms, fills)
     for y in range(0, height, most):
@@ -123,7 +124,7 @@ def _cut_patch(
                 if view.on_grid:
                     strips.copy_strip(box, view.matrix, x, y, spans, result)
                 else:
-                    warp.nearest_strip(box, view, x, y, work, result)
+                    warp.nearest_strip(box, view, x, y, spans, work, result)
             elif view.on_grid and conversion.as_stored:
                 strips.copy_strip(box, view.matrix, x, y, spans, result)
             else:
@@ -133,7 +134,7 @@ def _cut_patch(
                     strips.copy_strip(box, view.matrix, x, y, spans, copied)
                     convert(copied[:count], terms, noise, conversion, result)
                 else:
-                    warp.linear_strip(box, view, x, y, intensity.window, conversion.from_half, work, warped[:count])
+                    warp.linear_strip(box, view, x, y, spans, intensity.window, conversion.from_half, work, warped)
                     convert(warped[:count], terms, noise, conversion, result)
             if view.elastic:
                 strips.fill_where(work.outside, box.channels, fills, result)

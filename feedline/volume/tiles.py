@@ -3,12 +3,13 @@
 These kernels see only bytes, so that they are compiled once for all dtypes.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline.compiled import Doubles, Integers, kernel
-from feedline.compiled.memory import address_of, array_at
+from feedline.compiled.memory import LINE, address_of, array_at, copy_bytes
 from feedline.compiled.zstd import Bytes, Zstd, decompress, free_context, new_context
 from feedline.store.files import ShardFiles
 from feedline.store.index import ByteRanges
@@ -20,6 +21,7 @@ DICTIONARY_SIZE = 1 << 16
 _FRAME_OVERHEAD = 1024
 # Interpolation reaches one voxel further than a patch does, and its positions are rounded to float32.
 _REACH = 1.5
+_LIKE_UINT16 = np.empty(0, np.uint16)
 
 
 class Tiles(NamedTuple):
@@ -30,15 +32,15 @@ class Tiles(NamedTuple):
     zstd: Zstd
 
 
-@kernel(inner=True)
-def tile_limits(tiles: Tiles, shape: Integers, limits: Integers) -> Integers:
-    """Widen `limits`, a first and a last voxel [2, 3], to whole tiles."""
-    widened = np.empty((2, 3), np.int64)
-    for axis in range(3):
-        size = tiles.size[axis]
-        widened[0, axis] = limits[0, axis] // size * size
-        widened[1, axis] = min((limits[1, axis] // size + 1) * size, shape[axis]) - 1
-    return widened
+class _Tile(NamedTuple):
+    runs: Bytes
+    """The first byte of every value, then the second, and so on."""
+    width: int
+    """The bytes of a value, or of its place in the dictionary."""
+    corner: tuple[int, int, int]
+    size: tuple[int, int, int]
+    channels: int
+    itemsize: int
 
 
 @kernel(release_gil=True)
@@ -52,7 +54,7 @@ def read_tiles(
     region: Doubles,
     out: Bytes,
 ) -> bool:
-    """Fill `out`, the bytes of the voxels within `limits`, which are those of whole tiles. False if that fails.
+    """Fill `out` with the bytes of the voxels within `limits`, a first and a last voxel [2, 3]. False if that fails.
 
     Each row (x, y, z, low, high) of `region` says that low <= (x, y, z) · voxel <= high for every point that is wanted.
     A tile with no such point is skipped.
@@ -60,56 +62,52 @@ def read_tiles(
     size = tiles.size
     counts = (-(-shape[0] // size[0]), -(-shape[1] // size[1]), -(-shape[2] // size[2]))
     extent = (limits[1, 0] + 1 - limits[0, 0], limits[1, 1] + 1 - limits[0, 1], limits[1, 2] + 1 - limits[0, 2])
-    channels = shape[3]
-    itemsize = len(out) // (extent[0] * extent[1] * extent[2] * channels)
-    tile_values = min(size[0], shape[0]) * min(size[1], shape[1]) * min(size[2], shape[2]) * channels
-    unpacked = np.empty(max(tile_values, DICTIONARY_SIZE) * itemsize, np.uint8)
+    voxel_bytes = len(out) // (extent[0] * extent[1] * extent[2])
+    itemsize = voxel_bytes // shape[3]
+    plane_bytes = min(size[1], shape[1]) * min(size[2], shape[2]) * voxel_bytes
+    unpacked = np.empty(max(min(size[0], shape[0]) * plane_bytes, DICTIONARY_SIZE * itemsize), np.uint8)
     packed = np.empty(len(unpacked) + len(unpacked) // 128 + _FRAME_OVERHEAD, np.uint8)
-    dictionary = np.empty(DICTIONARY_SIZE * itemsize, np.uint8)
+    plane = np.empty(plane_bytes, np.uint8)
+    dictionary = np.empty(DICTIONARY_SIZE, np.uint32)
     bounds = np.empty(counts[0] * counts[1] * counts[2] + 2, np.int64)
     if not read_into(bounds, files, frames.shard[row], tiles.bounds.offset[row]):
         return False
 
     context = new_context(tiles.zstd.create)
     written = decompress(tiles.zstd, context, _frame(files, frames, row, bounds[:2], packed), unpacked)
-    intact = 0 <= written <= len(dictionary)
-    entries = written // itemsize if intact else 0
-    _unshuffle(unpacked, (1, 1, entries), itemsize, address_of(dictionary), 0, 0)
+    intact = written == 0 or (0 < written <= dictionary.nbytes and itemsize == dictionary.itemsize)
+    entries = written // dictionary.itemsize if intact else 0
+    _join_bytes(unpacked, entries, dictionary[:entries])
     width = itemsize if entries == 0 else 1 if entries <= 256 else 2
 
-    y_stride = extent[2] * channels * itemsize
-    x_stride = extent[1] * y_stride
-    for x in range(limits[0, 0], limits[1, 0] + 1, size[0]):
-        for y in range(limits[0, 1], limits[1, 1] + 1, size[1]):
-            for z in range(limits[0, 2], limits[1, 2] + 1, size[2]):
+    for x in range(limits[0, 0] // size[0] * size[0], limits[1, 0] + 1, size[0]):
+        for y in range(limits[0, 1] // size[1] * size[1], limits[1, 1] + 1, size[1]):
+            for z in range(limits[0, 2] // size[2] * size[2], limits[1, 2] + 1, size[2]):
                 own = (min(size[0], shape[0] - x), min(size[1], shape[1] - y), min(size[2], shape[2] - z))
                 if not intact or not _touches(region, (x, y, z), own):
                     continue
                 number = 1 + (x // size[0] * counts[1] + y // size[1]) * counts[2] + z // size[2]
                 frame = _frame(files, frames, row, bounds[number : number + 2], packed)
-                rows = (own[0], own[1], own[2] * channels)
-                intact = decompress(tiles.zstd, context, frame, unpacked) == rows[0] * rows[1] * rows[2] * width
-                target = address_of(out) + (x - limits[0, 0]) * x_stride + (y - limits[0, 1]) * y_stride
-                target += (z - limits[0, 2]) * channels * itemsize
-                if intact and entries:
-                    _look_up(unpacked, rows, width, dictionary, target, x_stride, y_stride)
-                elif intact:
-                    _unshuffle(unpacked, rows, itemsize, target, x_stride, y_stride)
+                written = decompress(tiles.zstd, context, frame, unpacked)
+                intact = written == own[0] * own[1] * own[2] * shape[3] * width
+                if intact:
+                    tile = _Tile(unpacked[:written], width, (x, y, z), own, shape[3], itemsize)
+                    _copy_tile(tile, dictionary[: DICTIONARY_SIZE if entries else 0], limits, plane, out)
     free_context(tiles.zstd.free, context)
     return intact
 
 
 @kernel(inner=True)
-def read_frame(files: ShardFiles, frames: ByteRanges, zstd: Zstd, row: int, itemsize: int, out: Bytes) -> bool:
+def read_frame(files: ShardFiles, frames: ByteRanges, zstd: Zstd, row: int, out: NDArray[np.uint32]) -> bool:
     """For an array that is a single frame."""
     packed = np.empty(frames.size[row], np.uint8)
-    unpacked = np.empty(len(out), np.uint8)
+    unpacked = np.empty(out.nbytes, np.uint8)
     if not read_into(packed, files, frames.shard[row], frames.offset[row]):
         return False
     context = new_context(zstd.create)
-    intact = decompress(zstd, context, packed, unpacked) == len(out)
+    intact = decompress(zstd, context, packed, unpacked) == out.nbytes
     free_context(zstd.free, context)
-    _unshuffle(unpacked, (1, 1, len(out) // itemsize), itemsize, address_of(out), 0, 0)
+    _join_bytes(unpacked, len(out), out)
     return intact
 
 
@@ -134,62 +132,71 @@ def _touches(region: Doubles, corner: tuple[int, int, int], size: tuple[int, int
     return True
 
 
+@kernel(inner=True, counts_references=False)
+def _copy_tile(tile: _Tile, dictionary: NDArray[np.uint32], limits: Integers, plane: Bytes, out: Bytes) -> None:
+    """The part within `limits`. Its rows are too short for SIMD, so those of an x plane are decoded together."""
+    first_x, last_x = _overlap(tile, limits, 0)
+    first_y, last_y = _overlap(tile, limits, 1)
+    first_z, last_z = _overlap(tile, limits, 2)
+    voxel_bytes = tile.channels * tile.itemsize
+    y_stride = (limits[1, 2] + 1 - limits[0, 2]) * voxel_bytes
+    x_stride = (limits[1, 1] + 1 - limits[0, 1]) * y_stride
+    row_values = tile.size[2] * tile.channels
+    count = (last_y - first_y) * row_values
+    run = len(tile.runs) // tile.width
+    for x in range(first_x, last_x):
+        runs = tile.runs[(x * tile.size[1] + first_y) * row_values :]
+        source = address_of(plane)
+        if len(dictionary):
+            _look_up(runs, run, tile.width, dictionary, array_at(source, count, dictionary))
+        elif tile.itemsize == 4:
+            _join_bytes(runs, run, array_at(source, count, dictionary))
+        elif tile.itemsize == 2:
+            _join_bytes(runs, run, array_at(source, count, _LIKE_UINT16))
+        else:
+            source = address_of(runs)
+        source += first_z * voxel_bytes
+        target = address_of(out) + (tile.corner[0] + x - limits[0, 0]) * x_stride
+        target += (tile.corner[1] + first_y - limits[0, 1]) * y_stride
+        target += (tile.corner[2] + first_z - limits[0, 2]) * voxel_bytes
+        for y in range(last_y - first_y):
+            _copy_row(target + y * y_stride, source + y * row_values * tile.itemsize, (last_z - first_z) * voxel_bytes)
+
+
+@kernel(inner=True, counts_references=False)
+def _overlap(tile: _Tile, limits: Integers, axis: int) -> tuple[int, int]:
+    return max(limits[0, axis] - tile.corner[axis], 0), min(limits[1, axis] + 1 - tile.corner[axis], tile.size[axis])
+
+
 @kernel(inner=True)
-def _unshuffle(
-    runs: Bytes, rows: tuple[int, int, int], itemsize: int, target: int, x_stride: int, y_stride: int
-) -> None:
-    """Join each value's bytes, and write rows[0] by rows[1] rows of rows[2] values to the address `target`."""
-    if itemsize == 1:
-        _join_bytes(runs, rows, np.empty(0, np.uint8), target, x_stride, y_stride)
-    elif itemsize == 2:
-        _join_bytes(runs, rows, np.empty(0, np.uint16), target, x_stride, y_stride)
+def _copy_row(target: int, source: int, count: int) -> None:
+    if count % LINE:
+        copy_bytes(target, source, count)
+        return
+    for done in range(0, count, LINE):  # Of a constant size, and so without a call.
+        copy_bytes(target + done, source + done, LINE)
+
+
+@kernel(inner=True, counts_references=False)
+def _join_bytes(runs: Bytes, run: int, out: NDArray[Any]) -> None:
+    """Undo the shuffle, for values of two or four bytes. Each byte of a value lies `run` after the one before it."""
+    step = np.uint64(run)
+    for at in range(np.uint64(len(out))):
+        value = np.uint32(runs[at]) | np.uint32(runs[at + step]) << np.uint32(8)
+        if isinstance(out[at], np.uint32):
+            value |= np.uint32(runs[at + step + step]) << np.uint32(16)
+            value |= np.uint32(runs[at + step + step + step]) << np.uint32(24)
+        out[at] = value
+
+
+@kernel(inner=True, counts_references=False)
+def _look_up(runs: Bytes, run: int, width: int, dictionary: NDArray[np.uint32], out: NDArray[np.uint32]) -> None:
+    # The places first, since that loop is vectorised.
+    if width == 1:
+        for at in range(len(out)):
+            out[at] = runs[at]
     else:
-        _join_bytes(runs, rows, np.empty(0, np.uint32), target, x_stride, y_stride)
-
-
-@kernel(inner=True, counts_references=False)
-def _join_bytes(
-    runs: Bytes, rows: tuple[int, int, int], like: Bytes, target: int, x_stride: int, y_stride: int
-) -> None:
-    run = np.uint64(rows[0] * rows[1] * rows[2])
-    for x in range(rows[0]):
-        for y in range(rows[1]):
-            out = array_at(target + x * x_stride + y * y_stride, rows[2], like)
-            first = np.uint64((x * rows[1] + y) * rows[2])
-            for z in range(np.uint64(rows[2])):
-                at = first + z
-                value = np.uint32(runs[at])
-                if not isinstance(out[z], np.uint8):
-                    value |= np.uint32(runs[at + run]) << np.uint32(8)
-                if isinstance(out[z], np.uint32):
-                    value |= np.uint32(runs[at + run + run]) << np.uint32(16)
-                    value |= np.uint32(runs[at + run + run + run]) << np.uint32(24)
-                out[z] = value
-
-
-@kernel(inner=True)
-def _look_up(
-    runs: Bytes, rows: tuple[int, int, int], width: int, dictionary: Bytes, target: int, x_stride: int, y_stride: int
-) -> None:
-    """Like `_unshuffle`, for places in the dictionary that are `width` bytes wide."""
-    if len(dictionary) == 2 * DICTIONARY_SIZE:
-        _copy_entries(runs, rows, width, dictionary.view(np.uint16), target, x_stride, y_stride)
-    elif len(dictionary) == 4 * DICTIONARY_SIZE:
-        _copy_entries(runs, rows, width, dictionary.view(np.uint32), target, x_stride, y_stride)
-
-
-@kernel(inner=True, counts_references=False)
-def _copy_entries(
-    runs: Bytes, rows: tuple[int, int, int], width: int, entries: Bytes, target: int, x_stride: int, y_stride: int
-) -> None:
-    run = np.uint64(rows[0] * rows[1] * rows[2])
-    for x in range(rows[0]):
-        for y in range(rows[1]):
-            out = array_at(target + x * x_stride + y * y_stride, rows[2], entries)
-            first = np.uint64((x * rows[1] + y) * rows[2])
-            if width == 1:
-                for z in range(np.uint64(rows[2])):
-                    out[z] = entries[runs[first + z]]
-            else:
-                for z in range(np.uint64(rows[2])):
-                    out[z] = entries[np.uint64(runs[first + z]) | np.uint64(runs[first + z + run]) << np.uint64(8)]
+        for at in range(len(out)):
+            out[at] = np.uint32(runs[at]) | np.uint32(runs[np.uint64(at + run)]) << np.uint32(8)
+    for at in range(len(out)):
+        out[at] = dictionary[out[at]]

@@ -6,13 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.compiled import Doubles, Floats, Integers, kernel
-from feedline.compiled.floats import to_float32
-from feedline.compiled.memory import address_of, copy_bytes, prefetch_line
+from feedline.compiled.gather import gather, gather_pairs, store_offsets
+from feedline.compiled.simd import VECTOR_SIZE, Vector, broadcast, clamp, floor, lane_numbers, load_at, store_at
+from feedline.compiled.memory import address_of, prefetch_line
 from feedline.volume.box import Box, Triple
-from feedline.volume.intensity import clipped
 from feedline.volume.strips import row_start
 
 _PLANES_AHEAD = 3
+_VOXELS_A_PREFETCH = 2
 
 
 class View(NamedTuple):
@@ -40,24 +41,25 @@ class Spline(NamedTuple):
 
 
 class Workspace(NamedTuple):
+    """Its rows are longer than Z by a vector, since the last one of a row reaches past its end."""
+
     offsets: NDArray[np.int32]
     fractions: Floats
-    corners: NDArray[Any]
     blended: Floats
     displacements: Floats
     """[rows, 3, Z] for an elastic warp, and otherwise zeros."""
     outside: NDArray[np.bool_]
-    """[rows, Z], for an elastic warp."""
+    """Exactly [rows, Z], for an elastic warp."""
 
 
 @kernel(inner=True)
-def new_workspace(rows: int, depth: int, like: NDArray[Any]) -> Workspace:
+def new_workspace(rows: int, depth: int) -> Workspace:
+    length = depth + VECTOR_SIZE
     return Workspace(
-        np.empty(depth, np.int32),
-        np.empty((3, depth), np.float32),
-        np.empty((4, 2 * depth), like.dtype),
-        np.empty(depth, np.float32),
-        np.zeros((rows, 3, depth), np.float32),
+        np.empty(length, np.int32),
+        np.empty((3, length), np.float32),
+        np.empty(length, np.float32),
+        np.zeros((rows, 3, length), np.float32),
         np.empty((rows, depth), np.bool_),
     )
 
@@ -84,7 +86,7 @@ def _displace_rows(in_plane: Floats, along_y: Floats, view: View, x: int, y: int
         outside = work.outside[row]
         outside.fill(False)
         for axis in range(3):
-            moves = work.displacements[row, axis]
+            moves = work.displacements[row, axis, : len(outside)]
             moves.fill(0)
             for j in range(len(along_y)):
                 if along_y[j, y + row]:
@@ -104,44 +106,58 @@ def _add_scaled(values: Floats, weight: np.float32, out: Floats) -> None:
 
 
 @kernel(inner=True, counts_references=False)
-def nearest_strip(box: Box, view: View, x: int, y: int, work: Workspace, strip: NDArray[Any]) -> None:
+def nearest_strip(box: Box, view: View, x: int, y: int, spans: Integers, work: Workspace, strip: NDArray[Any]) -> None:
     """For one channel."""
-    values = box.values
-    offsets = work.offsets
     corner, ahead = _addressing(box, view)
-    for row in range(len(strip)):
-        _locate(box, view, x, y + row, True, work.displacements[row if view.elastic else 0], offsets, work.fractions)
-        target = strip[row]
-        for z in range(len(target)):
-            target[z] = values[np.uint64(corner + offsets[z])]
-        for z in range(0, len(target), 2):
-            prefetch_line(ahead + offsets[z] * values.itemsize)
+    values = box.values[corner:]
+    for row in range(len(spans)):
+        first = spans[row, 0]
+        count = spans[row, 1] - first
+        _locate(box, view, (x, y + row, first), count, True, work.displacements[row if view.elastic else 0], work)
+        target = strip[row, first:]
+        for z in range(0, count, _VOXELS_A_PREFETCH):
+            prefetch_line(ahead + work.offsets[z] * values.itemsize)
+        for z in range(count):
+            target[z] = values[np.uint64(work.offsets[z])]
 
 
 @kernel(inner=True, counts_references=False)
 def linear_strip(
-    box: Box, view: View, x: int, y: int, window: Floats, half: bool, work: Workspace, strip: Floats
+    box: Box, view: View, x: int, y: int, spans: Integers, window: Floats, half: bool, work: Workspace, strip: Floats
 ) -> None:
-    """Trilinear, of the values as `window` clips them. The outer half of a border voxel has that voxel's value."""
+    """Trilinear, of the values as `window` clips them. The outer half of a border voxel has that voxel's value.
+
+    Up to a vector's length of whatever follows a span is overwritten, so `strip` needs that much room after it.
+    """
+    values = box.values
     channels = box.channels
-    limits = view.limits
+    size = values.itemsize
     corner, ahead = _addressing(box, view)
-    # The distance to the next voxel along each axis, unless the box is one voxel thick.
-    to_x = box.x_stride * (limits[1, 0] > limits[0, 0])
-    to_y = box.y_stride * (limits[1, 1] > limits[0, 1])
-    to_z = channels * (limits[1, 2] > limits[0, 2])
-    blended = work.blended
-    for row in range(len(strip)):
-        moves = work.displacements[row if view.elastic else 0]
-        _locate(box, view, x, y + row, False, moves, work.offsets, work.fractions)
+    # The bytes to the next voxel along each axis, unless the box is one voxel thick.
+    to_x = size * box.x_stride * (view.limits[1, 0] > view.limits[0, 0])
+    to_y = size * box.y_stride * (view.limits[1, 1] > view.limits[0, 1])
+    to_z = size * channels * (view.limits[1, 2] > view.limits[0, 2])
+    for row in range(len(spans)):
+        first = spans[row, 0]
+        count = spans[row, 1] - first
+        _locate(box, view, (x, y + row, first), count, False, work.displacements[row if view.elastic else 0], work)
         for channel in range(channels):
-            # Fetching apart from the arithmetic lets many loads wait at once, and the arithmetic be vectorised.
-            _fetch_corners(box.values, work.offsets, corner + channel, (to_x, to_y, to_z), ahead, work.corners)
-            target = strip[row] if channels == 1 else blended
-            _blend(work.corners, work.fractions, half, window[0, channel], window[1, channel], target)
+            source = address_of(values) + (corner + channel) * size
+            target = address_of(strip[row, first:]) if channels == 1 else address_of(work.blended)
+            low = broadcast(window[0, channel])
+            high = broadcast(window[1, channel])
+            clips = window[0, channel] > -np.inf
+            for z in range(0, count, VECTOR_SIZE):
+                for lane in range(0, VECTOR_SIZE, _VOXELS_A_PREFETCH):
+                    prefetch_line(ahead + work.offsets[np.uint64(z + lane)] * size)
+                cells = (address_of(work.offsets) + 4 * z, to_z, half, clips, low, high, _fractions(work, 2, z))
+                along_y = _fractions(work, 1, z)
+                near = _lerp(_along_z(values, source, cells), _along_z(values, source + to_y, cells), along_y)
+                far = _lerp(_along_z(values, source + to_x, cells), _along_z(values, source + to_x + to_y, cells), along_y)
+                store_at(target + 4 * z, _lerp(near, far, _fractions(work, 0, z)))
             if channels > 1:
-                for z in range(len(blended)):
-                    strip[row, np.uint64(z * channels + channel)] = blended[z]
+                for z in range(count):
+                    strip[row, np.uint64((first + z) * channels + channel)] = work.blended[z]
 
 
 @kernel(inner=True, counts_references=False)
@@ -160,103 +176,62 @@ def _addressing(box: Box, view: View) -> tuple[int, int]:
 
 
 @kernel(inline="always")
-def _locate(
-    box: Box, view: View, x: int, y: int, nearest: bool, moves: Floats, offsets: NDArray[np.int32], fractions: Floats
-) -> None:
-    """For a whole row: the offset of the voxel below each point, and how far past it the point is along each axis.
-
-    All in 32 bits and with no branch, so that the loop is vectorised.
-    """
-    along_x = _line(view, 0, x, y, nearest)
-    along_y = _line(view, 1, x, y, nearest)
-    along_z = _line(view, 2, x, y, nearest)
-    for z in range(len(offsets)):
-        step = np.float32(np.int32(z))
-        below_x, past_x = _split(along_x, step, moves[0, z])
-        below_y, past_y = _split(along_y, step, moves[1, z])
-        below_z, past_z = _split(along_z, step, moves[2, z])
-        offsets[z] = (
-            below_x * np.int32(box.x_stride) + below_y * np.int32(box.y_stride) + below_z * np.int32(box.channels)
-        )
+def _locate(box: Box, view: View, start: Triple, count: int, nearest: bool, moves: Floats, work: Workspace) -> None:
+    """For `count` points along z: the offset of the voxel below each, and how far past it the point is on each axis."""
+    along_x = _line(view, 0, start, nearest)
+    along_y = _line(view, 1, start, nearest)
+    along_z = _line(view, 2, start, nearest)
+    steps = lane_numbers() + broadcast(np.float32(start[2]))
+    for z in range(0, count, VECTOR_SIZE):
+        own_moves = address_of(moves) + 4 * (start[2] + z)
+        below_x, past_x = _split(along_x, steps, load_at(own_moves))
+        below_y, past_y = _split(along_y, steps, load_at(own_moves + moves.strides[0]))
+        below_z, past_z = _split(along_z, steps, load_at(own_moves + 2 * moves.strides[0]))
+        strides = (box.x_stride, box.y_stride, box.channels)
+        store_offsets(address_of(work.offsets) + 4 * z, (below_x, below_y, below_z), strides)
         if not nearest:
-            fractions[0, z] = past_x
-            fractions[1, z] = past_y
-            fractions[2, z] = past_z
+            fractions = address_of(work.fractions) + 4 * z
+            store_at(fractions, past_x)
+            store_at(fractions + work.fractions.strides[0], past_y)
+            store_at(fractions + 2 * work.fractions.strides[0], past_z)
+        steps = steps + broadcast(VECTOR_SIZE)
 
 
-@kernel(inner=True, counts_references=False)
-def _line(view: View, axis: int, x: int, y: int, nearest: bool) -> tuple[np.float32, np.float32, np.float32]:
-    """Along one axis of the box: where a row starts, its step, and the last voxel that can be below a point."""
-    start = row_start(view.matrix, axis, x, y) - view.limits[0, axis]
+@kernel(inline="always")
+def _line(view: View, axis: int, start: Triple, nearest: bool) -> tuple[Vector, Vector, Vector]:
+    """Along one axis of the box: where a row's z = 0 lies, its step, and the last voxel that can be below a point."""
+    first = row_start(view.matrix, axis, start[0], start[1]) - view.limits[0, axis] + 0.5 * nearest
     top = view.limits[1, axis] - view.limits[0, axis]
     last = top if nearest else max(top - 1, 0)
-    return np.float32(start + 0.5 * nearest), np.float32(view.matrix[axis, 2]), np.float32(last)
+    return broadcast(np.float32(first)), broadcast(np.float32(view.matrix[axis, 2])), broadcast(np.float32(last))
 
 
-@kernel(inner=True)
-def _split(
-    line: tuple[np.float32, np.float32, np.float32], step: np.float32, move: np.float32
-) -> tuple[np.int32, np.float32]:
-    first, increment, last = line
-    position = first + step * increment + move
-    below = np.floor(clipped(position, np.float32(0), last))
-    return np.int32(below), clipped(position - below, np.float32(0), np.float32(1))
+@kernel(inline="always")
+def _split(line: tuple[Vector, Vector, Vector], steps: Vector, moves: Vector) -> tuple[Vector, Vector]:
+    position = line[0] + steps * line[1] + moves
+    below = floor(clamp(position, broadcast(0), line[2]))
+    return below, clamp(position - below, broadcast(0), broadcast(1))
 
 
-@kernel(inner=True, counts_references=False)
-def _fetch_corners(
-    values: NDArray[Any], offsets: NDArray[np.int32], start: int, steps: Triple, ahead: int, out: NDArray[Any]
-) -> None:
-    """Fetch the cell around each point: `out` has a row for each of its edges along z, with both ends side by side."""
-    to_x, to_y, to_z = steps
-    size = values.itemsize
-    if to_z == 1:  # Both ends come with one load.
-        source = address_of(values) + start * size
-        target = address_of(out)
-        for z in range(len(offsets)):
-            near = offsets[z] * size
-            prefetch_line(ahead + near)
-            for edge in range(4):
-                first = source + near + ((edge >> 1) * to_x + (edge & 1) * to_y) * size
-                _copy_pair(target + edge * out.strides[0] + 2 * z * size, first, values)
-        return
-    for z in range(len(offsets)):
-        prefetch_line(ahead + offsets[z] * size)
-        for edge in range(4):
-            first = start + offsets[z] + (edge >> 1) * to_x + (edge & 1) * to_y
-            below = values[np.uint64(first)]
-            above = values[np.uint64(first + to_z)]
-            out[edge, np.uint64(2 * z)] = below
-            out[edge, np.uint64(2 * z + 1)] = above
+@kernel(inline="always")
+def _fractions(work: Workspace, axis: int, z: int) -> Vector:
+    return load_at(address_of(work.fractions) + axis * work.fractions.strides[0] + 4 * z)
 
 
-@kernel(inner=True, counts_references=False)
-def _copy_pair(target: int, source: int, like: NDArray[Any]) -> None:
-    # `itemsize` is no constant to the compiler, but the result of `isinstance` is.
-    copy_bytes(target, source, 8 if isinstance(like[0], np.float32) else 2 if isinstance(like[0], np.uint8) else 4)
+@kernel(inline="always")
+def _along_z(values: NDArray[Any], source: int, cells: tuple[int, int, bool, bool, Vector, Vector, Vector]) -> Vector:
+    """Interpolate along one of the four edges that each point's cell has in z."""
+    offsets, to_z, half, clips, low, high, fractions = cells
+    if to_z == values.itemsize:
+        below, above = gather_pairs(values, source, offsets, half)
+    else:
+        below = gather(values, source, offsets, half)
+        above = gather(values, source + to_z, offsets, half)
+    if clips:
+        return _lerp(clamp(below, low, high), clamp(above, low, high), fractions)
+    return _lerp(below, above, fractions)
 
 
-@kernel(inner=True, counts_references=False)
-def _blend(
-    corners: NDArray[Any], fractions: Floats, half: bool, low: np.float32, high: np.float32, out: Floats
-) -> None:
-    for z in range(len(out)):
-        along_y = fractions[1, z]
-        edge = (z, fractions[2, z], half, low, high)
-        near = _lerp(_along_z(corners, 0, *edge), _along_z(corners, 1, *edge), along_y)
-        far = _lerp(_along_z(corners, 2, *edge), _along_z(corners, 3, *edge), along_y)
-        out[z] = _lerp(near, far, fractions[0, z])
-
-
-@kernel(inner=True, counts_references=False)
-def _along_z(
-    corners: NDArray[Any], edge: int, z: int, fraction: np.float32, half: bool, low: np.float32, high: np.float32
-) -> np.float32:
-    below = clipped(to_float32(corners[edge, np.uint64(2 * z)], half), low, high)
-    above = clipped(to_float32(corners[edge, np.uint64(2 * z + 1)], half), low, high)
-    return _lerp(below, above, fraction)
-
-
-@kernel(inner=True)
-def _lerp(first: np.float32, second: np.float32, fraction: np.float32) -> np.float32:
-    return first + (second - first) * fraction
+@kernel(inline="always")
+def _lerp(first: Vector, second: Vector, fractions: Vector) -> Vector:
+    return first + (second - first) * fractions

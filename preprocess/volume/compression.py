@@ -46,13 +46,14 @@ def _dictionary_encoded(voxels: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any
     A scanner's whole numbers stay few when they are scaled to floats, but their bytes then look like noise.
     """
     unchanged = np.empty(0, voxels.dtype), voxels
-    most = {1: 0, 2: 256}.get(voxels.itemsize, DICTIONARY_SIZE)
+    if voxels.itemsize < 4:
+        return unchanged
     # By their bits, which keeps -0.0 apart from 0.0.
-    bits = voxels.reshape(-1).view(f"u{voxels.itemsize}")
-    if len(pa.array(bits[:: bits.size // _SAMPLED_VOXELS + 1]).unique()) > most:
+    bits = voxels.reshape(-1).view(np.uint32)
+    if len(pa.array(bits[:: bits.size // _SAMPLED_VOXELS + 1]).unique()) > DICTIONARY_SIZE:
         return unchanged
     encoded = pa.array(bits).dictionary_encode()
-    if len(encoded.dictionary) > most:
+    if len(encoded.dictionary) > DICTIONARY_SIZE:
         return unchanged
     # In order, so that similar values have the same upper byte.
     values = encoded.dictionary.to_numpy().view(voxels.dtype)
