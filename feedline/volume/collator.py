@@ -26,7 +26,7 @@ from feedline.volume.stored import Rows, StoredVolumes
 
 _FLOAT32 = np.dtype(np.float32)
 _INT32 = np.dtype(np.int32)
-_FLOATS_AS_STORED = DtypeConversion(np.empty(0, np.float32), from_half=False, to_half=False, as_stored=True)
+_FLOATS_AS_STORED = DtypeConversion(np.empty(0, np.float32), from_half=False, to_half=False, same_dtype=True)
 
 
 class VolumeCollator(Collator):
@@ -67,8 +67,7 @@ class VolumeCollator(Collator):
         elif self._rescaled:
             self._deviation = volumes.statistics(channels)["std"]
         like = for_kernel(np.empty(0, volumes.dtype))
-        as_stored = dtype == volumes.dtype and not self._rescaled
-        self._conversion = DtypeConversion(like, volumes.dtype == np.float16, dtype == np.float16, as_stored)
+        self._conversion = DtypeConversion(like, volumes.dtype == np.float16, dtype == np.float16, dtype == volumes.dtype)
         self.specs = [self._make_specs(split.rows, split.name, channels, dtype)]
 
         host_only = {
@@ -136,11 +135,12 @@ class VolumeCollator(Collator):
         stored = self.volumes.dtype
         # These make new values of each voxel, and the host has the kernels for them.
         on_host = self._clipped_or_filled or not self._names.isdisjoint((*WARP_STEPS, *FILTER_STEPS, "gaussian_noise"))
-        if on_host or self._conversion.as_stored or stored.itemsize > image.dtype.itemsize:
+        as_stored = self._conversion.same_dtype and not self._rescaled
+        if on_host or as_stored or stored.itemsize > image.dtype.itemsize:
             return self
         compact = copy.copy(self)
         compact.specs = [self.specs[0] | {"image": image._replace(dtype=stored)}]
-        compact._conversion = self._conversion._replace(to_half=self._conversion.from_half, as_stored=True)
+        compact._conversion = self._conversion._replace(to_half=self._conversion.from_half, same_dtype=True)
         compact.device_stage = image_stage(image.dtype, rescaled=self._rescaled)
         return compact
 
@@ -180,7 +180,10 @@ class VolumeCollator(Collator):
             enter("augment")
             cutter.filter(images, batch["image"])
         else:
-            cutter.cut_values(volumes.images, patches.intensity, self._conversion, batch["image"])
+            intensity = patches.intensity
+            if self.device_stage:
+                intensity = IntensityTerms.unchanged(*intensity.fills.shape)
+            cutter.cut_values(volumes.images, intensity, self._conversion, batch["image"])
         return batch
 
     def augmented(self, indices: BatchIndices, rows: Rows, corners: Rows) -> Patches:

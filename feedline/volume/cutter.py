@@ -73,7 +73,7 @@ class Cutter:
         self._placement = Placement(rows, matrices, margins, regions)
 
     def cut_labels(self, out: NDArray[Any]) -> None:
-        conversion = DtypeConversion(np.empty(0, out.dtype), from_half=False, to_half=False, as_stored=True)
+        conversion = DtypeConversion(np.empty(0, out.dtype), from_half=False, to_half=False, same_dtype=True)
         self._cut(self._volumes.labels, None, conversion, out, channels_first=False)
 
     def cut_values(
@@ -89,8 +89,8 @@ class Cutter:
             images = out.reshape(shape)
         else:
             images = self._volumes.scratch.array("filters", shape, np.dtype(np.float32))
-        conversion = conversion._replace(to_half=False, as_stored=False)
-        streamed = not any(parameters[..., 0].any() for _, parameters in self._patches.filters)
+        conversion = conversion._replace(to_half=False, same_dtype=conversion.like.dtype == np.float32)
+        streamed = ~np.any([parameters[..., 0] for _, parameters in self._patches.filters], axis=(0, 2))
         self._cut(self._volumes.images, intensity, conversion, images, channels_first=True, streamed=streamed)
         return images
 
@@ -111,9 +111,10 @@ class Cutter:
         out: NDArray[Any],
         *,
         channels_first: bool,
-        streamed: bool = True,
+        streamed: NDArray[np.bool_] | None = None,
     ) -> None:
         volumes = self._volumes
         shaped = out.reshape((len(out), -1, *self._size, 1) if channels_first else (len(out), 1, *self._size, -1))
+        streamed = np.ones(len(out), bool) if streamed is None else streamed
         source = (volumes.store.files, stored, stored.tiles, volumes.room_for_tiles())
         volumes.check_read(cut_patches(*source, self._placement, self._spline, intensity, conversion, streamed, shaped))

@@ -40,8 +40,16 @@ class DtypeConversion(NamedTuple):
     """Empty, with the stored dtype."""
     from_half: bool
     to_half: bool
-    as_stored: bool
-    """The dtypes agree and no intensity is changed."""
+    same_dtype: bool
+
+
+@kernel(inner=True, counts_references=False)
+def changes_values(intensity: IntensityTerms, slot: int) -> bool:
+    terms = intensity.terms[slot]
+    for channel in range(terms.shape[1]):
+        if terms[0, channel] != 1 or terms[1, channel] or terms[2, channel] or intensity.window[0, channel] > -np.inf:
+            return True
+    return False
 
 
 @kernel(inner=True, counts_references=False)

@@ -19,7 +19,7 @@ from feedline.store.gather import zero
 from feedline.store.native import ALL_READ, no_leases, release
 from feedline.volume import strips, warp
 from feedline.volume.box import Box, StoredArray, Triple, decompress_box, open_box
-from feedline.volume.intensity import DtypeConversion, IntensityTerms, convert, draw_noise, repeat_terms
+from feedline.volume.intensity import DtypeConversion, IntensityTerms, changes_values, convert, draw_noise, repeat_terms
 from feedline.volume.tiles import Tiles
 
 # A warp goes through all planes for this many rows at a time. The voxels that one strip has fetched are then still
@@ -49,13 +49,13 @@ def cut_patches(
     spline: warp.Spline | None,
     intensity: IntensityTerms | None,
     conversion: DtypeConversion,
-    streamed: bool,
+    streamed: NDArray[np.bool_],
     out: NDArray[Any],
 ) -> int:
     """Fill `out`, which is [rows, C, X, Y, Z, 1] or [rows, 1, X, Y, Z, C]. Returns ALL_READ, or a row that failed.
 
     Without `intensity` the voxels are labels: they keep their values, and are resampled by nearest neighbour.
-    `streamed` writes past the cache, which is quicker unless the patches are worked on next.
+    The rows that are `streamed` are written past the cache, which is quicker unless they are worked on next.
     """
     size = (out.shape[2], out.shape[3], out.shape[4])
     leases = no_leases(files)
@@ -75,10 +75,13 @@ def cut_patches(
             break
         elastic = placement.margins[slot].any()
         on_grid = not elastic and (matrix == np.floor(matrix)).all()
-        is_plain = inside and on_grid and conversion.as_stored and out.shape[1] == 1
-        if not (is_plain and streamed and strips.stream_patch(box, matrix, out[slot, 0])):
+        as_stored = on_grid and conversion.same_dtype
+        if intensity is not None:
+            as_stored = as_stored and not changes_values(intensity, slot)
+        is_plain = as_stored and inside and streamed[slot] and out.shape[1] == 1
+        if not (is_plain and strips.stream_patch(box, matrix, out[slot, 0])):
             view = warp.View(matrix, limits, stored.shapes[row], inside, on_grid, elastic)
-            _cut_patch(box, view, slot, spline, intensity, conversion, streamed, out[slot])
+            _cut_patch(box, view, slot, spline, intensity, conversion, as_stored, streamed[slot], out[slot])
     release(leases)
     fence()
     return failed
@@ -92,6 +95,7 @@ def _cut_patch(
     spline: warp.Spline | None,
     intensity: IntensityTerms | None,
     conversion: DtypeConversion,
+    as_stored: bool,
     streamed: bool,
     out: NDArray[Any],
 ) -> None:
@@ -120,13 +124,10 @@ def _cut_patch(
                 strips.find_spans(view.matrix, x, y, depth, view.shape, spans)
             if spline is not None and view.elastic:
                 warp.displace_strip(spline, slot, view, x, y, count, work)
-            if intensity is None:
-                if view.on_grid:
-                    strips.copy_strip(box, view.matrix, x, y, spans, result)
-                else:
-                    warp.nearest_strip(box, view, x, y, spans, work, result)
-            elif view.on_grid and conversion.as_stored:
+            if as_stored:
                 strips.copy_strip(box, view.matrix, x, y, spans, result)
+            elif intensity is None:
+                warp.nearest_strip(box, view, x, y, spans, work, result)
             else:
                 if noisy:
                     draw_noise(mix(np.uint64(intensity.seeds[slot]), x), y * length, count * length, noise)

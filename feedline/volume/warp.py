@@ -13,7 +13,7 @@ from feedline.volume.box import Box, Triple
 from feedline.volume.strips import row_start
 
 _PLANES_AHEAD = 3
-_VOXELS_A_PREFETCH = 2
+_VOXELS_A_PREFETCH = 4
 
 
 class View(NamedTuple):

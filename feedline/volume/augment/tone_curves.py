@@ -2,12 +2,14 @@
 
 import numpy as np
 
-from feedline.compiled import Doubles, Floats, kernel
+from feedline.compiled import Floats, kernel
 from feedline.compiled.power import unit_power
 
 # Sums are kept for each place in a block of this many values. Such a loop is vectorised without being reordered, so
 # the result is the same on every processor.
 _BLOCK = 256
+# Sums of so many values are taken in float32, which is twice as quick, and then added up in float64.
+_CHUNK = 64 * _BLOCK
 _TINY = 1e-7
 
 
@@ -28,13 +30,9 @@ def change_gamma(values: Floats, gamma: float, invert: bool, keep_statistics: bo
     # The end of the range that the curve takes for 0, and the signed distance to the other.
     origin = high if invert else low
     span = low - high if invert else high - low
-    totals = np.zeros((2, _BLOCK))
-    for start in range(0, len(values), _BLOCK):
-        block = values[start : start + _BLOCK]
-        _raise(block, np.float32(origin), np.float32(1 / span), np.float32(gamma))
-        _add_up(block, totals[0], totals[1])
+    _raise(values, np.float32(origin), np.float32(1 / span), np.float32(gamma))
     if keep_statistics:
-        new_mean, new_deviation = _moments(totals, len(values))
+        _, _, new_mean, new_deviation = _statistics(values)
         _rescale(values, new_mean, np.sign(span) * deviation / max(new_deviation, _TINY), mean, -np.inf, np.inf)
     else:
         _rescale(values, 0.0, span, origin, -np.inf, np.inf)
@@ -43,52 +41,43 @@ def change_gamma(values: Floats, gamma: float, invert: bool, keep_statistics: bo
 @kernel(inner=True)
 def _statistics(values: Floats) -> tuple[float, float, float, float]:
     """The minimum, the maximum, the mean and the standard deviation."""
-    lows = np.full(_BLOCK, values[0])
-    highs = np.full(_BLOCK, values[0])
-    totals = np.zeros((2, _BLOCK))
+    # Less one of the values, so that a large mean does not drown the variance.
+    first = values[len(values) // 2]
+    blocks = np.full((4, _BLOCK), first)
+    total = 0.0
+    squares = 0.0
+    for start in range(0, len(values), _CHUNK):
+        blocks[2:] = 0
+        _add_up(values[start : start + _CHUNK], first, blocks)
+        for place in range(_BLOCK):
+            total += blocks[2, place]
+            squares += blocks[3, place]
+    low = float(first)
+    high = float(first)
+    for place in range(_BLOCK):
+        low = min(low, blocks[0, place])
+        high = max(high, blocks[1, place])
+    mean = total / len(values)
+    return low, high, first + mean, np.sqrt(max(squares / len(values) - mean * mean, 0.0))
+
+
+@kernel(inner=True, counts_references=False)
+def _add_up(values: Floats, first: np.float32, blocks: Floats) -> None:
+    """`blocks` holds the lowest values, the highest, the sums and the sums of squares."""
     for start in range(0, len(values), _BLOCK):
         block = values[start : start + _BLOCK]
-        _widen_range(block, lows, highs)
-        _add_up(block, totals[0], totals[1])
-    low = float(values[0])
-    high = float(values[0])
-    for place in range(_BLOCK):
-        low = min(low, lows[place])
-        high = max(high, highs[place])
-    mean, deviation = _moments(totals, len(values))
-    return low, high, mean, deviation
+        for place in range(len(block)):
+            value = block[place]
+            blocks[0, place] = value if value < blocks[0, place] else blocks[0, place]
+            blocks[1, place] = value if value > blocks[1, place] else blocks[1, place]
+            blocks[2, place] += value - first
+            blocks[3, place] += (value - first) * (value - first)
 
 
 @kernel(inner=True, counts_references=False)
-def _moments(totals: Doubles, count: int) -> tuple[float, float]:
-    mean = 0.0
-    square = 0.0
-    for place in range(_BLOCK):
-        mean += totals[0, place] / count
-        square += totals[1, place] / count
-    return mean, np.sqrt(max(square - mean * mean, 0.0))
-
-
-@kernel(inner=True, counts_references=False)
-def _widen_range(block: Floats, lows: Floats, highs: Floats) -> None:
-    for place in range(len(block)):
-        value = block[place]
-        lows[place] = value if value < lows[place] else lows[place]
-        highs[place] = value if value > highs[place] else highs[place]
-
-
-@kernel(inner=True, counts_references=False)
-def _add_up(block: Floats, sums: Doubles, squares: Doubles) -> None:
-    for place in range(len(block)):
-        value = np.float64(block[place])
-        sums[place] += value
-        squares[place] += value * value
-
-
-@kernel(inner=True, counts_references=False)
-def _raise(block: Floats, origin: np.float32, scale: np.float32, gamma: np.float32) -> None:
-    for place in range(len(block)):
-        block[place] = unit_power((block[place] - origin) * scale, gamma)
+def _raise(values: Floats, origin: np.float32, scale: np.float32, gamma: np.float32) -> None:
+    for position in range(len(values)):
+        values[position] = unit_power((values[position] - origin) * scale, gamma)
 
 
 @kernel(inner=True, counts_references=False)
