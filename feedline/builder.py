@@ -1,12 +1,19 @@
 """The entry point of a training script."""
 
+import contextlib
+import copy
+import os
+import shutil
+import tempfile
+import weakref
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from feedline.config.load import ConfigSource, load_config
 from feedline.config.splits import TRAIN
 from feedline.dataset import Dataset, open_store
-from feedline.errors import ConfigError, warn
+from feedline.errors import ConfigError, os_errors_explained, warn
 from feedline.pipeline import Pipeline
 from feedline.plan.split import Split
 from feedline.runtime.ranks import RankLookup
@@ -42,6 +49,7 @@ class DatasetBuilder:
     def __init__(self, config: ConfigSource, *, overrides: Sequence[str] = ()) -> None:
         self._config = load_config(config, overrides)
         self._opened: Store | None = None
+        self._holds_new_scans = False
 
     @property
     def config(self) -> dict[str, Any]:
@@ -74,6 +82,8 @@ class DatasetBuilder:
         """
         from feedline.preprocess.output.staleness import staleness
 
+        if self._holds_new_scans:  # A job would fit statistics to them.
+            return Dataset(self._store())
         folder = self._config.dataset
         if update or not (folder / MANIFEST).exists():
             from feedline.preprocess.job import Job
@@ -111,8 +121,45 @@ class DatasetBuilder:
         """
         return Pipeline(self._store(), self._config, split, RankLookup(rank, world_size))
 
+    def for_scans(self, source: Any, *, workers: int | None = None) -> "DatasetBuilder":
+        """Read new scans, which need no labels, with the settings and the statistics of this dataset of volumes.
+
+        They are converted into a temporary dataset, which lasts as long as the result and what it makes.
+
+        Args:
+            source: What `preprocess.source` takes: a file, a folder, a dict with a pattern for each channel, or a
+                list of those.
+            workers: As for `prepare`.
+
+        Returns:
+            A builder with this config, whose one split, `test`, holds the scans.
+
+        Raises:
+            ConfigError: The dataset does not hold volumes, or the scans have other channels.
+            DataError: A scan cannot be read.
+
+        Example:
+            >>> feedline.volume.save(dataset[0], dataset[0]["image"], "scan.nii.gz")
+            >>> pipeline = builder.for_scans("scan.nii.gz").pipeline("test")
+        """
+        from feedline.preprocess.volume.new_scans import config_for_scans, convert_scans
+
+        store = self._store()
+        store.require_kind("volume")
+        with contextlib.ExitStack() as stack:
+            with os_errors_explained("make a temporary folder", "Check the folder TMPDIR."):
+                folder = Path(tempfile.mkdtemp(prefix="feedline-scans-"))
+            stack.callback(_remove_folder, folder, os.getpid())
+            builder = copy.copy(self)
+            builder._config = config_for_scans(self._config, store.manifest, source, folder)
+            convert_scans(builder._config, store, workers)
+            builder._opened = None
+            builder._holds_new_scans = True
+            weakref.finalize(builder._store(), stack.pop_all().close)
+        return builder
+
     def environment(
-        self, split: str = TRAIN, *, rank: int | None = None, world_size: int | None = None
+        self, split: str = TRAIN, *, rank: int | None = None, world_size: int | None = None, play: bool = False
     ) -> "LandmarkEnvironment":
         """Make an environment in which agents seek a landmark, as the config's `environment` describes.
 
@@ -120,6 +167,7 @@ class DatasetBuilder:
             split: The split whose volumes they move in.
             rank: This process's number. By default the launcher's, or else 0.
             world_size: The number of processes. By default the launcher's, or else 1.
+            play: Search volumes whose landmark is not known. Rewards are then 0, and targets and distances NaN.
 
         Returns:
             A Gymnasium vector environment.
@@ -135,7 +183,7 @@ class DatasetBuilder:
 
         ranks = RankLookup(rank, world_size)
         chosen = Split(self._store(), self._config.pipeline, split, ranks.rank, [1])
-        return LandmarkEnvironment(self._volumes(), self._config.environment, chosen, ranks)
+        return LandmarkEnvironment(self._volumes(), self._config.environment, chosen, ranks, play=play)
 
     def replay(self, *, rank: int | None = None, world_size: int | None = None) -> "Replay":
         """Make a replay buffer for that environment's steps, as the config's `replay` describes.
@@ -244,3 +292,8 @@ class DatasetBuilder:
         if self._opened is None:
             self._opened = open_store(self._config)
         return self._opened
+
+
+def _remove_folder(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # Not at the exit of a forked child.
+        shutil.rmtree(folder, ignore_errors=True)

@@ -36,17 +36,25 @@ _changing_rank = threading.Lock()
 
 
 def make_collator(store: Store, config: Config, name: str, rank: Rank) -> Collator:
-    refuse_other_kinds(config.pipeline, store.manifest.kind, store.folder)
-    kind = kind_of(store)
-    split = Split(store, config.pipeline, name, rank, list(config.weights().values()), kind.fold_by)
-    collator = with_fields(kind.collator(split), split)
-    check_padding(collator, split, config.pipeline.batch.max_padding)
+    return collator_of(_split_of(store, config, name, rank))
+
+
+def collator_of(split: Split[Any]) -> Collator:
+    store = split.store
+    settings = split.settings
+    refuse_other_kinds(settings, store.manifest.kind, store.folder)
+    collator = with_fields(kind_of(store).collator(split), split)
+    check_padding(collator, split, settings.batch.max_padding)
     store.index.release_pages()
-    if not config.pipeline.transforms:
+    if not settings.transforms:
         return collator
     # Each is tried here, so this is where one that always hangs does so.
-    with warning_of_stall(config.pipeline.stall_seconds, "transforms", "loading and trying them"):
-        return with_transforms(collator, config.pipeline.transforms, is_train=split.is_train)
+    with warning_of_stall(settings.stall_seconds, "transforms", "loading and trying them"):
+        return with_transforms(collator, settings.transforms, is_train=split.is_train)
+
+
+def _split_of(store: Store, config: Config, name: str, rank: Rank) -> Split[Any]:
+    return Split(store, config.pipeline, name, rank, list(config.weights().values()), kind_of(store).fold_by)
 
 
 class Pipeline(BatchSource):
@@ -155,6 +163,9 @@ class Pipeline(BatchSource):
     def _make_loader(self, ranks: RankLookup) -> Loader:
         collator = make_collator(self._store, self._config, self._split, ranks.rank)
         return Loader(collator, self._config.pipeline, self._split, ranks)
+
+    def _served_split(self) -> Split[Any]:
+        return _split_of(self._store, self._config, self._split, self._current_loader().rank)
 
     def _current_loader(self) -> Loader:
         """The loader for the rank that this process has now. Global batches, and so positions, fit any rank."""

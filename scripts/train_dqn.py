@@ -1,4 +1,7 @@
-"""Train the Conv3D DQN on a feedline config, and report its error in mm on every split but train."""
+"""Train the Conv3D DQN on a feedline config, and report its error in mm on every split but train.
+
+With --play it trains nothing, and says where the network in --out finds the landmark in new scans.
+"""
 
 import argparse
 import os
@@ -18,11 +21,15 @@ _EPISODES_FOR_THE_MEAN = 1000
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add_config_options(parser)
-    parser.add_argument("--repeats", type=positive, default=5, help="episodes in each held-out volume")
+    parser.add_argument("--repeats", type=positive, default=5, help="episodes in each held-out volume or new scan")
     parser.add_argument("--report-every", type=positive, default=500, help="updates between lines of progress")
     parser.add_argument("--seed", type=int, default=0, help="for weights and exploration; the data has pipeline.seed")
     parser.add_argument("--out", type=Path, help="a folder for the Q-network and the replay")
-    return parser.parse_args()
+    parser.add_argument("--play", nargs="+", type=Path, metavar="SCAN", help="files or folders, which need no labels")
+    arguments = parser.parse_args()
+    if arguments.play and not arguments.out:
+        parser.error("--play needs --out, the folder of the trained network")
+    return arguments
 
 
 def episode_starts(builder: feedline.DatasetBuilder, split: str, count: int) -> dict[str, NDArray[Any]]:
@@ -85,17 +92,35 @@ def report_errors(model: Any, builder: feedline.DatasetBuilder, held_out: list[s
         )
 
 
+def play(builder: feedline.DatasetBuilder, arguments: argparse.Namespace) -> None:
+    path = arguments.out / "model.keras"
+    if not path.is_file():
+        raise feedline.ConfigError(f"{path} does not exist; train with this --out first, without --play")
+    environment = builder.for_scans(arguments.play).environment("test", world_size=1, play=True)
+    with builder.replay(world_size=1) as replay, start_keras(builder, replay):
+        import keras
+
+        from feedline.models import find_landmarks
+
+        network = keras.saving.load_model(path)
+        for name, voxel, mm in find_landmarks(network.predict_on_batch, environment, repeats=arguments.repeats):
+            print(f"{name}: voxel {voxel.round(1).tolist()}, at {mm.round(2).tolist()} mm (RAS)")
+
+
 def main(arguments: argparse.Namespace) -> None:
     builder = feedline.DatasetBuilder(arguments.config, overrides=arguments.set)
     dataset = builder.prepare()
+    # Many processors have oneDNN off by default. It speeds up an unpadded Conv3D, but can slow down a padded one.
+    if builder.config["dqn"]["padding"] == "valid":
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    if arguments.play:
+        play(builder, arguments)
+        return
+
     replay = builder.replay(world_size=1)  # One process trains on everything, whatever launched it.
     if arguments.out:
         make_folder(arguments.out)
         replay.record(arguments.out)
-
-    # Many processors have oneDNN off by default. It speeds up an unpadded Conv3D, but can slow down a padded one.
-    if builder.config["dqn"]["padding"] == "valid":
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     with start_keras(builder, replay):
         model = train(builder, replay, arguments)
         if arguments.out:

@@ -38,9 +38,9 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def make_folder(folder: Path) -> None:
+def make_folder(folder: Path, *model_files: str) -> None:
     """Before training, so that hours of it are not lost to a bad path."""
-    if (folder / "model.keras").exists():
+    if any((folder / name).exists() for name in model_files or ["model.keras"]):
         raise feedline.ConfigError(f"{folder} already holds a model; give --out another folder")
     try:
         folder.mkdir(parents=True, exist_ok=True)

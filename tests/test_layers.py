@@ -49,6 +49,8 @@ IMPORTS = {module: set(imported_by(module)) for module in MODULES}
 
 
 def layer_of(module):
+    if module in ("volume", "volume.stitching"):  # The public face of `feedline.volume`, which takes pipelines.
+        return "builder"
     return "kinds" if module.endswith(".kind") else module.partition(".")[0]
 
 

@@ -13,6 +13,7 @@ from feedline.agent.crops import Cropper, Frames
 from feedline.agent.episodes import Episodes
 from feedline.agent.ring import TRANSITION
 from feedline.config.agent import EnvironmentSettings
+from feedline.dataset import Dataset
 from feedline.errors import ConfigError
 from feedline.plan.split import Split
 from feedline.runtime.buffers import BufferPool
@@ -51,14 +52,20 @@ class LandmarkEnvironment(VectorEnv[Frames, Any, Any]):
     """
 
     def __init__(
-        self, volumes: StoredVolumes, settings: EnvironmentSettings, split: Split[Any], ranks: RankLookup
+        self,
+        volumes: StoredVolumes,
+        settings: EnvironmentSettings,
+        split: Split[Any],
+        ranks: RankLookup,
+        *,
+        play: bool = False,
     ) -> None:
         self._volumes = volumes
         self._settings = settings
         self._seed = split.settings.seed
         self._rank = split.rank
         self._ranks = ranks
-        self._episodes = Episodes(volumes, settings, split)
+        self._episodes = Episodes(volumes, settings, split, play=play)
         self._cropper = Cropper(volumes, settings)
         agents = settings.agents
         self.num_envs = agents
@@ -137,7 +144,7 @@ class LandmarkEnvironment(VectorEnv[Frames, Any, Any]):
         before = self._distances()
         stuck = self._move(chosen)
         after = self._distances()
-        rewards = (before - after).astype(np.float32)
+        rewards = np.nan_to_num(before - after).astype(np.float32)  # In play there is no distance.
         terminated = stuck | (self._episodes.training & (after <= self._settings.tolerance_mm))
         truncated = ~terminated & (self._age >= self._settings.max_steps)
         ended = terminated | truncated
@@ -156,6 +163,21 @@ class LandmarkEnvironment(VectorEnv[Frames, Any, Any]):
             self._start_episodes(ended)
         info = _with_masks(self._info() | {"transition": record}, np.ones(self.num_envs, bool))
         return self._observe(), rewards, terminated, truncated, info | ending
+
+    def example(self, index: int) -> dict[str, Any]:
+        """Read the volume that an agent is in.
+
+        Args:
+            index: The agent's `index` in an info dict.
+
+        Returns:
+            The example, as `dataset[index]` gives it.
+
+        Example:
+            >>> observations, info = environment.reset()
+            >>> voxel, mm = feedline.volume.to_source(environment.example(info["index"][0]), info["position"][0])
+        """
+        return Dataset(self._volumes.store)[index]
 
     def close_extras(self, **options: Any) -> None:
         self._pool.release()

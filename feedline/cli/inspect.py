@@ -1,5 +1,6 @@
 """`feedline inspect`"""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +11,7 @@ from feedline.errors import ConfigError, warn
 from feedline.utils.formatting import byte_size, counted, join_lines, table
 
 _PREVIEW_ROWS = 4
-_SHOWN_ABOVE = ("steps", "padding", "left_out", "balance")
+_SHOWN_ABOVE = ("steps", "padding", "left_out", "balance", "augment")
 
 
 def inspect(
@@ -71,6 +72,7 @@ def inspect(
             "prefetch": 1,
             "threads": 1,
             "fields": [],  # A class called `label` is no label map.
+            "channels": "last",
             "transforms": [],  # What they return may have no picture.
         }
         with DatasetBuilder(small).pipeline(split or next(iter(manifest.splits)), world_size=1) as pipeline:
@@ -106,9 +108,18 @@ def _as_text(facts: dict[str, Any]) -> str:
             lines.append(table(("bucket", *plan["buckets"][0]), rows))
         else:
             lines += [f"  {name:<18}{value}" for name, value in plan.items() if name not in _SHOWN_ABOVE]
+        if steps := plan.get("augment"):  # As YAML that a config can take in place of a preset.
+            lines += ["  augment:", *(f"    - {_as_yaml(step)}" for step in steps)]
     if "preview" in facts:
         lines += ["", f"The preview is {facts['preview']}."]
     return join_lines(lines)
+
+
+def _as_yaml(step: dict[str, Any]) -> str:
+    import yaml
+
+    ((name, settings),) = step.items()
+    return f"{name}: {yaml.safe_dump(settings, default_flow_style=True, sort_keys=False, width=math.inf).strip()}"
 
 
 def _show(value: Any) -> str:

@@ -22,8 +22,12 @@ def store_offsets(builder: Any, address: Any, voxels: Any, strides: Any) -> None
     offsets = INTEGERS(0)
     for axis in range(3):
         stride = builder.trunc(builder.extract_value(strides, axis), _INT32)
-        stride = builder.shuffle_vector(builder.insert_element(INTEGERS(0), stride, _INT32(0)), INTEGERS(0), INTEGERS(0))
-        offsets = builder.add(offsets, builder.mul(builder.fptosi(builder.extract_value(voxels, axis), INTEGERS), stride))
+        stride = builder.shuffle_vector(
+            builder.insert_element(INTEGERS(0), stride, _INT32(0)), INTEGERS(0), INTEGERS(0)
+        )
+        offsets = builder.add(
+            offsets, builder.mul(builder.fptosi(builder.extract_value(voxels, axis), INTEGERS), stride)
+        )
     builder.store(offsets, builder.inttoptr(address, INTEGERS.as_pointer()), align=4)
 
 

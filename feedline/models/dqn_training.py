@@ -1,5 +1,6 @@
 """Trains a `DQN` on a builder's environment and replay, and measures where its agents end up."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -8,6 +9,7 @@ from keras import ops
 from numpy.typing import NDArray
 
 from feedline.models.dqn import DQN
+from feedline.volume.points import to_source
 
 if TYPE_CHECKING:
     from feedline.agent.environment import LandmarkEnvironment
@@ -98,7 +100,7 @@ def final_errors(
     Args:
         q_values: Maps observations to the values of the six moves, as `model.network.predict_on_batch` does.
         environment: An environment with a `world_size` of 1.
-        repeats: The number of episodes in each volume.
+        repeats: The number of episodes in each volume. Each has another start, or another shift of the volume.
 
     Returns:
         The distances in millimetres, in the order of the episodes.
@@ -107,13 +109,67 @@ def final_errors(
         >>> environment = builder.environment("validation", world_size=1)
         >>> errors = feedline.models.final_errors(model.network.predict_on_batch, environment)
     """
-    errors = np.full(repeats * environment.num_volumes, np.nan)
+    return np.array([end["distance_mm"] for end in _endings(q_values, environment, repeats)], np.float64)
+
+
+class FoundLandmark(NamedTuple):
+    """Where `find_landmarks` ended in one volume.
+
+    Attributes:
+        id: The volume's id.
+        voxel: [3] indices into its source file's array, counted from 0 and not rounded.
+        mm: [3] RAS millimetres.
+
+    Example:
+        >>> environment = builder.environment("validation", world_size=1, play=True)
+        >>> for name, voxel, mm in feedline.models.find_landmarks(model.network.predict_on_batch, environment):
+        ...     print(name, voxel, mm)
+    """
+
+    id: str
+    voxel: NDArray[np.float64]
+    mm: NDArray[np.float64]
+
+
+def find_landmarks(
+    q_values: Callable[[NDArray[np.uint8]], Any], environment: "LandmarkEnvironment", *, repeats: int = 1
+) -> list[FoundLandmark]:
+    """Run greedy episodes in every volume, and say where they end in its source file.
+
+    Args:
+        q_values: Maps observations to the values of the six moves, as `model.network.predict_on_batch` does.
+        environment: An environment with a `world_size` of 1. With `play=True`, its volumes need no landmarks.
+        repeats: The number of episodes in each volume. The answer is the median of their ends along each axis.
+
+    Returns:
+        One answer for each volume, in the order of the dataset.
+
+    Example:
+        >>> environment = builder.environment("validation", world_size=1, play=True)
+        >>> found = feedline.models.find_landmarks(model.network.predict_on_batch, environment)
+    """
+    positions = defaultdict(list)
+    for end in _endings(q_values, environment, repeats):
+        positions[int(end["index"])].append(end["position"])
+    found = []
+    for index in sorted(positions):
+        example = environment.example(index)
+        found.append(FoundLandmark(example["id"], *to_source(example, np.median(positions[index], axis=0))))
+    return found
+
+
+def _endings(
+    q_values: Callable[[NDArray[np.uint8]], Any], environment: "LandmarkEnvironment", repeats: int
+) -> list[dict[str, Any]]:
+    """The last facts of the next `repeats` episodes in each volume, in the order in which they began."""
+    count = repeats * environment.num_volumes
+    endings: dict[int, dict[str, Any]] = {}
     observations, info = environment.reset()
     first = int(info["episode_number"].min())
-    while np.isnan(errors).any():
+    while len(endings) < count:
         observations, *_, info = environment.step(np.asarray(q_values(observations)).argmax(axis=1))
-        if "final_info" in info:
-            numbers = info["final_info"]["episode_number"] - first
-            wanted = info["_final_info"] & (numbers < len(errors))
-            errors[numbers[wanted]] = info["final_info"]["distance_mm"][wanted]
-    return errors
+        for agent in np.flatnonzero(info.get("_final_info", ())):
+            facts = {key: values[agent] for key, values in info["final_info"].items()}
+            if facts["episode_number"] - first < count:
+                endings[int(facts["episode_number"])] = facts
+    return [endings[number] for number in sorted(endings)]

@@ -1,4 +1,4 @@
-"""Medical volumes. `to_source` is public, to map predictions back to the files that they came from."""
+"""Medical volumes. What is public brings predictions back to the files that the volumes came from."""
 
 from typing import TYPE_CHECKING
 
@@ -6,6 +6,10 @@ from feedline.utils.lazy import lazy_attributes
 
 if TYPE_CHECKING:
     from feedline.volume.points import SourcePoints, to_source
+    from feedline.volume.saving import save
+    from feedline.volume.stitching import stitch
 
-__all__ = ["SourcePoints", "to_source"]
-__getattr__ = lazy_attributes(__name__, {"SourcePoints": "points", "to_source": "points"})
+__all__ = ["SourcePoints", "save", "stitch", "to_source"]
+__getattr__ = lazy_attributes(
+    __name__, {"SourcePoints": "points", "save": "saving", "stitch": "stitching", "to_source": "points"}
+)

@@ -67,7 +67,9 @@ class VolumeCollator(Collator):
         elif self._rescaled:
             self._deviation = volumes.statistics(channels)["std"]
         like = for_kernel(np.empty(0, volumes.dtype))
-        self._conversion = DtypeConversion(like, volumes.dtype == np.float16, dtype == np.float16, dtype == volumes.dtype)
+        self._conversion = DtypeConversion(
+            like, volumes.dtype == np.float16, dtype == np.float16, dtype == volumes.dtype
+        )
         self.specs = [self._make_specs(split.rows, split.name, channels, dtype)]
 
         host_only = {
@@ -114,7 +116,11 @@ class VolumeCollator(Collator):
         return bool(present[rows].all())
 
     def describe(self) -> dict[str, Any]:
-        steps = {"augment": [step.model_dump(mode="json") for step in self._steps]} if self._steps else {}
+        steps = (
+            {"augment": [step.model_dump(mode="json", exclude_none=True) for step in self._steps]}
+            if self._steps
+            else {}
+        )
         return self.plan.totals("patches") | {"image": list(self.specs[0]["image"].shape)} | steps
 
     def dataset_rows(self, items: Rows) -> Rows:

@@ -1,7 +1,7 @@
 """Config sections that belong to volumes."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -90,11 +90,19 @@ def _or_word(word: str, advice: str) -> list[Any]:
     return [WrapValidator(validate), PlainSerializer(lambda value: value)]
 
 
+if TYPE_CHECKING:
+    SpacingOrMedian = tuple[float, float, float] | Literal["median"]
+    ValueOrMinimum = float | Literal["minimum"]
+else:
+    SpacingOrMedian = Annotated[tuple[Spacing, Spacing, Spacing], PerAxis, *_or_word("median", "write mm, or median")]
+    ValueOrMinimum = Annotated[
+        float, Field(ge=-1e30, le=1e30), *_or_word("minimum", "write a stored value, or minimum")
+    ]
+
+
 class VolumeSettings(Section):
     orientation: str | None = setting(None, "Where the axes point, such as `RAS` or `LPS`.", unset="as in the file")
-    spacing: (
-        Annotated[tuple[Spacing, Spacing, Spacing], PerAxis, *_or_word("median", "write millimetres, or median")] | None
-    ) = setting(
+    spacing: SpacingOrMedian | None = setting(
         None,
         "Millimetres, as one number or one for each axis after reorientation. Or `median`, "
         "[that of the train split](segmentation.md#spacing).",
@@ -102,7 +110,7 @@ class VolumeSettings(Section):
     )
     size: Size | None = setting(
         None,
-        "Gives every volume this many voxels: by resampling, or with `spacing` by cropping and padding about its centre.",
+        "Gives every volume this many voxels: by resampling, or with `spacing` by cropping and padding evenly.",
     )
     crop_foreground: Annotated[ForegroundCrop | None, Switch] = setting(
         None, "`true` to keep only the box around the foreground, or its settings."
@@ -182,9 +190,7 @@ class PatchSettings(Section):
     classes: Literal["proportional", "even"] = setting(
         "proportional", "Those patches are centred on any labelled voxel, or first draw one of the volume's classes."
     )
-    fill: (
-        Annotated[float, Field(ge=-1e30, le=1e30), *_or_word("minimum", "write a stored value, or minimum")] | None
-    ) = setting(
+    fill: ValueOrMinimum | None = setting(
         None,
         "What lies outside the volume: a stored value such as `-1024`, or each channel's `minimum` in that volume. "
         "It is normalised like any voxel.",

@@ -54,7 +54,7 @@ def changes_values(intensity: IntensityTerms, slot: int) -> bool:
 
 @kernel(inner=True, counts_references=False)
 def repeat_terms(intensity: IntensityTerms, slot: int, to_half: bool, terms: Floats, fills: NDArray[Any]) -> bool:
-    """Repeat each channel's terms, window and fill along a row, so that loops need no channel. True if there is noise."""
+    """Repeat each channel's terms, window and fill along a row, so that loops need no channel. True if noisy."""
     channels = intensity.window.shape[1]
     noisy = False
     for channel in range(channels):

@@ -22,7 +22,9 @@ def draw_slices(store: Store, batch: Batch, slot: int) -> Strip:
     volumes = StoredVolumes(store)
     row = int(batch["index"][slot])
     image = batch["image"][slot, ..., 0]
-    label = batch["label"][slot] if "label" in batch else np.zeros(image.shape, np.uint8)
+    is_2d = image.ndim == 2
+    image = np.atleast_3d(image)
+    label: Any = np.atleast_3d(batch["label"][slot]) if "label" in batch else np.zeros(image.shape, np.uint8)
     points = batch["landmarks"][slot][batch["landmark_mask"][slot]] if "landmarks" in batch else np.empty((0, 3))
     through = _voxel_to_show(label, points)
     spacing = np.linalg.norm(volumes.to_mm[row] @ batch["transform"][slot, :3, :3], axis=0)
@@ -30,7 +32,7 @@ def draw_slices(store: Store, batch: Batch, slot: int) -> Strip:
 
     shades = greys(image)
     panels = []
-    for axis in range(3):
+    for axis in [2] if is_2d else range(3):
         others = [other for other in range(3) if other != axis]
         cut = _tinted(shades.take(through[axis], axis), label.take(through[axis], axis))
         width, height = np.maximum(np.rint(pixels_per_voxel * image.shape), 1).astype(int)[others].tolist()

@@ -3,6 +3,8 @@
 The number -1, a filler, gives the row -1.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from feedline.plan.order import PATCH, uniforms
@@ -16,7 +18,8 @@ class GridSampler:
 
     def __init__(self, volumes: StoredVolumes, rows: Rows, size: Rows, overlap: float) -> None:
         self._rows = rows
-        self._slack = np.maximum(volumes.shapes[rows, :3] - size, 0)
+        self._shapes = volumes.shapes[rows, :3]
+        self._slack = np.maximum(self._shapes - size, 0)
         self._counts = -(-self._slack // np.maximum(size - np.ceil(size * overlap - 1e-9).astype(np.int64), 1)) + 1
         self._bounds = np.concatenate([[0], np.cumsum(self._counts.prod(axis=1))])
         self.count = int(self._bounds[-1])
@@ -32,6 +35,11 @@ class GridSampler:
         within = numbers - self._bounds[member]
         cell = np.stack([within // (counts[:, 1] * counts[:, 2]), within // counts[:, 2], within], axis=1) % counts
         return rows, cell * self._slack[member] // np.maximum(counts - 1, 1)
+
+    def by_volume(self) -> Iterator[tuple[int, Rows, Rows]]:
+        """Each volume's row, the corners of its patches in order, and its shape."""
+        for member, row in enumerate(self._rows.tolist()):
+            yield row, self.locate(np.arange(*self._bounds[member : member + 2]), 0)[1], self._shapes[member]
 
 
 class RandomSampler:

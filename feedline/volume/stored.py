@@ -126,14 +126,15 @@ def is_compressed(store: Store) -> bool:
 
 
 def check_mixture(store: Store) -> None:
-    """The list of arrays tells neither the dtypes nor the tiles of compressed ones."""
+    """What their lists of arrays do not tell."""
+    store.require_alike("ignore label", lambda manifest: manifest.fitted.get("ignore_label"))
     if is_compressed(store):
         keys = ("dtype", "label_dtype", "compress")
         store.require_alike("volume settings", lambda manifest: {key: manifest.settings["volume"][key] for key in keys})
 
 
 def read_example(store: Store, row: int) -> dict[str, Any]:
-    example = {}
+    example: dict[str, Any] = {}
     for name in ("image", "affine", "source_affine", "label", "target", "landmarks"):
         if name in store.manifest.arrays and store.index.value(f"{name}_bytes", row):
             example[name] = store.read(name, row)
@@ -141,6 +142,8 @@ def read_example(store: Store, row: int) -> dict[str, Any]:
             example[name] = _decompressed(store, name, row)
     if shape := store.index.summary("source_shape", row):
         example["source_shape"] = np.array(shape, np.int64)
+    if "ignore_label" in store.manifest.fitted:
+        example["ignore_label"] = store.manifest.fitted["ignore_label"]
     return example
 
 
@@ -159,7 +162,8 @@ def _dtype_of(store: Store, array: str) -> np.dtype[Any]:
     if not is_compressed(store):
         return np.dtype(store.manifest.arrays[array])
     settings = store.manifest.settings["volume"]
-    return np.dtype({"image": settings["dtype"], "label": settings["label_dtype"], "target": "float32"}[array])
+    names: dict[str, str] = {"image": settings["dtype"], "label": settings["label_dtype"], "target": "float32"}
+    return np.dtype(names[array])
 
 
 def _tiles_of(store: Store, array: str) -> Tiles:

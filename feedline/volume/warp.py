@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from feedline.compiled import Doubles, Floats, Integers, kernel
 from feedline.compiled.gather import gather, gather_pairs, store_offsets
-from feedline.compiled.simd import VECTOR_SIZE, Vector, broadcast, clamp, floor, lane_numbers, load_at, store_at
 from feedline.compiled.memory import address_of, prefetch_line
+from feedline.compiled.simd import VECTOR_SIZE, Vector, broadcast, clamp, floor, lane_numbers, load_at, store_at
 from feedline.volume.box import Box, Triple
 from feedline.volume.strips import row_start
 
@@ -153,7 +153,9 @@ def linear_strip(
                 cells = (address_of(work.offsets) + 4 * z, to_z, half, clips, low, high, _fractions(work, 2, z))
                 along_y = _fractions(work, 1, z)
                 near = _lerp(_along_z(values, source, cells), _along_z(values, source + to_y, cells), along_y)
-                far = _lerp(_along_z(values, source + to_x, cells), _along_z(values, source + to_x + to_y, cells), along_y)
+                far = _lerp(
+                    _along_z(values, source + to_x, cells), _along_z(values, source + to_x + to_y, cells), along_y
+                )
                 store_at(target + 4 * z, _lerp(near, far, _fractions(work, 0, z)))
             if channels > 1:
                 for z in range(count):

@@ -221,7 +221,7 @@ class SeriesPreprocessor(Preprocessor):
         return Converted(Example(series.id, labels, arrays), notes=notes, indexed=("runs", "moments"))
 
     def fit(self, data: FitInput) -> Fit:
-        index, is_train, _, earlier = data
+        index, is_train, _, earlier, _ = data
         fitted = self._layout | {"transforms": digest(self.transforms.digests())}
         if all(earlier.get(key) == fitted.get(key) for key in (*fitted, "future")):
             return Fit(earlier)

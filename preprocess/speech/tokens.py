@@ -36,7 +36,7 @@ def _vocabulary_of(settings: VocabularySettings, tokens: dict[str, Any]) -> Voca
 
 def fit_vocabulary(settings: VocabularySettings, data: FitInput) -> Fit:
     """The vocabulary, and index columns with each transcript's tokens."""
-    index, is_train, _, earlier = data
+    index, is_train, _, earlier, _ = data
     fitted: dict[str, Any] = {}
     if not (vocabulary := given_vocabulary(settings)):
         fitted["tokens_digest"] = digest(settings.model_dump(exclude={"unknown"}, exclude_defaults=True))

@@ -44,7 +44,7 @@ class VolumePreprocessor(Preprocessor):
     kind = "volume"
     id_labels = ("subject",)
     transform_keys = ("image", "affine", "label", "target", "landmarks")
-    own_names = ("image", "affine", "source_affine", "source_shape", "landmarks")
+    own_names = ("image", "affine", "source_affine", "source_shape", "ignore_label", "landmarks")
     summary_names = ("source_shape", "minimum", "foreground_counts", "foreground_values")
 
     def __init__(self, settings: VolumePreprocessSettings) -> None:

@@ -40,7 +40,8 @@ def apply_transforms(
     if wrong := [key for key, array in arrays.items() if faults[key] or not np.isfinite(array).all()]:
         raise TransformError(
             f"a transform gave {source.id!r} an unusable {wrong[0]!r} of shape {arrays[wrong[0]].shape}; return finite "
-            "values: image and target [X, Y, Z, C], whole numbers as label [X, Y, Z], affine [4, 4] and landmarks [N, 3]"
+            "values: image and target [X, Y, Z, C], whole numbers as label [X, Y, Z], affine [4, 4] and "
+            "landmarks [N, 3]"
         )
     notes = []
     if image.shape[:3] != volume.image.shape[:3] and not _starts_alike(volume, image, label):

@@ -1,4 +1,4 @@
-"""An elastic warp: a cubic B-spline over control points, of which the second and the last but one lie on the patch's ends."""
+"""An elastic warp: a cubic B-spline over control points. The second and the last but one lie on the patch's ends."""
 
 import numpy as np
 

@@ -56,7 +56,7 @@ def store_patches(patches: Floats, channels_first: bool, to_half: bool, out: NDA
             continue
         for voxel in range(voxels):
             for channel in range(channels):
-                store_nearest(target, np.uint64(voxel * channels + channel), patches[slot, channel, voxel], to_half)
+                store_nearest(target, voxel * channels + channel, patches[slot, channel, voxel], to_half)
 
 
 @kernel(inner=True)

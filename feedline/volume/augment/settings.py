@@ -1,6 +1,6 @@
 """The steps of `pipeline.augment` for volumes."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import (
     AfterValidator,
@@ -55,6 +55,20 @@ def _or_range(lowest: float, highest: float) -> list[Any]:
     return [WrapValidator(validate), PlainSerializer(lambda value: value)]
 
 
+if TYPE_CHECKING:
+    Degrees = tuple[float, ...]
+    Scale = float | Range
+    Factor = float | Range
+    Shift = float | Range
+    Deviation = float | Range
+else:
+    Degrees = Annotated[tuple[Amount, Amount, Amount], PerAxis, *_or_range(-360, 360)]
+    Scale = Annotated[Proportion, Field(le=0.9), *_or_range(0.1, 10)]
+    Factor = Annotated[Proportion, *_or_range(0.001, 1000)]
+    Shift = Annotated[Amount, *_or_range(-1e6, 1e6)]
+    Deviation = Annotated[Amount, *_or_range(0, 1e6)]
+
+
 class Flip(Section):
     axes: Annotated[list[Axis], Field(min_length=1)] = setting([0, 1, 2], "Those that may be mirrored.")
     probability: Probability = setting(0.5, "Each axis is decided on its own.")
@@ -73,10 +87,10 @@ class QuarterTurn(Section):
 
 
 class Affine(Section):
-    degrees: Annotated[tuple[Amount, Amount, Amount], PerAxis, *_or_range(-360, 360)] = setting(
+    degrees: Degrees = setting(
         (15, 15, 15), "The limit of rotation: one number, or one for each axis. Two numbers are a range for all axes."
     )
-    scale: Annotated[Proportion, Field(le=0.9), *_or_range(0.1, 10)] = setting(
+    scale: Scale = setting(
         0.1,
         "The limit of the change in size. Or a range of the field of view, as in nnU-Net: with `[0.7, 1.4]` a patch "
         "shows 0.7 to 1.4 times as many millimetres.",
@@ -106,23 +120,21 @@ class Elastic(Section):
 
 
 class IntensityScale(Section):
-    by: Annotated[Proportion, *_or_range(0.001, 1000)] = setting(
-        0.1, "The limit of the change, or a range of factors: `[0.75, 1.25]`."
-    )
+    by: Factor = setting(0.1, "The limit of the change, or a range of factors: `[0.75, 1.25]`.")
     per_channel: bool = setting(False, _PER_CHANNEL)
     probability: Probability = setting(1, _CHANCE)
     channel_probability: Probability = setting(1, _CHANNEL_CHANCE)
 
 
 class IntensityShift(Section):
-    by: Annotated[Amount, *_or_range(-1e6, 1e6)] = setting(0.1, "The limit of the shift, or a range.")
+    by: Shift = setting(0.1, "The limit of the shift, or a range.")
     per_channel: bool = setting(False, _PER_CHANNEL)
     probability: Probability = setting(1, _CHANCE)
     channel_probability: Probability = setting(1, _CHANNEL_CHANCE)
 
 
 class GaussianNoise(Section):
-    std: Annotated[Amount, *_or_range(0, 1e6)] = setting(0.1, "Its standard deviation, or a range of them.")
+    std: Deviation = setting(0.1, "Its standard deviation, or a range of them.")
     per_channel: bool = setting(False, _PER_CHANNEL)
     probability: Probability = setting(1, _CHANCE)
     channel_probability: Probability = setting(1, _CHANNEL_CHANCE)
