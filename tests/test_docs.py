@@ -2,11 +2,13 @@ import re
 import shlex
 import shutil
 
+import nibabel
+import numpy as np
 import pytest
 
 from feedline.doctor.checks import CHECKS
 from tests.support import ROOT, build, cli, cli_in_process, needs, python, python_in_process, write_audio
-from tests.volumes import write_scans
+from tests.volumes import write_nifti, write_scans
 
 
 def blocks(page, language):
@@ -114,6 +116,20 @@ def test_the_volumes_page_runs(tmp_path):
     assert run_page("docs/volumes.md", tmp_path, "print(mm.shape)").endswith("(1, 3)\n")
 
 
+@pytest.mark.slow
+def test_the_segmentation_page_runs(tmp_path):
+    needs("monai")
+    page = "docs/segmentation.md"
+    shutil.rmtree(write_scans(tmp_path / "scans", count=10)["path"] / "landmarks")
+    shutil.copy(tmp_path / "scans/images/s0.nii", tmp_path / "new_patient.nii")
+    (tmp_path / "config.yaml").write_text(blocks(page, "yaml")[0])
+    run_commands(page, tmp_path)
+    run_page(page, tmp_path, "")
+    assert len(list(tmp_path.glob("predictions/s?.nii.gz"))) == 2
+    saved = nibabel.load(tmp_path / "predictions/new_patient.nii.gz")
+    assert saved.shape == nibabel.load(tmp_path / "new_patient.nii").shape[:3]
+
+
 def test_the_dqn_page_runs(scans, tmp_path):
     needs("tensorflow")
     small = "environment: {crop: 3, max_steps: 5}\ndqn: {filters: [2], kernels: [1], dense: []}"
@@ -125,7 +141,11 @@ def test_the_format_page_runs(corpus, tmp_path):
     needs("tensorflow")
     build(corpus, tmp_path / "shards")
     build(corpus, tmp_path / "records", format="tfrecord")
-    assert run_page("docs/format.md", tmp_path, "print(len(table), features.shape[1])").endswith("35 80\n")
+    voxels = np.random.default_rng(0).integers(0, 999, (40, 33, 35)).astype(np.float32) / 7
+    build(write_nifti(tmp_path / "scan.nii", voxels), tmp_path / "tiles", volume={"compress": True})
+    printed = run_page("docs/format.md", tmp_path, "np.save('tile.npy', tile); print(len(table), features.shape[1])")
+    assert printed.endswith("35 80\n")
+    np.testing.assert_array_equal(np.load(tmp_path / "tile.npy"), voxels[32:, :32, :32, None])
 
 
 def anchors_of(page):

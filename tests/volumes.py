@@ -4,7 +4,7 @@ import nibabel
 import numpy as np
 
 import feedline
-from tests.support import build, needs, rejections
+from tests.support import build, needs, pipeline_for, rejections
 
 LAS = np.array([[-2.0, 0, 0, 30], [0, 1.5, 0, -20], [0, 0, 3, 5], [0, 0, 0, 1]])
 
@@ -94,3 +94,20 @@ def write_scans(root, count=6, channels=1, seed=0, dtype=np.uint8):
         points = random.uniform(0, shape - 1, (1 + number % 2, 3))
         write_text(root / f"landmarks/s{number}.txt", "\n".join(",".join(map(str, point)) for point in points))
     return {"path": root, "landmark_space": "voxel"}
+
+
+def patches(dataset, split="train", epochs=1, **pipeline):
+    """(example, its row of the batch) for every real row."""
+    examples, batches = list(feedline.Dataset.open(dataset)), pipeline_for(dataset, split, **pipeline)
+    return [
+        (examples[row], {key: values[slot] for key, values in batch.items() if values.ndim})
+        for _ in range(epochs)
+        for batch in batches
+        for slot, row in enumerate(batch["index"])
+        if row >= 0
+    ]
+
+
+def sliced(voxels, origin, size):
+    padded = np.pad(voxels, [(0, extent) for extent in size] + [(0, 0)] * (voxels.ndim - 3))
+    return padded[tuple(slice(start, start + extent) for start, extent in zip(origin, size, strict=True))]

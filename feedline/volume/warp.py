@@ -108,12 +108,12 @@ def _add_scaled(values: Floats, weight: np.float32, out: Floats) -> None:
 @kernel(inner=True, counts_references=False)
 def nearest_strip(box: Box, view: View, x: int, y: int, spans: Integers, work: Workspace, strip: NDArray[Any]) -> None:
     """For one channel."""
-    corner, ahead = _addressing(box, view)
+    strides, corner, ahead = _addressing(box, view)
     values = box.values[corner:]
     for row in range(len(spans)):
         first = spans[row, 0]
         count = spans[row, 1] - first
-        _locate(box, view, (x, y + row, first), count, True, work.displacements[row if view.elastic else 0], work)
+        _locate(strides, view, (x, y + row, first), count, True, work.displacements[row if view.elastic else 0], work)
         target = strip[row, first:]
         for z in range(0, count, _VOXELS_A_PREFETCH):
             prefetch_line(ahead + work.offsets[z] * values.itemsize)
@@ -132,7 +132,7 @@ def linear_strip(
     values = box.values
     channels = box.channels
     size = values.itemsize
-    corner, ahead = _addressing(box, view)
+    strides, corner, ahead = _addressing(box, view)
     # The bytes to the next voxel along each axis, unless the box is one voxel thick.
     to_x = size * box.x_stride * (view.limits[1, 0] > view.limits[0, 0])
     to_y = size * box.y_stride * (view.limits[1, 1] > view.limits[0, 1])
@@ -140,7 +140,7 @@ def linear_strip(
     for row in range(len(spans)):
         first = spans[row, 0]
         count = spans[row, 1] - first
-        _locate(box, view, (x, y + row, first), count, False, work.displacements[row if view.elastic else 0], work)
+        _locate(strides, view, (x, y + row, first), count, False, work.displacements[row if view.elastic else 0], work)
         for channel in range(channels):
             source = address_of(values) + (corner + channel) * size
             target = address_of(strip[row, first:]) if channels == 1 else address_of(work.blended)
@@ -163,8 +163,8 @@ def linear_strip(
 
 
 @kernel(inner=True, counts_references=False)
-def _addressing(box: Box, view: View) -> tuple[int, int]:
-    """The position of the first voxel within the limits in `box.values`, and the address to prefetch from.
+def _addressing(box: Box, view: View) -> tuple[Triple, int, int]:
+    """The box's strides, where the first voxel within the limits is in `box.values`, and an address to prefetch from.
 
     That address is the first voxel's, a few planes of the patch ahead: the processor cannot predict a slanted path.
     """
@@ -174,11 +174,13 @@ def _addressing(box: Box, view: View) -> tuple[int, int]:
     for axis in range(3):
         corner += view.limits[0, axis] * strides[axis]
         ahead += int(np.rint(_PLANES_AHEAD * view.matrix[axis, 0])) * strides[axis]
-    return corner, address_of(box.values) + (corner + ahead) * box.values.itemsize
+    return strides, corner, address_of(box.values) + (corner + ahead) * box.values.itemsize
 
 
-@kernel(inline="always")
-def _locate(box: Box, view: View, start: Triple, count: int, nearest: bool, moves: Floats, work: Workspace) -> None:
+@kernel(inner=True, counts_references=False)
+def _locate(
+    strides: Triple, view: View, start: Triple, count: int, nearest: bool, moves: Floats, work: Workspace
+) -> None:
     """For `count` points along z: the offset of the voxel below each, and how far past it the point is on each axis."""
     along_x = _line(view, 0, start, nearest)
     along_y = _line(view, 1, start, nearest)
@@ -189,7 +191,6 @@ def _locate(box: Box, view: View, start: Triple, count: int, nearest: bool, move
         below_x, past_x = _split(along_x, steps, load_at(own_moves))
         below_y, past_y = _split(along_y, steps, load_at(own_moves + moves.strides[0]))
         below_z, past_z = _split(along_z, steps, load_at(own_moves + 2 * moves.strides[0]))
-        strides = (box.x_stride, box.y_stride, box.channels)
         store_offsets(address_of(work.offsets) + 4 * z, (below_x, below_y, below_z), strides)
         if not nearest:
             fractions = address_of(work.fractions) + 4 * z
@@ -199,7 +200,7 @@ def _locate(box: Box, view: View, start: Triple, count: int, nearest: bool, move
         steps = steps + broadcast(VECTOR_SIZE)
 
 
-@kernel(inline="always")
+@kernel(inner=True, counts_references=False)
 def _line(view: View, axis: int, start: Triple, nearest: bool) -> tuple[Vector, Vector, Vector]:
     """Along one axis of the box: where a row's z = 0 lies, its step, and the last voxel that can be below a point."""
     first = row_start(view.matrix, axis, start[0], start[1]) - view.limits[0, axis] + 0.5 * nearest
@@ -208,19 +209,19 @@ def _line(view: View, axis: int, start: Triple, nearest: bool) -> tuple[Vector, 
     return broadcast(np.float32(first)), broadcast(np.float32(view.matrix[axis, 2])), broadcast(np.float32(last))
 
 
-@kernel(inline="always")
+@kernel(inner=True, counts_references=False)
 def _split(line: tuple[Vector, Vector, Vector], steps: Vector, moves: Vector) -> tuple[Vector, Vector]:
     position = line[0] + steps * line[1] + moves
     below = floor(clamp(position, broadcast(0), line[2]))
     return below, clamp(position - below, broadcast(0), broadcast(1))
 
 
-@kernel(inline="always")
+@kernel(inner=True, counts_references=False)
 def _fractions(work: Workspace, axis: int, z: int) -> Vector:
     return load_at(address_of(work.fractions) + axis * work.fractions.strides[0] + 4 * z)
 
 
-@kernel(inline="always")
+@kernel(inner=True, counts_references=False)
 def _along_z(values: NDArray[Any], source: int, cells: tuple[int, int, bool, bool, Vector, Vector, Vector]) -> Vector:
     """Interpolate along one of the four edges that each point's cell has in z."""
     offsets, to_z, half, clips, low, high, fractions = cells
@@ -234,6 +235,6 @@ def _along_z(values: NDArray[Any], source: int, cells: tuple[int, int, bool, boo
     return _lerp(below, above, fractions)
 
 
-@kernel(inline="always")
+@kernel(inner=True, counts_references=False)
 def _lerp(first: Vector, second: Vector, fractions: Vector) -> Vector:
     return first + (second - first) * fractions

@@ -11,14 +11,18 @@ from tests.volumes import write_nifti
 SIZE, MARGIN = (9, 8, 19), 60
 
 
-@pytest.mark.parametrize("mapped", [True, False])
-def test_the_frames_of_a_walk_are_numpy_slices(tmp_path, monkeypatch, mapped):
+@pytest.mark.parametrize("reading", ["mapped", "read", "compressed"])
+def test_the_frames_of_a_walk_are_numpy_slices(tmp_path, monkeypatch, reading):
     random = np.random.default_rng(0)
     volumes = random.integers(1, 256, (2, 60, 30, 40), np.uint8)
     for number, voxels in enumerate(volumes):
         write_nifti(tmp_path / f"in/{number}.nii", voxels)
-    build(tmp_path / "in", tmp_path / "out", volume={"dtype": "uint8"})
-    if not mapped:
+    build(
+        tmp_path / "in",
+        tmp_path / "out",
+        volume={"dtype": "uint8", "compress": reading == "compressed" and {"tile": 7}},
+    )
+    if reading == "read":
         monkeypatch.setattr("feedline.store.files._worth_mapping", lambda *_: False)
     # First straight on, until a sliding frame has used up its room either way.
     views = [[0, x, 15, 20, 1] for x in (*range(-6, 66), *range(66, -6, -2))]

@@ -169,3 +169,17 @@ def test_mistakes_are_explained(scans):
     for actions in ([0, 0], [0, 0, 6], [0, -1, 0], [0.5, 0, 0]):
         with pytest.raises(feedline.ConfigError, match="from 0 to 5 for each of 3"):
             environment.step(actions)
+
+
+@pytest.mark.parametrize("settings", [{}, {"field": 21}, {"start_margin": "50%"}], ids=str)
+def test_no_evaluation_episode_is_a_copy_of_an_earlier_one(scans, settings):
+    info = environment_for(scans(), "validation", agents=400, crop=1, **settings).reset()[1]
+    episodes = np.column_stack([info["index"], info["shift"], info["position"]])
+    assert len(np.unique(episodes, axis=0)) == 400
+    shapes = np.array([feedline.Dataset.open(scans())[row]["label"].shape for row in (4, 5)] * 200)
+    field = np.maximum(shapes, settings.get("field", 0))
+    starts = info["position"] + info["shift"]
+    assert ((starts >= 0) & (starts < field)).all()
+    # Only an episode that would be a copy starts anywhere but in the middle.
+    firsts = np.unique(episodes[:, :4], axis=0, return_index=True)[1]
+    assert sorted(firsts) == np.flatnonzero((starts == field // 2).all(axis=1)).tolist()

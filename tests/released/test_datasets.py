@@ -1,6 +1,7 @@
 import shutil
 import warnings
 
+import nibabel
 import numpy as np
 import pytest
 
@@ -11,8 +12,8 @@ from feedline.series import Scaler
 from feedline.speech import LogMel, Vocabulary
 from tests.released import sources
 from tests.released.reading import command, read_json
-from tests.released.versions import current, kept, short_name
-from tests.support import manifest_of, pipeline_for, shards_of
+from tests.released.versions import kept, short_name
+from tests.support import epoch_of, manifest_of, pipeline_for, shards_of
 
 # Room for float16's rounding, and for kernels that round differently.
 LOG_MEL_TOLERANCE = 0.01
@@ -34,6 +35,8 @@ def log_mels(folder):
 
 def expected(folder, added=0):
     examples = sources.examples(kind_of(folder), sources.COUNTS[kind_of(folder)] + added)
+    if "tiles" in folder.name:
+        examples = [each | {"image": each["image"].astype(folder.name.split("-")[2])} for each in examples]
     if "logmel" in folder.name:
         features = log_mels(folder)
         for example in examples:
@@ -142,10 +145,8 @@ def test_an_update_adds_to_it_and_keeps_what_was_fitted(folder, receipts, copy_o
         shutil.rmtree(copy / ".feedline")
     summary = Job(load_config(config_with_source(folder, copy, added=1)), workers=0).run()
 
-    # Shards of an earlier format version are made again.
-    reused = receipts and folder.parent == current("dataset")
-    assert summary.to_dict()["reused"] == (len(expected(folder)) if reused else 0)
-    assert_holds(feedline.Dataset.open(copy), expected(folder, added=1), recomputed=not reused)
+    assert summary.to_dict()["reused"] == (len(expected(folder)) if receipts else 0)
+    assert_holds(feedline.Dataset.open(copy), expected(folder, added=1), recomputed=not receipts)
     assert manifest_of(folder)["fitted"].items() <= manifest_of(copy)["fitted"].items()
     assert all((copy / shard.name).read_bytes() == shard.read_bytes() for shard in shards_of(folder))
 
@@ -161,3 +162,23 @@ def test_what_was_saved_beside_a_model_still_works(folder):
     heat = np.concatenate([part["values"][:, 1] for part in parts if part["split"] == "train"])
     unscaled = Scaler(**saved["Scaler"]).unscale([0, 1])
     np.testing.assert_allclose(unscaled, [np.nanmean(heat), np.nanmean(heat) + np.nanstd(heat)])
+
+
+@each_dataset("volume-[at][rf]*")
+def test_volumes_from_before_the_summaries_serve_what_they_can_and_a_refit_adds_the_rest(folder, copy_of, tmp_path):
+    copy = copy_of(folder)
+    config = config_with_source(folder, copy, added=1)
+    Job(load_config(config), workers=0).run()  # Old and new shards side by side.
+    patch = {"size": [1, 1, 6], "foreground": 1, "classes": "even", "fill": "minimum", "per_volume": 9}
+    before = epoch_of(pipeline_for(copy, patch=patch))
+    with pytest.raises(feedline.ConfigError, match=r"'e0' was stored by a release .* `feedline preprocess --refit`"):
+        feedline.volume.save(feedline.Dataset.open(copy)["e0"], np.zeros((5, 6, 4)), tmp_path / "out.nii")
+    with pytest.raises(feedline.ConfigError, match=r"no statistics of the foreground.* `feedline preprocess --refit`"):
+        pipeline_for(copy, normalize="ct")
+
+    Job(load_config(config), workers=0, refit=True).run()
+    assert epoch_of(pipeline_for(copy, patch=patch)) == before
+    example = feedline.Dataset.open(copy)["e0"]
+    feedline.volume.save(example, example["label"], tmp_path / "out.nii")
+    np.testing.assert_array_equal(nibabel.load(tmp_path / "out.nii").dataobj, sources.volume(0)["label"])
+    assert next(iter(pipeline_for(copy, normalize="ct")))["image"].min() < 0

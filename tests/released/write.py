@@ -17,7 +17,8 @@ import pyarrow as pa
 
 import feedline
 from tests.released import sources
-from tests.released.versions import CONSTANTS, KEPT, current, short_name
+from tests.released.versions import CONSTANTS, KEPT, current, kept, short_name
+from tests.support import manifest_of
 
 HELD_OUT = {"validation": ["e1"]}
 SPEECH = {"sample_rate": sources.RATE, "mels": 8}
@@ -27,6 +28,10 @@ DATASETS = {
         for store in ("logmel", "pcm", "flac")
     },
     "volume": {"volume": {"dtype": "uint8"}, "splits": HELD_OUT},
+    **{
+        f"volume-tiles-{dtype}": {"volume": {"dtype": dtype, "compress": {"tile": [3, 4, 8]}}, "splits": HELD_OUT}
+        for dtype in ("float32", "int16")
+    },
     "series": {"splits": {"validation": f"2020-01-01T{sources.FIRST_HELD_OUT_HOUR}:00"}},
     "arrays": {},
 }
@@ -58,7 +63,7 @@ def save_batches(path, batches):
 
 def builder_of(dataset, folder=None, **config):
     """Saves the config in `folder`, with paths that start at KEPT."""
-    datasets = short_name(current("dataset"))
+    datasets = short_name(kept("dataset", f"{dataset}-arrow")[-1].parent)
     config = json.loads(json.dumps({"dataset": f"{datasets}/{dataset}-arrow", **config}))
     for entry in config.get("pipeline", {}).get("mix", ()):
         entry["dataset"] = f"{datasets}/{entry['dataset']}"
@@ -84,7 +89,6 @@ def write_datasets(out, scratch):
             for path in (folder / ".feedline").rglob("*"):
                 if path.is_file() and path.suffix != ".receipt":  # Only receipts outlive a job.
                     path.unlink()
-    save_json(out / "preprocess.json", settings)
     np.savez_compressed(out / "logmels.npz", **checked_log_mels(out / "speech-logmel-arrow"))
     speech, series = builders["speech-logmel"], builders["series"]
     beside_a_model = {
@@ -94,6 +98,12 @@ def write_datasets(out, scratch):
     }
     save_json(out / "inference.json", {name: each.to_dict() for name, each in beside_a_model.items()})
     np.save(out / "inference.npy", beside_a_model["LogMel"](sources.samples(0)))
+    # A dataset is written in the oldest version that can hold it, and is kept in that version's folder.
+    for name in list(settings):
+        if f"dataset-{manifest_of(out / name)['format_version']}" != current("dataset").name:
+            shutil.rmtree(out / name)
+            del settings[name]
+    save_json(out / "preprocess.json", settings)
 
 
 def checked_log_mels(dataset):

@@ -4,6 +4,7 @@ import re
 import nibabel
 import numpy as np
 import pytest
+import scipy.spatial
 
 import feedline
 from feedline.series import Scaler
@@ -84,6 +85,40 @@ def test_training_the_dqn_through_dali(real_data, tmp_path):
     assert guess, result.stderr
     assert 9 < float(guess[1]) < 15
     assert keras.saving.load_model(tmp_path / "run/model.keras").input_shape == (None, 4, 15, 15, 15)
+
+    scan = min((real_data / "hippocampus/images").iterdir())
+    options[options.index("--set=pipeline.backend=dali")] = "--set=pipeline.backend=tf"
+    result = python(ROOT / "scripts/train_dqn.py", ROOT / "configs" / config, *options, "--play", scan)
+    found = re.fullmatch(r"hippocampus_\d+: voxel (.*), at (.*) mm \(RAS\)\n", result.stdout)
+    assert found, result.stderr
+    voxel, mm = map(json.loads, found.groups())
+    np.testing.assert_allclose(nibabel.affines.apply_affine(nibabel.load(scan).affine, voxel), mm, atol=0.1)
+
+
+@pytest.mark.slow
+def test_the_unet_script_writes_each_held_out_volume_and_its_dice(in_process, real_data, tmp_path):
+    needs("monai")
+    for path in (
+        path for kind in ("images", "labels") for path in sorted((real_data / "hippocampus" / kind).iterdir())[:6]
+    ):
+        (tmp_path / "scans" / path.parent.name).mkdir(parents=True, exist_ok=True)
+        (tmp_path / "scans" / path.parent.name / path.name).symlink_to(path)
+    settings = [f"dataset={tmp_path}/shards", f"preprocess.source.path={tmp_path}/scans", "pipeline.fold.count=2"]
+    settings += ["pipeline.patch.size=24", "pipeline.batch.size=2"]
+    command = (ROOT / "scripts/train_unet.py", ROOT / "configs/hippocampus_unet.yaml", "--steps=40")
+    command += (*(f"--set={setting}" for setting in settings), "--out", tmp_path / "run")
+    result = in_process(*command)
+    printed = re.search(r"all folds: Dice ([\d.]+) over 6 whole volumes", result.stdout)
+    assert printed, result.stderr
+    dice = []
+    for path in (tmp_path / "scans/labels").iterdir():
+        truth, saved = nibabel.load(path), nibabel.load(tmp_path / "run/predictions" / path.name)
+        np.testing.assert_allclose(saved.affine, truth.affine)
+        pairs = [(truth.get_fdata() == value, saved.get_fdata() == value) for value in (1, 2)]
+        dice += [1 - scipy.spatial.distance.dice(a.ravel(), b.ravel()) for a, b in pairs]
+    assert float(printed[1]) == pytest.approx(np.mean(dice), abs=1e-3)
+    assert np.mean(dice) > 0.05
+    assert "already holds a model" in in_process(*command).stderr
 
 
 def test_training_then_transcribing(real_data, tmp_path):

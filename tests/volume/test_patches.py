@@ -7,7 +7,7 @@ from scipy import ndimage, stats
 
 import feedline
 from tests.support import as_bytes, build, builder_for, epoch_of, needs, pipeline_for, shards_of
-from tests.volumes import ramp, world, write_nifti
+from tests.volumes import patches, ramp, sliced, world, write_nifti
 
 EVERYTHING = [
     "flip",
@@ -17,23 +17,6 @@ EVERYTHING = [
     "intensity_shift",
     "gaussian_noise",
 ]
-
-
-def patches(dataset, split="train", epochs=1, **pipeline):
-    """(example, its row of the batch) for every real row."""
-    examples, batches = list(feedline.Dataset.open(dataset)), pipeline_for(dataset, split, **pipeline)
-    return [
-        (examples[row], {key: values[slot] for key, values in batch.items() if values.ndim})
-        for _ in range(epochs)
-        for batch in batches
-        for slot, row in enumerate(batch["index"])
-        if row >= 0
-    ]
-
-
-def sliced(voxels, origin, size):
-    padded = np.pad(voxels, [(0, extent) for extent in size] + [(0, 0)] * (voxels.ndim - 3))
-    return padded[tuple(slice(start, start + extent) for start, extent in zip(origin, size, strict=True))]
 
 
 @pytest.mark.usefixtures("either_way_of_reading")
