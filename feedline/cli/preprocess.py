@@ -23,7 +23,7 @@ def preprocess(
     executor: Annotated[Executor, typer.Option(help="Where to convert: here, or on a Ray cluster.")] = Executor.local,
     part: Annotated[str | None, typer.Option(metavar="I/N", help="Convert only part I of N; publish nothing.")] = None,
     finish: Annotated[bool, typer.Option("--finish", help="Publish what the parts have converted.")] = False,
-    refit: Annotated[bool, typer.Option("--refit", help="Fit the vocabulary and statistics again.")] = False,
+    refit: Annotated[bool, typer.Option("--refit", help="Fit the vocabulary, statistics and spacing again.")] = False,
     prune: Annotated[bool, typer.Option("--prune", help="Delete files that the dataset no longer uses.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show how the source is read; write nothing.")] = False,
     overrides: Overrides = None,

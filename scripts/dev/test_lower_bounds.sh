@@ -8,7 +8,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
-all=(core tensorflow keras torch jax dali lightning huggingface medical codecs sentencepiece ray s3
+all=(core tensorflow keras torch jax dali lightning huggingface monai medical codecs sentencepiece ray s3
   tensorflow-cuda jax-cuda dali-cuda)
 root=$PWD/.venv-lowest
 python=${PYTHON:-3.11}  # The oldest versions have no wheels for the newest Pythons.
@@ -25,7 +25,7 @@ describe() {
     core)
       extras=
       tests=(tests/{agent,cli,compiled,config,fields,plan,preprocess,released,runtime,series,store,volume}
-        tests/compat/test_numba.py tests/metrics/test_meters.py tests/speech/test_{batches,kernels}.py
+        tests/compat/test_{numba,zstd}.py tests/metrics/test_meters.py tests/speech/test_{batches,kernels}.py
         tests/test_{dataset,interface}.py -m "not slow") ;;
     tensorflow)
       modules=tensorflow,keras
@@ -50,6 +50,9 @@ describe() {
     huggingface)
       modules=accelerate,transformers
       tests=(tests/integrations/test_{huggingface,launchers}.py -k "huggingface or accelerate") ;;
+    monai)
+      modules=monai
+      tests=(tests/scripts/test_scripts.py tests/test_docs.py -k "unet or segmentation") ;;
     medical)
       modules=pydicom,jpeg_ls,pylibjpeg,openjpeg,nrrd,gdcm,SimpleITK
       tests=(tests/preprocess/volume/test_{dicom,formats}.py) ;;
