@@ -105,7 +105,8 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("feedline."):
         frame = frame.f_back
         level += 1
-    warnings.warn(printable(message), FeedlineWarning, stacklevel=level)
+    # A plain str, since pytest-xdist and others that send warnings between processes refuse a subclass.
+    warnings.warn("".join(printable(message)), FeedlineWarning, stacklevel=level)
 
 
 @contextlib.contextmanager

@@ -77,6 +77,12 @@ def test_low_resolution_equals_batchgenerators(dataset, scale, size):
     assert_agrees(dataset, [{"low_resolution": {"scale": scale}}], applied(reference), size)
 
 
+def test_low_resolution_equals_batchgenerators_at_every_length(dataset):
+    for length, scale in itertools.product(range(2, 21), [0.3125, 0.5, 0.625, 0.8125]):  # Exact in float32.
+        reference = transforms("spatial.low_resolution").SimulateLowResolutionTransform(scale, False, True, None)
+        assert_agrees(dataset, [{"low_resolution": {"scale": scale}}], applied(reference), (length, 2, length))
+
+
 def test_steps_apply_in_their_order_although_scaling_and_shifting_are_done_first(dataset):
     deviations = np.std(
         np.concatenate([each["image"].reshape(-1, 2) for each in list(feedline.Dataset.open(dataset))[:4]]), axis=0

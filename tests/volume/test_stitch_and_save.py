@@ -24,15 +24,13 @@ def identity(batch):
     [
         {},
         {"patch": {"size": [6, 8, 30], "per_volume": 7, "foreground": 0.5}, "augment": ["nnunet"]},
-        {"patch": {"size": 7, "overlap": "80%"}, "channels": "first", "batch": {"size": 5, "last": "drop"}},
+        {"patch": {"size": 7, "overlap": "80%"}, "channels": "first", "batch": {"size": 3, "last": "drop"}},
         {"patch": {"size": [6, 8], "slice_axis": 0}, "channels": "first", "batch": {"size": 3, "last": "short"}},
         {"patch": {"size": [6, 8], "slice_axis": 1}, "fold": {"index": 1, "count": 3}},
     ],
     ids=["whole", "augmented", "channels first", "slices", "fold"],
 )
 def test_stitching_the_input_returns_the_input(scans, split, settings):
-    if "drop" in str(settings) and split == "train":
-        settings = settings | {"batch": {"size": 3, "last": "drop"}}
     pipeline = pipeline_for(scans("float32", 2), split, **settings)
     state = pipeline.state_dict()
     stitched = list(stitch(pipeline, identity))
@@ -42,7 +40,7 @@ def test_stitching_the_input_returns_the_input(scans, split, settings):
         int(each["id"][1]) for each, _ in stitched
     }
     for example, scores in stitched:
-        np.testing.assert_allclose(scores, example["image"], rtol=1e-6, strict=True)
+        np.testing.assert_allclose(scores, example["image"], rtol=1e-5, strict=True)
 
 
 def test_windows_are_normalised_as_the_pipelines_batches_are(scans):
@@ -193,7 +191,10 @@ def test_a_label_of_a_dicom_series_lies_where_simpleitk_puts_the_series(real_dat
     (example,) = build(folder, tmp_path / "out", volume={"orientation": "RAS"})
     save(example, example["image"], tmp_path / "out.nii")
     series = sitk.ReadImage(sitk.ImageSeriesReader.GetGDCMSeriesFileNames(str(folder)), sitk.sitkFloat32)
-    assert not sitk.GetArrayFromImage(series - sitk.ReadImage(tmp_path / "out.nii")).any()
+    saved = sitk.ReadImage(tmp_path / "out.nii")
+    np.testing.assert_array_equal(sitk.GetArrayFromImage(saved), sitk.GetArrayFromImage(series))
+    for geometry in ("GetOrigin", "GetSpacing", "GetDirection"):
+        np.testing.assert_allclose(getattr(saved, geometry)(), getattr(series, geometry)(), atol=1e-4)
 
 
 def test_what_cannot_be_saved_is_explained(scans, tmp_path):

@@ -18,7 +18,7 @@ def lower_resolution(patch: Floats, scales: tuple[float, float, float]) -> None:
     rows = np.empty((height, depth), np.float32)
     first = np.empty((height, depth), np.float32)
     second = np.empty((height, depth), np.float32)
-    # A kept plane is never behind the one being written when it is first needed, so it is still unchanged.
+    # A kept plane is still unchanged when it is first needed. Only the last is read again, and then has no weight.
     _resample_plane(patch[lows[0]], along_y, along_z, rows, second)
     for x in range(width):
         if x == 0 or lows[x] != lows[x - 1]:
@@ -39,7 +39,7 @@ def _taps(length: int, scale: float) -> Taps:
         below = int(position)
         lows[voxel] = (2 * below + 1) * length // (2 * kept)
         highs[voxel] = (2 * min(below + 1, kept - 1) + 1) * length // (2 * kept)
-        fractions[voxel] = position - below
+        fractions[voxel] = position - below if below + 1 < kept else 0
     return lows, highs, fractions
 
 

@@ -227,13 +227,13 @@ def test_targets_that_do_not_fit_are_rejected_and_a_test_split_needs_none(tmp_pa
     write_nifti(tmp_path / "in/train/good/ct.nii")
     write_nifti(tmp_path / "in/train/shifted/ct.nii", affine=LAS + np.eye(4, k=3))
     source = {"path": tmp_path / "in", "images": "{split}/{id}/mr.nii", "target": "{split}/{id}/ct.nii"}
-    found = reasons(source, tmp_path / "out")
+    with pytest.warns(feedline.FeedlineWarning, match="2 rejected") as caught:
+        found = reasons(source, tmp_path / "out")
+    assert type(caught[0].message.args[0]) is str  # Else pytest-xdist crashes on this warning.
     assert "has no target, unlike other volumes" in found["mr.nii"]
     assert "its geometry differs" in found["ct.nii"]
-    assert ["target" in next(iter(pipeline_for(tmp_path / "out", split))) for split in ("train", "test")] == [
-        True,
-        False,
-    ]
+    assert "target" in next(iter(pipeline_for(tmp_path / "out", "train")))
+    assert "target" not in next(iter(pipeline_for(tmp_path / "out", "test")))
 
 
 @pytest.mark.parametrize(
