@@ -248,13 +248,13 @@ def test_a_new_scan_is_prepared_as_if_it_were_in_the_dataset(trained_on, tmp_pat
 
 
 def test_new_scans_that_do_not_fit_are_explained(trained_on, tmp_path, stored):
-    with pytest.raises(feedline.ConfigError, match="'two' has 2 channels, and those of .* have 1"):
+    with pytest.raises(feedline.ConfigError, match=r"'two' has 2 channels, and those of .* have 1"):
         trained_on.for_scans(write_nifti(tmp_path / "two.nii", ramp((4, 5, 6, 2))), workers=0)
     with pytest.raises(feedline.DataError, match=r"1 scan cannot be read:\n .*bad.nii: is damaged"):
         trained_on.for_scans([tmp_path / "in/images/s0.nii", write_text(tmp_path / "bad.nii", "?" * 999)], workers=0)
-    with pytest.raises(feedline.ConfigError, match="absent.nii does not exist"):
+    with pytest.raises(feedline.ConfigError, match=r"absent.nii does not exist"):
         trained_on.for_scans(tmp_path / "absent.nii")
-    with pytest.raises(feedline.ConfigError, match="other `preprocess.transforms`"):
+    with pytest.raises(feedline.ConfigError, match=r"other `preprocess.transforms`"):
         builder_for(tmp_path / "out").for_scans(tmp_path / "in/images/s0.nii")
     with pytest.raises(feedline.ConfigError, match="holds speech data"):
         builder_for(stored()).for_scans(tmp_path / "in/images/s0.nii")

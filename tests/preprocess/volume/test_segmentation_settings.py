@@ -117,7 +117,7 @@ def test_sources_must_agree_on_the_ignore_label(tmp_path):
     for name, value in {"a": 4, "b": 255}.items():
         write_text(write_case(tmp_path / name) / "dataset.json", json.dumps({"labels": {"ignore": value}}))
     sources = [{"path": tmp_path / name, "name": name} for name in "ab"]
-    with pytest.raises(feedline.ConfigError, match="the ignore label is 4 for .*, and 255 for"):
+    with pytest.raises(feedline.ConfigError, match=r"the ignore label is 4 for .*, and 255 for"):
         feedline.DatasetBuilder({"dataset": tmp_path / "out", "preprocess": {"source": sources}}).prepare()
 
 
