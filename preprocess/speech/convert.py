@@ -1,8 +1,6 @@
 """One utterance to one stored example: read its audio, cut out its span, resample it, and store it or its features."""
 
 import tempfile
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,37 +13,20 @@ from feedline.errors import BadFile, SetupError
 from feedline.preprocess.preprocessor import Converted
 from feedline.preprocess.sources.discovery import CHECK, LOSS, Source, check_encodable
 from feedline.preprocess.sources.labels import tidy
-from feedline.preprocess.sources.locate import locate
-from feedline.preprocess.sources.python_source import SpooledSource
-from feedline.preprocess.sources.table import open_parquet
+from feedline.preprocess.speech.reading import audio_of, from_samples
 from feedline.preprocess.speech.signal_checks import cancels_out, header_notes, level_notes
-from feedline.preprocess.speech.tarred import read_member
-from feedline.preprocess.speech.utterances import ParquetCell, TarMember, Utterance
 from feedline.preprocess.transforms import Transforms
-from feedline.speech.audio.recording import LOWEST_RATE, DecodedAudio, read_recording
-from feedline.speech.audio.samples import Samples, as_frames, conform, to_float
+from feedline.speech.audio.recording import DecodedAudio
+from feedline.speech.audio.samples import Samples, conform, to_float
 from feedline.speech.config import SpeechSettings
 from feedline.speech.features.mel import MelTransform, frame_count
 from feedline.speech.stored import ARRAY_NAMES
 from feedline.store.example import Example, Payload
 
-_SAME_LENGTH_SECONDS = 0.1
 _CANCELLED = (
     f"{CHECK}files whose channels have opposite signs, and cancel to near silence when they are mixed; "
     "set `preprocess.speech.channel: 0`"
 )
-
-
-def read_unit(source: Source) -> Any:
-    """A recording, the audio column of a Parquet row group, or the arrays of a Python source's example."""
-    if isinstance(source, SpooledSource):
-        return source.arrays()
-    if isinstance(source, Utterance) and isinstance(source.cell, ParquetCell):
-        with open_parquet(Path(source.path)) as file:
-            return file.read_row_group(source.cell.group, [source.cell.column], use_threads=False).column(0)
-    if isinstance(source, Utterance) and isinstance(source.cell, TarMember):
-        return read_recording(read_member(Path(source.path), source.cell), f"{source.path}/{source.cell.name}")
-    return read_recording(Path(source.path))
 
 
 def convert(
@@ -54,14 +35,14 @@ def convert(
     """Bring the audio to one channel at the dataset's rate, and store it or its features."""
     notes = list[str]()
     texts = source.labels
-    recording = _audio_of(source, content, notes)
+    recording = audio_of(source, content, notes)
     notes += header_notes(recording)
     samples = _conform(recording, source, settings, notes)
     if transforms:
         if "speaker" in texts and source.fields.get("speaker"):  # A Python source gave it as a number.
             texts = texts | {"speaker": str(source.fields["speaker"])}
         result = transforms({"id": source.id, "audio": samples.copy(), "sample_rate": settings.sample_rate, **texts})
-        recording = _from_samples(result["audio"], result.get("sample_rate", settings.sample_rate), source.path)
+        recording = from_samples(result["audio"], result.get("sample_rate", settings.sample_rate), source.path)
         samples = _conform(recording, source, settings, notes)
         if "speaker" in result:
             result["speaker"] = "" if result["speaker"] is None else result["speaker"]
@@ -93,64 +74,6 @@ def convert(
     example = Example(source.id, labels, {ARRAY_NAMES[settings.store]: halves if payload is None else payload})
     totals = {"frames": np.array([len(features)], float), "sums": sums, "squares": squares}
     return Converted(example, totals, notes)
-
-
-def _audio_of(source: Source, content: Any, notes: list[str]) -> DecodedAudio:
-    if not isinstance(source, Utterance):
-        return _from_samples(content.get("audio"), content.get("sample_rate"), source.path)
-    if isinstance(source.cell, ParquetCell):
-        return _from_cell(content[source.cell.row].as_py(), Path(source.path), source.cell.row)
-    return _cut(content, source, notes)
-
-
-def _from_samples(audio: Any, rate: Any, name: object) -> DecodedAudio:
-    try:
-        frames = as_frames(audio)
-        hertz = int(rate)
-    except (ValueError, TypeError, OverflowError) as error:
-        raise BadFile(name, f"needs samples in `audio` and their `sample_rate` ({error})") from None
-    if hertz < LOWEST_RATE:
-        raise BadFile(name, f"claims a sample rate of {hertz} Hz, too low for audio; correct it")
-    return DecodedAudio(frames, hertz)
-
-
-def _from_cell(value: Any, path: Path, row: int) -> DecodedAudio:
-    parts = value if isinstance(value, dict) else {"bytes": value}
-    if isinstance(parts.get("bytes"), bytes):
-        return read_recording(parts["bytes"], path)
-    if parts.get("array") is not None:
-        return _from_samples(parts["array"], parts.get("sampling_rate"), path)
-    if parts.get("path"):
-        return read_recording(locate(path, row + 1, str(parts["path"])))
-    raise BadFile(path, "has a row without audio; fill it in, or remove the row")
-
-
-def _cut(recording: DecodedAudio, source: Utterance, notes: list[str]) -> DecodedAudio:
-    span = source.span
-    frames = recording.frames
-    rate = recording.rate
-    if span.in_samples:
-        span = span._replace(start=span.start / rate, end=span.end and span.end / rate)
-    seconds = len(frames) / rate
-    start = round(span.start * rate)
-    stop = len(frames) if span.end is None else round(span.end * rate)
-    if span.listed_seconds is not None:
-        if span.end is not None and abs(span.end - seconds) <= span.max_overshoot:
-            stop = len(frames)
-        if stop >= len(frames) and abs(span.listed_seconds - seconds) > _SAME_LENGTH_SECONDS:
-            notes.append(f"{CHECK}files whose length differs from their manifest's, stored as they decode")
-    elif start >= len(frames) or stop > len(frames) + span.max_overshoot * rate:
-        raise BadFile(
-            source.path,
-            f"has {seconds:.3f} s, and {source.id!r} runs from {span.start:g} s to {stop / rate:g} s; "
-            f"correct the times, which are in {'samples' if span.in_samples else 'seconds'}, or replace the recording",
-        )
-    elif stop > len(frames):
-        notes.append("segments clamped to the end of their recording")
-    if span.channel is not None and span.channel >= frames.shape[1]:
-        raise BadFile(source.path, f"has too few channels for {source.id!r}, which is on number {span.channel + 1}")
-    part = frames[start:stop] if span.channel is None else frames[start:stop, span.channel, None]
-    return recording if part.shape == frames.shape else replace(recording, frames=part, plain_flac=None)
 
 
 def _conform(recording: DecodedAudio, source: Source, settings: SpeechSettings, notes: list[str]) -> Samples:

@@ -16,8 +16,9 @@ from feedline.preprocess.sources.python_source import PythonExample, RunPython, 
 from feedline.preprocess.sources.split_names import split_in_name
 from feedline.preprocess.sources.walk import folder_of
 from feedline.preprocess.speech.advice import IF_TRANSCRIPTS, name_text_beside_audio
-from feedline.preprocess.speech.convert import convert, read_unit
+from feedline.preprocess.speech.convert import convert
 from feedline.preprocess.speech.discover import discover
+from feedline.preprocess.speech.reading import read_unit
 from feedline.preprocess.speech.tokens import fit_vocabulary, given_vocabulary
 from feedline.preprocess.speech.utterances import ParquetCell, Utterance
 from feedline.preprocess.transforms import Transforms
