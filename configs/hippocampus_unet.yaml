@@ -3,7 +3,7 @@
 dataset: ../shards/hippocampus-unet
 preprocess:
   source: {path: ../data/hippocampus}
-  volume: {spacing: median, intensity: zscore, label_dtype: uint8, compress: true}
+  volume: {orientation: RAS, spacing: median, intensity: zscore, label_dtype: uint8, compress: true}
 pipeline:
   batch: {size: 4}
   fold: {index: 0, count: 5}

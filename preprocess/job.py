@@ -54,6 +54,14 @@ class _JobPlan(NamedTuple):
     tasks: list[Task]
 
 
+def _note_partial_refit(plan: _JobPlan) -> None:
+    preprocessor = plan.gathered.preprocessor
+    outdated = not all(receipt.has_summaries(preprocessor.summary_names) for receipt in plan.kept)
+    if plan.published and (outdated or preprocessor.surveys):
+        note = "--finish converts nothing, so it keeps a median spacing, and shards that an earlier release made"
+        plan.gathered.found.notes[f"{CHECK}{note}; to renew those too, run --refit alone"] = 1
+
+
 @dataclass
 class Job:
     """Builds the dataset of a config. The options are those of `feedline preprocess`."""
@@ -85,6 +93,8 @@ class Job:
         with self._lock() as gathered:
             # Parts do not refit, and their tasks must be found again.
             plan = self._plan(gathered, refit=self.refit and not only_publish)
+            if self.refit and only_publish:
+                _note_partial_refit(plan)
             return self._publish(plan, collect_done(self._output, plan.tasks) if only_publish else self._convert(plan))
 
     def run_if_missing(self) -> Summary | None:
@@ -150,7 +160,8 @@ class Job:
         published = self._output.published()
         sources, cuts = self._split(gathered, published)
         earlier = published if published and published.kind == preprocessor.kind and not refit else None
-        preprocessor.survey(sources, earlier, partial(self._read_all, gathered.mirror))
+        if preprocessor.surveys:
+            preprocessor.survey(sources, earlier, partial(self._read_all, gathered.mirror))
 
         shaping = [settings.format, settings.shard_size, preprocessor.shard_settings, preprocessor.transforms.digests()]
         settings_digest = digest([preprocessor.format_version, preprocessor.kind, *shaping])

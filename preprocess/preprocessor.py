@@ -89,7 +89,9 @@ class Preprocessor(ABC):
     own_names: tuple[str, ...] = ()
     """The keys of its examples, which no field may have as its name."""
     summary_names: tuple[str, ...] = ()
-    """The keys of `Converted.summaries`. `--refit` converts the shards that lack one again."""
+    """Keys of `Converted.summaries`. `--refit` converts the shards that lack one again."""
+    surveys = False
+    """Whether a setting depends on the data, so that the job must call `survey`."""
     format_version = 1
     """The oldest that has all that it stores, so that earlier releases open whatever they can."""
     kind_by_suffix: Mapping[str, str] = {}

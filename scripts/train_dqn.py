@@ -96,15 +96,19 @@ def play(builder: feedline.DatasetBuilder, arguments: argparse.Namespace) -> Non
     path = arguments.out / "model.keras"
     if not path.is_file():
         raise feedline.ConfigError(f"{path} does not exist; train with this --out first, without --play")
-    environment = builder.for_scans(arguments.play).environment("test", world_size=1, play=True)
+    # Each alone, since files in different folders may have one name.
+    sources = {scan: builder.for_scans(scan) for scan in arguments.play}
     with builder.replay(world_size=1) as replay, start_keras(builder, replay):
         import keras
 
         from feedline.models import find_landmarks
 
         network = keras.saving.load_model(path)
-        for name, voxel, mm in find_landmarks(network.predict_on_batch, environment, repeats=arguments.repeats):
-            print(f"{name}: voxel {voxel.round(1).tolist()}, at {mm.round(2).tolist()} mm (RAS)")
+        for scan, source in sources.items():
+            environment = source.environment("test", world_size=1, play=True)
+            for name, voxel, mm in find_landmarks(network.predict_on_batch, environment, repeats=arguments.repeats):
+                where = scan if scan.is_file() else scan / name
+                print(f"{where}: voxel {voxel.round(1).tolist()}, at {mm.round(2).tolist()} mm (RAS)")
 
 
 def main(arguments: argparse.Namespace) -> None:

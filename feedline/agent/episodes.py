@@ -73,7 +73,7 @@ class Episodes:
         margin = np.minimum((self._settings.start_margin * field).astype(np.int64), (field - 1) // 2)
         extent = field - 2 * margin
         others = int(extent.prod()) - 1
-        if not others:  # `start_margin` leaves only the middle.
+        if others < _ROUNDS_COMPARED:  # Too few to go round, so the whole field is used.
             margin = np.zeros_like(field)
             extent = field
             others = max(int(extent.prod()) - 1, 1)

@@ -38,7 +38,7 @@ class SourceSettings(Call):
         None, "The label maps of volumes: patterns below `path`, a folder or a list file."
     )
     target: SourcePatterns | None = setting(
-        None, "[Volumes to predict](volumes.md#targets): patterns below `path`, one for each channel."
+        None, "[Volumes to predict](volumes.md#targets): for each channel a pattern below `path`, or a table's column."
     )
     landmarks: SourcePathOrPatterns | None = setting(
         None, "The landmarks of volumes: a pattern below `path`, a folder or a list file."

@@ -1,5 +1,7 @@
 """Reads the voxels that foreground patches are centred on."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -7,7 +9,7 @@ from feedline.compiled import Doubles, Integers, kernel
 from feedline.store.files import ShardFiles
 from feedline.store.index import ByteRanges
 from feedline.store.native import ALL_READ, read_into
-from feedline.volume.foreground import Foreground, foreground_places, sample_foreground
+from feedline.volume.foreground import foreground_places, sample_classes
 from feedline.volume.stored import Rows, StoredVolumes
 from feedline.volume.tiles import Tiles, read_frame
 
@@ -19,48 +21,39 @@ class StoredForeground:
         self._volumes = volumes
         self._places = volumes.store.index.byte_ranges("foreground_frame" if volumes.compressed else "foreground")
         self.exists = self._places.size > 0
-        self._bounds: dict[int, list[int]] = {}
-        self._made: dict[int, Foreground] = {}
+        self._made: dict[int, tuple[Integers, Integers]] = {}
 
     def pick(self, rows: Rows, draws: Doubles, class_draws: Doubles | None) -> NDArray[np.int32]:
         """A voxel [3] for each row that is not -1: of the whole foreground, or of the class that is drawn."""
+        volumes = self._volumes
         voxels = np.zeros((len(rows), 3), np.int32)
         unread = rows.copy()
         places = np.zeros((len(rows), 2), np.int64)
         for slot in np.flatnonzero(rows >= 0).tolist():
             row = int(rows[slot])
-            made = None if class_draws is None else self._made_for(row)
-            bounds = np.cumsum([0, *made.counts]).tolist() if made else self._bounds_of(row)
-            classes = len(bounds) - 2
-            sample = 1 + int(class_draws[slot] * classes) if class_draws is not None and classes else 0
-            place = bounds[sample] + int(draws[slot] * (bounds[sample + 1] - bounds[sample]))
-            places[slot] = place, bounds[-1]
-            if made:
-                voxels[slot] = made.voxels[place]
+            positions, counts = ((), ()) if class_draws is None else self._classes_of(row)
+            if class_draws is not None and len(counts):
+                drawn = int(class_draws[slot] * len(counts))
+                position = positions[int(sum(counts[:drawn])) + int(draws[slot] * counts[drawn])]
+                voxels[slot] = np.unravel_index(int(position), volumes.shapes[row, :3])
                 unread[slot] = -1
-        volumes = self._volumes
+            else:
+                recorded = volumes.store.index.summary("foreground_count", row)
+                count = int(recorded[0]) if recorded else self._places.size[row] // _VOXEL_BYTES
+                places[slot] = int(draws[slot] * count), count
         volumes.check_read(
             _read_voxels(volumes.store.files, self._places, volumes.images.tiles, unread, places, voxels)
         )
         return voxels
 
-    def _bounds_of(self, row: int) -> list[int]:
-        """Where each of the row's samples starts, and where the last one ends."""
-        if row not in self._bounds:
-            counts = self._volumes.store.index.summary("foreground_counts", row)
-            self._bounds[row] = np.cumsum(
-                [0, *(counts or [self._places.size[row] // _VOXEL_BYTES])], dtype=int
-            ).tolist()
-        return self._bounds[row]
-
-    def _made_for(self, row: int) -> Foreground | None:
-        """The samples that preprocessing makes, for a volume from a release that did not sample each class."""
-        volumes = self._volumes
-        if not volumes.labelled[row] or volumes.store.index.summary("foreground_counts", row):
-            return None
+    def _classes_of(self, row: int) -> tuple[Any, Any]:
+        """As from `sample_classes`. The label map is read once if its release did not record them."""
+        store = self._volumes.store
+        if (counts := store.index.summary("class_counts", row)) is not None or not self._volumes.labelled[row]:
+            return store.index.summary("class_positions", row), counts or ()
         if row not in self._made:
-            label = volumes.store.read("label", row)
-            self._made[row] = sample_foreground(foreground_places(label, label, None), label.shape, label)
+            label = store.read("label", row)
+            self._made[row] = sample_classes(foreground_places(label, label, None), label)
         return self._made[row]
 
 

@@ -1,6 +1,6 @@
 """Which voxels of a volume its foreground patches can be centred on."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,18 +8,9 @@ from numpy.typing import NDArray
 from feedline.compiled import Integers
 
 _FOREGROUND_VOXELS = 4096
-_VOXELS_OF_ALL_CLASSES = 16384
+_VOXELS_OF_ALL_CLASSES = 4096
 _FEWEST_OF_A_CLASS = 16
-_MOST_OF_A_CLASS = 1024
-
-
-class Foreground(NamedTuple):
-    """A sample of the whole foreground, and after it, if there are several classes, a sample of each."""
-
-    voxels: NDArray[np.int32]
-    """[M, 3]"""
-    counts: list[int]
-    """The length of each sample."""
+_MOST_OF_A_CLASS = 512
 
 
 def foreground_places(image: NDArray[Any], label: NDArray[Any] | None, ignore_label: int | None) -> Integers:
@@ -29,16 +20,21 @@ def foreground_places(image: NDArray[Any], label: NDArray[Any] | None, ignore_la
     return np.flatnonzero((label != 0) & (label != ignore_label) if ignore_label else label != 0)
 
 
-def sample_foreground(places: Integers, shape: tuple[int, ...], label: NDArray[Any] | None) -> Foreground:
-    samples = [spread_sample(places, _FOREGROUND_VOXELS)]
-    if label is not None and len(places) and (classes := label.take(places)).min() < classes.max():
-        order = np.argsort(classes, kind="stable")
-        in_order = classes[order]
-        groups = np.split(places[order], 1 + np.flatnonzero(in_order[1:] != in_order[:-1]))
-        most = min(max(_VOXELS_OF_ALL_CLASSES // len(groups), _FEWEST_OF_A_CLASS), _MOST_OF_A_CLASS)
-        samples += [spread_sample(group, most) for group in groups]
-    voxels = np.stack(np.unravel_index(np.concatenate(samples), shape[:3]), axis=1).astype(np.int32)
-    return Foreground(voxels, list(map(len, samples)))
+def sample_foreground(places: Integers, shape: tuple[int, ...]) -> NDArray[np.int32]:
+    """[M, 3]"""
+    return np.stack(np.unravel_index(spread_sample(places, _FOREGROUND_VOXELS), shape[:3]), axis=1).astype(np.int32)
+
+
+def sample_classes(places: Integers, label: NDArray[Any] | None) -> tuple[Integers, Integers]:
+    """A sample of each class's flat positions, one after another, and their lengths. Empty unless there are several."""
+    if label is None or not len(places) or (classes := label.take(places)).min() == classes.max():
+        return places[:0], places[:0]
+    order = np.argsort(classes, kind="stable")
+    in_order = classes[order]
+    groups = np.split(places[order], 1 + np.flatnonzero(in_order[1:] != in_order[:-1]))
+    most = min(max(_VOXELS_OF_ALL_CLASSES // len(groups), _FEWEST_OF_A_CLASS), _MOST_OF_A_CLASS)
+    samples = [spread_sample(group, most) for group in groups]
+    return np.concatenate(samples), np.array(list(map(len, samples)))
 
 
 def spread_sample(places: Integers, most: int) -> Integers:

@@ -53,11 +53,11 @@ def save(example: Mapping[str, Any], voxels: ArrayLike, path: str | os.PathLike[
     kind = nibabel.Nifti1Image if max(moved.shape) <= _LONGEST_NIFTI_1_AXIS else nibabel.Nifti2Image
     image = kind(moved[..., 0] if moved.shape[3] == 1 else moved, affine)
     image.header.set_xyzt_units("mm")
-    image.set_sform(affine, _SCANNER_SPACE)
-    try:
-        image.set_qform(affine, _SCANNER_SPACE, strip_shears=False)
-    except nibabel.spatialimages.HeaderDataError:  # A qform cannot hold the shear of a tilted gantry.
-        image.set_qform(affine, 0)
+    # Where a file gives no position, each library assumes its own, and must then do so for both files.
+    assumed = nibabel.volumeutils.shape_zoom_affine(moved.shape[:3], nibabel.affines.voxel_sizes(affine))
+    code = _SCANNER_SPACE if example.get("source_has_position", True) or not np.allclose(affine, assumed) else 0
+    image.set_sform(affine, code)
+    image.set_qform(affine, code, update_affine=False)  # Without any shear, for readers that cannot take one.
     with os_errors_explained(f"write {file}", "Check the path, its permissions and the free space."):
         file.parent.mkdir(parents=True, exist_ok=True)
         with draft_for(file) as draft:
@@ -67,10 +67,10 @@ def save(example: Mapping[str, Any], voxels: ArrayLike, path: str | os.PathLike[
 def _check_example(example: Mapping[str, Any]) -> None:
     if not isinstance(example, Mapping) or not {"image", "affine", "source_affine"} <= example.keys():
         raise ConfigError("save: give an example of a volume dataset, as `stitch` or dataset[row] gives it")
-    if "source_shape" not in example:
+    if np.shape(example.get("source_shape", ())) != (3,):
         raise ConfigError(
             f"save: {example.get('id', 'this example')!r} was stored by a release that did not record the shape of its "
-            f"source file. {REFIT_ADVICE}"
+            f"source file. {REFIT_ADVICE} For a trained model, read the scans with builder.for_scans() instead."
         )
 
 

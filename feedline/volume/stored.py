@@ -17,7 +17,7 @@ from feedline.volume.tiles import Tiles, read_tiles
 
 Rows = NDArray[np.int64]
 
-REFIT_ADVICE = "Run `feedline preprocess --refit`, which converts it again."
+REFIT_ADVICE = "Run `feedline preprocess --refit`, which converts it again, and fits the statistics anew."
 _WHOLE_VOLUME = np.empty((0, 5))
 # Only the part that is used takes memory. A larger box gets fresh memory each time.
 _MOST_ROOM = 1 << 29
@@ -142,6 +142,8 @@ def read_example(store: Store, row: int) -> dict[str, Any]:
             example[name] = _decompressed(store, name, row)
     if shape := store.index.summary("source_shape", row):
         example["source_shape"] = np.array(shape, np.int64)
+    if store.index.summary("source_has_position", row) == [0]:
+        example["source_has_position"] = False
     if "ignore_label" in store.manifest.fitted:
         example["ignore_label"] = store.manifest.fitted["ignore_label"]
     return example

@@ -47,6 +47,9 @@ class Receipt(NamedTuple):
     def stamps(self) -> list[str]:
         return list(self.rows[STAMP].to_pylist())
 
+    def has_summaries(self, names: Iterable[str]) -> bool:
+        return all(SUMMARY_PREFIX + name in self.rows.column_names for name in names)
+
     def save(self, output: Output) -> None:
         write_table(
             self.rows.replace_schema_metadata({"facts": self.facts.model_dump_json(exclude_none=True)}),
@@ -84,7 +87,7 @@ def take_inventory(
     refit: bool = False,
 ) -> Inventory:
     """Find the shards that can be kept."""
-    required = {SUMMARY_PREFIX + name for name in preprocessor.summary_names if refit}
+    required = preprocessor.summary_names if refit else ()
     current = {shard.name for shard in manifest.shards} if manifest else set()
     # Receipts first: another part may add a shard, and then its receipt, at any time.
     names = [name.removesuffix(_SUFFIX) for name in output.sizes(RECEIPTS)]
@@ -97,7 +100,7 @@ def take_inventory(
     # Superseded shards may overlap the published ones, which go first.
     for receipt in load_receipts(output, sorted(names, key=lambda name: name not in current)):
         shard = receipt.facts.shard
-        if receipt.facts.settings_digest != settings_digest or not required.issubset(receipt.rows.column_names):
+        if receipt.facts.settings_digest != settings_digest or not receipt.has_summaries(required):
             continue
         members = _sources_of(receipt, by_id, preprocessor)
         if not members or any(source.id in covered for source in members):

@@ -23,7 +23,7 @@ from feedline.preprocess.volume.user_transforms import apply_transforms
 from feedline.preprocess.volume.volume import Volume
 from feedline.store.example import Example, Payload
 from feedline.volume.config import VolumeSettings
-from feedline.volume.foreground import Foreground, foreground_places, sample_foreground
+from feedline.volume.foreground import foreground_places, sample_classes, sample_foreground
 from feedline.volume.points import Points, moved
 
 _WIDER_DTYPE = "scale it with `preprocess.volume.intensity`, or choose a wider `dtype`"
@@ -95,7 +95,7 @@ def convert(
 
 def _read_volume(source: VolumeSource, scan: Scan, settings: VolumeSettings) -> Volume:
     """What was done to its files is added to the scan's notes."""
-    label = read_label_map(source, scan, np.dtype(settings.label_dtype), settings.label_map)
+    label = read_label_map(source, scan, settings)
     target = None
     if source.targets:
         target = np.concatenate([read_aligned(scan, image, source.path)[0] for image in source.targets], axis=3)
@@ -117,10 +117,10 @@ def _stored(source: VolumeSource, scan: Scan, volume: Volume, settings: VolumeSe
     label = None if volume.label is None else geometry.in_c_order(volume.label, volume.label.dtype)
     places = foreground_places(image, label, volume.ignore_label)
     if label is None and len(volume.points):
-        voxels = np.clip(np.rint(volume.points), 0, volume.shape - 1).astype(np.int32)
-        foreground = Foreground(voxels, [len(voxels)])
+        foreground = np.clip(np.rint(volume.points), 0, volume.shape - 1).astype(np.int32)
     else:
-        foreground = sample_foreground(places, image.shape, label)
+        foreground = sample_foreground(places, image.shape)
+    class_positions, class_counts = sample_classes(places, label)
 
     # Every example has every array, empty where it does not apply, since a shard has one schema.
     arrays: dict[str, Payload] = {
@@ -129,7 +129,7 @@ def _stored(source: VolumeSource, scan: Scan, volume: Volume, settings: VolumeSe
         "source_affine": scan.affine,
         "label": np.empty((0, 0, 0), settings.label_dtype) if label is None else label,
         "landmarks": volume.points,
-        "foreground": foreground.voxels,
+        "foreground": foreground,
     }
     if volume.target is not None:
         target = volume.target
@@ -139,8 +139,11 @@ def _stored(source: VolumeSource, scan: Scan, volume: Volume, settings: VolumeSe
     peak = min(math.ceil(max(high, -min(lows))), 2**62)
     summaries = {
         "source_shape": np.array(scan.voxels.shape[:3]),
+        "source_has_position": np.array([scan.has_position]),
         "minimum": np.array(lows),
-        "foreground_counts": np.array(foreground.counts),
+        "foreground_count": np.array([len(foreground)]),
+        "class_positions": class_positions,
+        "class_counts": class_counts,
         "foreground_values": foreground_summary(image, places),
     }
     return Converted(

@@ -50,7 +50,10 @@ def find_cases(source: SourceSettings, files: list[Path], found: Discovery) -> l
     for key in ("labels", "landmarks"):
         if isinstance(path := getattr(source, key), Path) and not path.exists():
             raise ConfigError(f"{path} does not exist. Check `preprocess.source.{key}`.")
-    patterns = PatternLayout(source, files, found) if any(map(source.patterns, KEYS)) else None
+    # A table's `target` names columns.
+    is_table = source.target and not source.patterns("images") and _choose_layout(source, files) == "csv"
+    of_files = source.model_copy(update={"target": None}) if is_table else source
+    patterns = PatternLayout(of_files, files, found) if any(map(of_files.patterns, KEYS)) else None
     if patterns and source.patterns("images"):
         found.layout = "patterns"
         cases = patterns.cases()

@@ -13,6 +13,7 @@ from feedline.preprocess.volume.geometry import Voxels
 from feedline.preprocess.volume.intensity import as_stored
 from feedline.preprocess.volume.label_values import renumbering_note
 from feedline.preprocess.volume.scan import Image, Scan
+from feedline.volume.config import VolumeSettings
 
 _WIDER_DTYPE = "set `preprocess.volume.label_dtype: int32`"
 # Scaling by a float32 slope leaves whole numbers a little off.
@@ -27,19 +28,28 @@ _SAMPLED_VOXELS = 4096
 _SAMPLED_SLICES = 16
 
 
-def read_label_map(source: VolumeSource, scan: Scan, dtype: np.dtype[Any], new_values: dict[int, int]) -> Voxels | None:
+def read_label_map(source: VolumeSource, scan: Scan, settings: VolumeSettings) -> Voxels | None:
     """[X, Y, Z] on the scan's grid. What was done to it is added to the scan's notes."""
+    dtype = np.dtype(settings.label_dtype)
     if source.masks:
-        return _renumbered(_joined_masks(source, scan, dtype), new_values, scan)
-    if source.label is None:
+        label = _joined_masks(source, scan, dtype)
+    elif source.label:
+        label, box = _read_classes(scan, source.label, source.path)
+        if label.shape != scan.voxels.shape[:3]:
+            part = label
+            label = np.zeros(scan.voxels.shape[:3], part.dtype)
+            label[box] = part
+    else:
         return None
-    classes, box = _read_classes(scan, source.label, source.path)
-    classes = as_stored(str(source.label.path), _renumbered(classes, new_values, scan), dtype, _WIDER_DTYPE)
-    if classes.shape == scan.voxels.shape[:3]:
-        return classes
-    label = np.zeros(scan.voxels.shape[:3], dtype)
-    label[box] = classes
-    return label
+    ignored = source.stored_ignore_label(settings)
+    is_moved = settings.ignore_label is None and ignored and ignored != source.ignore_label
+    if is_moved and ignored not in settings.label_map and (label == ignored).any():
+        raise BadFile(
+            source.path,
+            f"has a class {ignored}, which `preprocess.volume.label_map` also makes the ignore label; choose another",
+        )
+    path = str(source.label.path) if source.label else source.path
+    return as_stored(path, _renumbered(label, settings.label_map, scan), dtype, _WIDER_DTYPE)
 
 
 def _renumbered(classes: Voxels, new_values: dict[int, int], scan: Scan) -> Voxels:

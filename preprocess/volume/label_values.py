@@ -73,11 +73,16 @@ def renumbering_note(old: int, new: int) -> str:
 
 def shared_ignore_label(cases: Sequence[VolumeSource], settings: VolumeSettings) -> int | None:
     """A loss takes one ignore label, so all sources that declare one must agree."""
-    first_with = {case.stored_ignore_label(settings): case.path for case in reversed(cases)}
+    first_with = {case.stored_ignore_label(settings): case.path for case in reversed(cases) if case.has_label_map}
     values = sorted(value for value in first_with if value is not None)
     if len(values) > 1:
         raise ConfigError(
             f"the ignore label is {values[0]} for {first_with[values[0]]}, and {values[1]} for "
             f"{first_with[values[1]]}. Make them one with `preprocess.volume.label_map`."
         )
-    return values[0] if values else None
+    if values and None in first_with:
+        raise ConfigError(
+            f"the ignore label is {values[0]} for {first_with[values[0]]}, and {first_with[None]} has none, so there "
+            f"it may be a class. If it is not, set `preprocess.volume.ignore_label: {values[0]}`."
+        )
+    return values[0] if values else settings.ignore_label

@@ -11,12 +11,14 @@ from feedline.preprocess.job import Job
 from feedline.preprocess.output.summary import first_rejections
 from feedline.preprocess.sources.detection import recorded_settings
 from feedline.preprocess.sources.discovery import Rejection
+from feedline.preprocess.volume.geometry import orientation_of
 from feedline.store.manifest import MANIFEST, REJECTED, Manifest
 from feedline.store.reader import Store
 from feedline.utils.formatting import counted, join_lines
 from feedline.volume.stored import StoredVolumes
 
 SPLIT = "test"
+_SPACING_RATIO = 1.25
 
 # They choose among a dataset's examples, or need its fields.
 _SELECTING_KEYS = ("mix", "fields", "where", "balance", "fold", "shuffle_window")
@@ -60,12 +62,34 @@ def convert_scans(config: Config, like: Store, workers: int | None) -> None:
     manifest = summary.manifest.model_copy(update={"fitted": like.manifest.fitted})
     (folder / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
 
-    known = sorted(set(StoredVolumes(like).shapes[:, 3].tolist()))
-    scans = StoredVolumes(Store(folder))
+    _check_alike(StoredVolumes(Store(folder)), StoredVolumes(like))
+
+
+def _check_alike(scans: StoredVolumes, trained_on: StoredVolumes) -> None:
+    folder = trained_on.store.folder
+    known = sorted(set(trained_on.shapes[:, 3].tolist()))
+    orientations = set(_orientations(trained_on))
+    finest = trained_on.spacings.min(axis=0) / _SPACING_RATIO
+    coarsest = trained_on.spacings.max(axis=0) * _SPACING_RATIO
     for row, channels in enumerate(scans.shapes[:, 3].tolist()):
         if channels not in known:
             raise ConfigError(
-                f"the scan {scans.id_of(row)!r} has {counted(channels, 'channel')}, and those of {like.folder} have "
+                f"the scan {scans.id_of(row)!r} has {counted(channels, 'channel')}, and those of {folder} have "
                 f"{' or '.join(map(str, known))}. Name each channel's file, as in "
                 '{"path": FOLDER, "images": ["{id}_0000.nii.gz", "{id}_0001.nii.gz"]}.'
             )
+    for row, (orientation, spacing) in enumerate(zip(_orientations(scans), scans.spacings, strict=True)):
+        if orientation not in orientations:
+            unlike = f"the orientation {orientation}"
+        elif ((spacing < finest) | (spacing > coarsest)).any():
+            unlike = f"voxels of {spacing.round(2).tolist()} mm"
+        else:
+            continue
+        warn(
+            f"the scan {scans.id_of(row)!r} has {unlike}, unlike all in {folder}, so a model may fail on it. "
+            "Bring it to their grid, or train with `preprocess.volume.orientation` and `spacing`."
+        )
+
+
+def _orientations(volumes: StoredVolumes) -> list[str]:
+    return [orientation_of(affine) for affine in volumes.store.index.ragged("affine_values").values.reshape(-1, 4, 4)]

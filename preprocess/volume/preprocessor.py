@@ -26,7 +26,7 @@ from feedline.preprocess.volume.label_values import (
     renumbering_note,
     shared_ignore_label,
 )
-from feedline.preprocess.volume.layouts import bids
+from feedline.preprocess.volume.layouts import bids, decathlon
 from feedline.preprocess.volume.layouts.folder import holds_points
 from feedline.preprocess.volume.layouts.table import has_images, is_table
 from feedline.preprocess.volume.python_cases import is_field_value, python_case
@@ -44,14 +44,15 @@ class VolumePreprocessor(Preprocessor):
     kind = "volume"
     id_labels = ("subject",)
     transform_keys = ("image", "affine", "label", "target", "landmarks")
-    own_names = ("image", "affine", "source_affine", "source_shape", "ignore_label", "landmarks")
-    summary_names = ("source_shape", "minimum", "foreground_counts", "foreground_values")
+    own_names = ("image", "affine", "source_affine", "source_shape", "source_has_position", "ignore_label", "landmarks")
+    summary_names = ("source_shape", "minimum", "class_counts", "foreground_values")
 
     def __init__(self, settings: VolumePreprocessSettings) -> None:
         super().__init__(settings)
         self._given = settings
         self._settings = settings.volume
         self.format_version = 2 if settings.volume.compress else 1
+        self.surveys = settings.volume.spacing == "median"
         self.shard_settings = settings.volume.model_dump(exclude_defaults=True)
         self._names_splits = bool(settings.splits and settings.splits.patterns)
         self._label_values: dict[str, int] = {}
@@ -64,6 +65,8 @@ class VolumePreprocessor(Preprocessor):
             cases = with_folder_splits(cases, folder_of(source))
         add_cases(found, cases, source.landmark_space)
         note_label_values(cases, found)
+        if self._settings.ignore_label is None and not any(case.ignore_label for case in cases):
+            decathlon.note_unused_ignore_label(source, found)
 
     def discover_python(self, source: SourceSettings, run: RunPython, found: Discovery) -> None:
         run(lambda example: python_case(example, self.reserved_names, source.landmark_space))
@@ -111,10 +114,9 @@ class VolumePreprocessor(Preprocessor):
         self._has_targets = any(case.targets for case in cases)
         if self._has_targets:
             self.shard_settings["has_targets"] = True
+            self.format_version = 2
 
     def survey(self, sources: list[Source], earlier: Manifest | None, read_all: ReadAll) -> None:
-        if self._settings.spacing != "median":
-            return
         from feedline.preprocess.volume.median_spacing import GridReader, median_spacing
 
         spacing = earlier.fitted.get("median_spacing") if earlier and self._has_same_axes(earlier) else None
@@ -167,7 +169,7 @@ class VolumePreprocessor(Preprocessor):
         fit = Fit({"settings_digest": settings_digest, "statistics": statistics})
         if foreground := fit_foreground(_foreground_summaries(data)) | earlier.get("foreground_statistics", {}):
             fit.fitted["foreground_statistics"] = foreground
-        if self._given.volume.spacing == "median":
+        if self.surveys:
             spacing = self.shard_settings["spacing"]
             fit.fitted["median_spacing"] = spacing
             fit.notes[f"volumes at the median spacing of {' x '.join(f'{mm:.4g}' for mm in spacing)} mm"] = len(

@@ -68,7 +68,7 @@ class Volume:
         return self._marks_inside() < before
 
     def pad(self, size: tuple[int, int, int], path: str, *, with_minimum: bool) -> None:
-        """On both sides, with zeros, or the image and the target with each channel's minimum."""
+        """On both sides, with zeros, or the image with each channel's minimum."""
         check_size(path, [*size, self.image.shape[3]])
         starts = (size - self.shape) // 2
         box = tuple(map(slice, starts, starts + self.shape))
@@ -78,10 +78,10 @@ class Volume:
             result[box] = voxels
             return result
 
-        def padded_values(voxels: Voxels) -> Voxels:
-            return padded(voxels, voxels.min(axis=(0, 1, 2)) if with_minimum else 0)
-
-        self._move(geometry.shifted(self.affine, -starts), padded, padded_values)
+        image = self.image
+        self._move(geometry.shifted(self.affine, -starts), padded)
+        if with_minimum:
+            self.image = padded(image, image.min(axis=(0, 1, 2)))
 
     def _marks_inside(self) -> int:
         labelled = self.labelled()

@@ -89,7 +89,7 @@ def test_training_the_dqn_through_dali(real_data, tmp_path):
     scan = min((real_data / "hippocampus/images").iterdir())
     options[options.index("--set=pipeline.backend=dali")] = "--set=pipeline.backend=tf"
     result = python(ROOT / "scripts/train_dqn.py", ROOT / "configs" / config, *options, "--play", scan)
-    found = re.fullmatch(r"hippocampus_\d+: voxel (.*), at (.*) mm \(RAS\)\n", result.stdout)
+    found = re.fullmatch(rf"{re.escape(str(scan))}: voxel (.*), at (.*) mm \(RAS\)\n", result.stdout)
     assert found, result.stderr
     voxel, mm = map(json.loads, found.groups())
     np.testing.assert_allclose(nibabel.affines.apply_affine(nibabel.load(scan).affine, voxel), mm, atol=0.1)

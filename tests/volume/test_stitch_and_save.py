@@ -182,7 +182,43 @@ def test_a_label_of_a_sheared_scan_keeps_the_shear(tmp_path):
     saved = nibabel.load(tmp_path / "out.nii")
     np.testing.assert_allclose(saved.affine, sheared, atol=1e-6)
     np.testing.assert_array_equal(saved.dataobj, ramp())
-    assert saved.get_qform(coded=True)[1] == 0
+    assert needs("SimpleITK").ReadImage(tmp_path / "out.nii").GetSize() == ramp().shape
+
+
+def test_a_label_of_a_scan_without_a_position_has_none_either(tmp_path):
+    sitk = needs("SimpleITK")
+    scan = nibabel.Nifti1Image(ramp(), None)
+    scan.header.set_zooms((1, 2, 3))
+    nibabel.save(scan, tmp_path / "a.nii")
+    (example,) = build(tmp_path / "a.nii", tmp_path / "out")
+    save(example, example["image"].astype(int), tmp_path / "out.nii")
+    np.testing.assert_array_equal(nibabel.load(tmp_path / "out.nii").affine, nibabel.load(tmp_path / "a.nii").affine)
+    ours, scan = (sitk.ReadImage(tmp_path / name) for name in ("out.nii", "a.nii"))
+    for facts in ("GetSpacing", "GetOrigin", "GetDirection"):
+        assert getattr(ours, facts)() == getattr(scan, facts)()
+
+
+def test_a_label_of_a_downsampled_scan_comes_back_where_it_was(tmp_path):
+    distances = np.linalg.norm(
+        world(OBLIQUE, np.moveaxis(np.indices(SHAPE), 0, -1)) - world(OBLIQUE, [14, 11, 4]), axis=-1
+    )
+    scan = write_nifti(tmp_path / "a.nii", distances.astype(np.float32), OBLIQUE)
+    (example,) = build(scan, tmp_path / "out", volume={"orientation": "RAS", "spacing": [2, 2, 2]})
+    save(example, example["image"] < 8, tmp_path / "out.nii")
+    ball = np.asarray(nibabel.load(tmp_path / "out.nii").dataobj)
+    assert ball[distances < 6].all()
+    assert not ball[distances > 10].any()
+
+
+@pytest.mark.parametrize(
+    ("axes", "unlike"), [([-1, 1, 1], "the orientation LAS"), ([1, 1, 3], r"voxels of \[1.0, 1.0, 3.0")]
+)
+def test_a_new_scan_on_another_grid_draws_a_warning(tmp_path, axes, unlike):
+    build(write_nifti(tmp_path / "old.nii", affine=np.eye(4)), tmp_path / "out")
+    with pytest.warns(feedline.FeedlineWarning, match=unlike):
+        builder_for(tmp_path / "out").for_scans(
+            write_nifti(tmp_path / "new.nii", affine=np.diag([*axes, 1])), workers=0
+        )
 
 
 def test_a_label_of_a_dicom_series_lies_where_simpleitk_puts_the_series(real_data, tmp_path):
@@ -268,7 +304,7 @@ def test_play_gives_a_landmarks_voxel_and_mm_in_an_unlabelled_scan(tmp_path):
     peak = np.array([27, 9, 3])
     distances = np.linalg.norm(world(OBLIQUE, np.moveaxis(np.indices(SHAPE), 0, -1)) - world(OBLIQUE, peak), axis=-1)
     scan = write_nifti(tmp_path / "new.nii", np.exp(-distances / 25).astype(np.float32), OBLIQUE)
-    volume = {"orientation": "RAS", "spacing": 1, "intensity": {"window": [0, 1]}, "dtype": "uint8", "compress": True}
+    volume = {"orientation": "RAS", "spacing": 1, "dtype": "uint8", "compress": True}
     build(write_scans(tmp_path / "in"), tmp_path / "out", volume=volume | {"intensity": {"percentiles": [0, 100]}})
     environment = {"agents": 2, "crop": 3, "history": 1, "scales": [[1, 1]]}
     scans = feedline.DatasetBuilder({"dataset": tmp_path / "out", "environment": environment}).for_scans(scan)

@@ -54,6 +54,15 @@ def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[V
     return result
 
 
+def note_unused_ignore_label(source: SourceSettings, found: Discovery) -> None:
+    """The label maps that a source names itself may be others than those that `dataset.json` describes."""
+    if source.labels is not None and (value := _ignore_label(source.root / "dataset.json", Discovery())):
+        found.notes[
+            f"{CHECK}dataset.json gives {value} as the ignore label, which was not applied to "
+            "`preprocess.source.labels`; if it holds for them, set `preprocess.volume.ignore_label`"
+        ] += 1
+
+
 def _ignore_label(path: Path, found: Discovery) -> int | None:
     """nnU-Net lists its labels by name, as in `"ignore": 4`. The Decathlon lists them by value, and has no such one."""
     if not path.is_file():

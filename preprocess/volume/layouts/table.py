@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from feedline.config.source import SourceSettings
-from feedline.errors import BadFile, DataError
+from feedline.errors import BadFile, ConfigError, DataError
 from feedline.preprocess.sources.discovery import CHECK, Discovery
 from feedline.preprocess.sources.locate import locate
 from feedline.preprocess.sources.split_names import split_in_cell
@@ -21,7 +21,6 @@ from feedline.utils.textfile import read_head
 _COLUMNS = {
     "image": ("image", "images", "image_path", "image_file", "volume", "path", "file", "filename"),
     "label": ("label", "labels", "label_path", "label_file", "mask", "mask_path", "seg", "segmentation"),
-    "target": ("target", "target_path", "target_file"),
     "landmarks": ("landmarks", "landmark", "landmarks_path", "landmark_path", "landmark_file"),
     "id": ("id", "case", "case_id"),
     "subject": ("subject", "subject_id", "patient", "patient_id"),
@@ -58,18 +57,18 @@ def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[V
             "several channels; `label`, `landmarks`, `id`, `subject` and `split` are optional."
         )
     classes = [name for name in _MAY_HOLD_CLASSES if _holds_classes(path, table, name, channels[0], found)]
-    # A `target` that names no volumes is a number or a class to predict, and can be a field.
-    values = [name for name in _COLUMNS["target"] if not _holds_volumes(table, name)]
-    others = [name for name in table.columns if name not in (*classes, *values)]
+    targets = _target_columns(source, table)
+    others = [name for name in table.columns if name not in (*classes, *targets)]
     columns = {role: next((name for name in names if name in others), "") for role, names in _COLUMNS.items()}
     taken = {role: column for role, column in columns.items() if column and role != "image"}
-    taken |= {name: name for name in (*channels, *("xyz" if set("xyz") <= set(others) else ()))}
+    taken |= {name: name for name in (*channels, *targets, *("xyz" if set("xyz") <= set(others) else ()))}
     chosen = found.columns.choose(table.columns, taken)
     chosen |= {name: name for name in classes if name not in chosen.values()}
     unused = [name for name in table.columns if name not in (*taken.values(), *chosen.values())]
     found.columns.leave_unread(
         [name for name in unused if _holds_volumes(table, name)],
-        "they name volumes; call a further channel `image_1`, `image_2` and so on, and the label map `label`",
+        "they name volumes; call a further channel `image_1`, `image_2` and so on, and the label map `label`, "
+        "or name the column in `preprocess.source.target`",
         warn=True,
     )
     # A lone `y` that is asked for as a field is no coordinate.
@@ -79,6 +78,10 @@ def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[V
         with found.rejecting_bad_files():
             cells = {role: row.cells.get(column) if column else None for role, column in columns.items()}
             case = _case(path, row, name, channels, cells)
+            if files_of_target := [row.cells[name] for name in targets if row.cells.get(name)]:
+                if len(files_of_target) < len(targets):
+                    raise BadFile(path, f"line {row.line} lacks a channel of its target; fill it in")
+                case = replace(case, targets=tuple(image_at(locate(path, row.line, cell)) for cell in files_of_target))
             if not case.landmark_file and row.cells.keys() & axes:
                 point = parse_point(path, row.line, [row.cells.get(axis, "") for axis in "xyz"])
                 case = replace(case, landmarks=Landmarks(str(path), (point,), None))
@@ -86,10 +89,21 @@ def cases(source: SourceSettings, files: list[Path], found: Discovery) -> list[V
     return result
 
 
+def _target_columns(source: SourceSettings, table: Table) -> list[str]:
+    names = [column_name(str(name)) for name in source.target or ()]
+    if absent := [name for name in names if name not in table.columns]:
+        raise ConfigError(
+            f"{source.root} has no column {absent[0]!r}, which `preprocess.source.target` names. "
+            f"Choose among: {', '.join(table.columns)}."
+        )
+    return names
+
+
 def _channels(table: Table, source: SourceSettings, found: Discovery) -> list[str]:
     """The columns of images, then those that are named for a modality, such as `t2`, and are not kept as fields."""
     images = _image_columns(table.columns)
     further = [name for name in table.columns if _MODALITY.fullmatch(name) and _holds_volumes(table, name)]
+    further = [name for name in further if name not in _target_columns(source, table)]
     if images and source.fields:
         further = [name for name in further if source.fields != ["all"] and name not in map(column_name, source.fields)]
     if further:
@@ -138,8 +152,6 @@ def _case(path: Path, row: Row, name: str, channels: list[str], cells: dict[str,
     case = case_of(cells["id"] or name, *(image_at(locate(path, row.line, row.cells[key])) for key in channels))
     if label := cells["label"]:
         case = replace(case, label=image_at(locate(path, row.line, label)))
-    if target := cells["target"]:
-        case = replace(case, targets=(image_at(locate(path, row.line, target)),))
     if landmarks := cells["landmarks"]:
         case = replace(case, landmark_file=locate(path, row.line, landmarks))
     labels = {"subject": cells["subject"]} if cells["subject"] else {}

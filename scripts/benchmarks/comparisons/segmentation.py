@@ -1,6 +1,7 @@
 """The figures of nnU-Net's recipe that are no rates: waiting beside a step, size on disk, and memory."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -37,7 +38,12 @@ def waiting(inputs: Inputs) -> str:
         "feedline, compressed, resampled": with_feedline.recipe(inputs, compress=True, resampled=True),
         "nnU-Net, 2 processes": with_nnunet.recipe(inputs, processes=2),
     }
-    rows = [(name, f"{_waiting_fraction(variants['']()):.1%}") for name, variants in contenders.items()]
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(cores)[:2])  # Threads and processes that start later inherit this.
+    try:
+        rows = [(name, f"{_waiting_fraction(variants['']()):.1%}") for name, variants in contenders.items()]
+    finally:
+        os.sched_setaffinity(0, cores)
     header = ("contender", f"waiting, beside {_STEPS} steps of {_STEP_SECONDS * 1000:.0f} ms")
     return "## Waiting for nnU-Net's recipe\n\n" + markdown_table(header, rows)
 

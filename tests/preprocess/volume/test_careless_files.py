@@ -13,6 +13,7 @@ import feedline
 from feedline.preprocess.volume.cases import ClassMask, VolumeSource, image_at
 from feedline.preprocess.volume.label_maps import looks_like_label_map, read_label_map
 from feedline.preprocess.volume.scan import Image, read_scan
+from feedline.volume.config import VolumeSettings
 from tests import support, volumes
 from tests.support import manifest_of, needs
 from tests.volumes import LAS, ramp, write_nifti, write_text
@@ -147,7 +148,7 @@ def joined(folder, masks, dtype=np.int16):
     }
     source = VolumeSource("a", "ct.nii", masks=tuple(ClassMask(value, Image(path)) for value, path in paths.items()))
     scan = read_scan(Image(folder / "ct.nii" if (folder / "ct.nii").exists() else write_nifti(folder / "ct.nii")))
-    return read_label_map(source, scan, np.dtype(dtype)), scan.notes
+    return read_label_map(source, scan, VolumeSettings(label_dtype=np.dtype(dtype).name)), scan.notes
 
 
 def test_masks_join_and_the_later_one_wins(tmp_path):

@@ -57,7 +57,14 @@ def test_the_formats_of_nibabel(tmp_path, kind, name):
     (tmp_path / "in").mkdir()
     getattr(nibabel, kind)(ramp(), LAS).to_filename(tmp_path / "in" / name)
     example = only_example(tmp_path / "in", tmp_path / "out")
-    assert example.keys() == {"id", "split", "image", "affine", "source_affine"}
+    assert example.keys() - {"source_has_position"} == {
+        "id",
+        "split",
+        "image",
+        "affine",
+        "source_affine",
+        "source_shape",
+    }
     assert example["id"] == "a"
     np.testing.assert_array_equal(example["image"][..., 0], ramp())
     np.testing.assert_allclose(example["affine"], LAS, atol=1e-5)

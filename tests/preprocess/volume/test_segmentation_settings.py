@@ -121,6 +121,48 @@ def test_sources_must_agree_on_the_ignore_label(tmp_path):
         feedline.DatasetBuilder({"dataset": tmp_path / "out", "preprocess": {"source": sources}}).prepare()
 
 
+def test_a_class_does_not_become_the_ignore_label_unasked(tmp_path):
+    write_text(write_case(tmp_path / "a") / "dataset.json", '{"labels": {"ignore": 4}}')
+    assert (
+        "has a class 1, which"
+        in reasons(tmp_path / "a", tmp_path / "mapped", volume={"label_map": {4: 1}})["a_0000.nii"]
+    )
+    sources = [{"path": tmp_path / "a", "name": "a"}, {"path": write_case(tmp_path / "b"), "name": "b"}]
+    with pytest.raises(feedline.ConfigError, match="has none, so there it may be a class"):
+        build(sources, tmp_path / "out")
+    assert len(build(sources, tmp_path / "out", volume={"ignore_label": 4})) == 2
+
+
+def test_an_ignore_label_that_patterns_pass_over_is_named(tmp_path):
+    write_text(write_case(tmp_path / "in") / "dataset.json", '{"labels": {"ignore": 4}}')
+    source = {"path": tmp_path / "in", "images": "imagesTr/{id}_0000.nii", "labels": "labelsTr/{id}.nii"}
+    with pytest.warns(feedline.FeedlineWarning, match="gives 4 as the ignore label"):
+        build(source, tmp_path / "out")
+
+
+def test_renumbering_covers_joined_masks_and_the_padding_of_a_cut_label(tmp_path):
+    write_nifti(tmp_path / "in/a/ct.nii")
+    write_nifti(tmp_path / "in/a/liver.nii", LABEL[:2] * 0 + 1)
+    volume = {"label_map": {0: 255, 1: 300}, "compress": True}
+    for name, labels in {"masks": "{id}/{organ}.nii", "map": "{id}/liver.nii"}.items():
+        source = {"path": tmp_path / "in", "images": "{id}/ct.nii", "labels": labels}
+        label = only_example(source, tmp_path / name, **volume)["label"]
+        assert (label.dtype, label[:, 0, 0].tolist()) == (np.int16, [300, 300, 255, 255, 255, 255])
+
+
+def test_a_target_is_padded_with_zeros(tmp_path):
+    cases = [{"image": ramp() + 5, "target": ramp() - 999}]
+    (example,) = build({"examples": cases}, tmp_path / "out", kind="volume", volume={"spacing": 1, "size": 12})
+    assert (example["image"][0, 0, 0], example["target"][0, 0, 0]) == (ramp().min() + 5, 0)
+
+
+def test_finishing_parts_says_that_it_keeps_the_median_spacing(tmp_path):
+    build(write_case(tmp_path / "in"), tmp_path / "out", volume={"spacing": "median"})
+    config = {"dataset": tmp_path / "out", "preprocess": {"source": tmp_path / "in", "volume": {"spacing": "median"}}}
+    summary = Job(load_config(config), workers=0, refit=True).run(only_publish=True)
+    assert "run --refit alone" in "".join(summary.warnings())
+
+
 def test_cropping_does_not_keep_ignored_voxels(tmp_path):
     source = write_case(tmp_path / "in", image=ramp() * (LABEL == 1))
     assert only_example(source, tmp_path / "out", crop_foreground=True, ignore_label=4)["label"].shape == (3, 3, 3)
@@ -196,8 +238,13 @@ def test_a_tables_target_is_a_volume_or_a_field(tmp_path):
     write_nifti(tmp_path / "mr.nii")
     write_nifti(tmp_path / "ct.nii", -ramp())
     table = write_text(tmp_path / "volumes.csv", "image,target\nmr.nii,ct.nii\n")
-    example = only_example(table, tmp_path / "a", intensity="zscore", dtype="float16")
+    example = only_example({"path": table, "target": "Target"}, tmp_path / "a", intensity="zscore", dtype="float16")
     np.testing.assert_array_equal(example["target"], -ramp(dtype=np.float32)[..., None], strict=True)
+    with pytest.warns(feedline.FeedlineWarning, match=r"name the column in `preprocess.source.target`"):
+        assert "target" not in build(table, tmp_path / "unasked")[0]
+    assert [manifest_of(tmp_path / name)["format_version"] for name in ("a", "unasked")] == [2, 1]
+    with pytest.raises(feedline.ConfigError, match="no column 'dose'"):
+        build({"path": table, "target": "dose"}, tmp_path / "absent")
     (example,) = build({"path": write_text(table, "image,target\nmr.nii,0.5\n"), "fields": "all"}, tmp_path / "b")
     assert example["target"] == 0.5
 
