@@ -42,6 +42,9 @@ from feedline.store.example import Example
 from feedline.store.fields import Fields
 from feedline.store.manifest import MANIFEST, Manifest
 
+# Raising it makes every update convert everything. A dataset's format version may rise without that.
+_SHARD_VERSION = 1
+
 
 class _JobPlan(NamedTuple):
     gathered: Gathered
@@ -164,7 +167,7 @@ class Job:
             preprocessor.survey(sources, earlier, partial(self._read_all, gathered.mirror))
 
         shaping = [settings.format, settings.shard_size, preprocessor.shard_settings, preprocessor.transforms.digests()]
-        settings_digest = digest([preprocessor.format_version, preprocessor.kind, *shaping])
+        settings_digest = digest([_SHARD_VERSION, preprocessor.kind, *shaping])
         target = ShardTarget(
             self._output, settings.format, settings.shard_size, settings_digest, bool(settings.transforms)
         )
