@@ -43,7 +43,7 @@ from feedline.store.fields import Fields
 from feedline.store.manifest import MANIFEST, Manifest
 
 # Raising it makes every update convert everything. A dataset's format version may rise without that.
-_SHARD_VERSION = 1
+_SHARD_GENERATION = 1
 
 
 class _JobPlan(NamedTuple):
@@ -167,7 +167,7 @@ class Job:
             preprocessor.survey(sources, earlier, partial(self._read_all, gathered.mirror))
 
         shaping = [settings.format, settings.shard_size, preprocessor.shard_settings, preprocessor.transforms.digests()]
-        settings_digest = digest([_SHARD_VERSION, preprocessor.kind, *shaping])
+        settings_digest = digest([_SHARD_GENERATION, preprocessor.kind, *shaping])
         target = ShardTarget(
             self._output, settings.format, settings.shard_size, settings_digest, bool(settings.transforms)
         )

@@ -54,10 +54,13 @@ def _emit_floats(builder: Any, bits: Any, dtype: Any, half: Any) -> Any:
     whole = builder.sext(bits, INTEGERS) if dtype.signed else builder.zext(bits, INTEGERS)
     if dtype != types.uint16:
         return builder.sitofp(whole, FLOATS)
-    # A finite float16, with its exponent and fraction moved to a float32's places, is too small by 2 ** 112.
-    size = builder.shl(builder.and_(whole, INTEGERS(0x7FFF)), INTEGERS(13))
+    # No step makes a denormal float32, which TensorFlow's threads would flush to zero.
+    size = builder.and_(whole, INTEGERS(0x7FFF))
+    normal = builder.add(builder.shl(size, INTEGERS(13)), INTEGERS(112 << 23))  # The exponents' biases differ by 112.
+    tiny = builder.bitcast(builder.fmul(builder.sitofp(size, FLOATS), FLOATS(2.0**-24)), INTEGERS)
+    size = builder.select(builder.icmp_signed("<", size, INTEGERS(0x400)), tiny, normal)
     sign = builder.shl(builder.and_(whole, INTEGERS(0x8000)), INTEGERS(16))
-    widened = builder.fmul(builder.bitcast(builder.or_(size, sign), FLOATS), FLOATS(2.0**112))
+    widened = builder.bitcast(builder.or_(size, sign), FLOATS)
     return builder.select(half, widened, builder.sitofp(whole, FLOATS))
 
 

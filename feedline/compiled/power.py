@@ -6,10 +6,10 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from feedline.compiled import kernel, llvm_function
+from feedline.compiled import kernel, llvm_function, simd
 
-_ROOT_HALF_BITS = np.float32(0.5**0.5).view(np.int32)
-_FRACTION_BITS = np.int32(23)
+_ROOT_HALF_BITS = np.int32(simd.ROOT_HALF_BITS)
+_FRACTION_BITS = np.int32(simd.FRACTION_BITS)
 _SMALLEST = np.float32(2.0**-126)
 # log2(x) = 2 artanh((x - 1) / (x + 1)) / ln 2, and 2^x = exp(x ln 2). These are their Taylor series.
 _LOG = tuple(np.float32(2 / np.log(2) / power) for power in (1, 3, 5, 7))

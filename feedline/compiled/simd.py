@@ -23,8 +23,8 @@ Vector = Any
 
 FLOATS = ir.VectorType(ir.FloatType(), VECTOR_SIZE)
 INTEGERS = ir.VectorType(ir.IntType(32), VECTOR_SIZE)
-_ROOT_HALF_BITS = int(np.float32(0.5**0.5).view(np.int32))
-_FRACTION_BITS = 23
+ROOT_HALF_BITS = int(np.float32(0.5**0.5).view(np.int32))
+FRACTION_BITS = 23
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -143,8 +143,8 @@ def transpose_square(builder: Any, source: Any, source_corner: Any, target: Any,
 def _fraction_and_exponent(builder: Any, values: Any) -> Any:
     """Like `frexp`, with a fraction that is within a factor of √2 of 1."""
     bits = builder.bitcast(values, INTEGERS)
-    exponent = builder.ashr(builder.sub(bits, INTEGERS(_ROOT_HALF_BITS)), INTEGERS(_FRACTION_BITS))
-    fraction = builder.bitcast(builder.sub(bits, builder.shl(exponent, INTEGERS(_FRACTION_BITS))), FLOATS)
+    exponent = builder.ashr(builder.sub(bits, INTEGERS(ROOT_HALF_BITS)), INTEGERS(FRACTION_BITS))
+    fraction = builder.bitcast(builder.sub(bits, builder.shl(exponent, INTEGERS(FRACTION_BITS))), FLOATS)
     pair = builder.insert_value(ir.ArrayType(FLOATS, 2)(ir.Undefined), fraction, 0)
     return builder.insert_value(pair, builder.sitofp(exponent, FLOATS), 1)
 

@@ -19,7 +19,7 @@ from feedline.compiled import kernel
 from feedline.store.files import ShardFiles
 
 Leases = NDArray[np.int32]
-# A kernel that reads returns this, or the number of a shard that failed.
+# A kernel that reads returns this, or the number of a shard that failed. Those for volumes return a row instead.
 ALL_READ = -1
 
 _open = CFunction("open", types.int32(types.uintp, types.int32))

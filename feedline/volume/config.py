@@ -203,6 +203,8 @@ class PatchSettings(Section):
     def _check_sampling(self) -> Self:
         if self.sampling == "grid" and (self.foreground or self.per_volume != 1):
             raise ValueError("a grid covers each volume once; remove foreground and per_volume")
+        if self.changed("classes") and not self.foreground:
+            raise ValueError("`classes` is for the patches that are centred on the foreground; add `foreground: 0.33`")
         if self.changed("slice_axis") and len(self.size) == 3:
             raise ValueError("`slice_axis` is for 2-D slices; give `size` two numbers, or remove it")
         return self

@@ -40,7 +40,8 @@ def to_source(example: Mapping[str, Any], points: ArrayLike, *, transform: Array
     Args:
         example: An example of a volume dataset, as `dataset[row]` gives it.
         points: [..., 3] voxel coordinates in `example["image"]`, or in a patch if `transform` is given.
-        transform: For points in a patch, that row of the batch's `transform`, a 4 by 4 matrix.
+        transform: For points in a patch, that row of the batch's `transform`, a 4 by 4 matrix. It does not
+            hold an `elastic` warp, so map only patches without one, as those of every split but train are.
 
     Returns:
         The points in the source file's voxels and in millimetres, each with the shape of `points`.

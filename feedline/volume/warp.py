@@ -41,7 +41,7 @@ class Spline(NamedTuple):
 
 
 class Workspace(NamedTuple):
-    """Its rows are longer than Z by a vector, since the last one of a row reaches past its end."""
+    """The scratch arrays of a warp. Rows are longer than Z, since a row's last vector reaches past its end."""
 
     offsets: NDArray[np.int32]
     fractions: Floats
@@ -223,7 +223,7 @@ def _fractions(work: Workspace, axis: int, z: int) -> Vector:
 
 @kernel(inner=True, counts_references=False)
 def _along_z(values: NDArray[Any], source: int, cells: tuple[int, int, bool, bool, Vector, Vector, Vector]) -> Vector:
-    """Interpolate along one of the four edges that each point's cell has in z."""
+    """Interpolate along one of the four edges that each point's cell has in z. `cells` is what all four share."""
     offsets, to_z, half, clips, low, high, fractions = cells
     if to_z == values.itemsize:
         below, above = gather_pairs(values, source, offsets, half)

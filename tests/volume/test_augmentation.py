@@ -83,7 +83,8 @@ def test_low_resolution_equals_batchgenerators_at_every_length(dataset):
         assert_agrees(dataset, [{"low_resolution": {"scale": scale}}], applied(reference), (length, 2, length))
 
 
-def test_steps_apply_in_their_order_although_scaling_and_shifting_are_done_first(dataset):
+@pytest.mark.parametrize("size", [(8, 7, 9), (8, 7, 30)], ids=["inside", "padded"])
+def test_steps_apply_in_their_order_although_scaling_is_done_first(dataset, size):
     deviations = np.std(
         np.concatenate([each["image"].reshape(-1, 2) for each in list(feedline.Dataset.open(dataset))[:4]]), axis=0
     )
@@ -98,11 +99,11 @@ def test_steps_apply_in_their_order_although_scaling_and_shifting_are_done_first
         {"intensity_shift": {"by": [0.5, 0.5]}},
     ]
     shift = 0.5 * deviations[:, None, None, None]
-    assert_agrees(dataset, steps, lambda image: gamma(contrast(blur(image) * 1.2)) + shift, (8, 7, 9))
+    assert_agrees(dataset, steps, lambda image: gamma(contrast(blur(image) * 1.2)) + shift, size)
 
 
 def test_noise_is_blurred_only_if_it_comes_first(dataset):
-    def roughness(*steps):
+    def roughness(*steps, gain=1):
         settings = {"patch": {"size": 9, "per_volume": 9}, "normalize": "corpus"}
         pairs = zip(
             patches(dataset, augment=list(steps), **settings), patches(dataset, augment=[blur], **settings), strict=True
@@ -110,11 +111,36 @@ def test_noise_is_blurred_only_if_it_comes_first(dataset):
         return np.std([row["image"] / gain - plain["image"] for (_, row), (_, plain) in pairs])
 
     blur, noise = {"gaussian_blur": {"sigma": 1}}, {"gaussian_noise": {"std": 0.2}}
-    gain = 1
     assert roughness(blur, noise) == pytest.approx(0.2, rel=0.02)
     assert roughness(noise, blur) < 0.05
-    gain = 3
-    assert roughness(blur, noise, {"intensity_scale": {"by": [3, 3]}}) == pytest.approx(0.2, rel=0.02)
+    assert roughness(blur, noise, {"intensity_scale": {"by": [3, 3]}}, gain=3) == pytest.approx(0.2, rel=0.02)
+
+
+def test_gamma_keeps_its_precision_with_a_lone_bright_spot_in_the_middle(tmp_path):
+    voxels = np.full((65, 65, 65), 10.1, np.float32)
+    voxels[31:34, 31:34, 31:34] = 255
+    build(write_nifti(tmp_path / "a.nii", voxels), tmp_path / "out")
+    (batch,) = pipeline_for(tmp_path / "out", augment=[{"gamma": {"gamma": 1.5}}], batch={"size": 1})
+    reference = applied(transforms("intensity.gamma").GammaTransform(1.5, 0, False, 1, 1))
+    np.testing.assert_allclose(batch["image"][..., 0], reference(voxels[None].astype(float)), atol=TOLERANCE * 255)
+
+
+def test_tiny_float16_values_survive_a_warp_on_tensorflows_threads(tmp_path):
+    needs("tensorflow")
+    voxels = np.random.default_rng(0).normal(size=(9, 9, 9)).astype(np.float32) * 5e-5
+    build(write_nifti(tmp_path / "a.nii", voxels), tmp_path / "out", volume={"dtype": "float16"})
+    settings = {"augment": [{"affine": {"degrees": 0.001, "scale": "0%"}}], "batch": {"size": 1}}
+    (batch,) = pipeline_for(tmp_path / "out", **settings).as_tf()
+    np.testing.assert_allclose(on_host(batch)["image"][0, ..., 0], voxels, atol=1e-7)
+
+
+def test_the_thick_axis_is_spared_after_any_rotation(tmp_path):
+    voxels = np.random.default_rng(0).normal(size=(20, 20, 20)).astype(np.float32)
+    build(write_nifti(tmp_path / "a.nii", voxels, np.diag([1, 1, 5, 1])), tmp_path / "out")
+    settings = {"patch": {"size": 4, "per_volume": 40}}
+    steps = [{"affine": {"degrees": 60}}, {"low_resolution": {"scale": 0.25, "in_plane": True}}]
+    for _, row in patches(tmp_path / "out", augment=steps, **settings):
+        assert not np.ptp(row["image"], axis=(0, 1)).any()
 
 
 def test_a_constant_patch_and_a_filler_row_stay_as_they_are(tmp_path):
@@ -297,7 +323,7 @@ def test_thick_slices_turn_and_scale_only_in_their_plane(tmp_path, spacing, size
 
 EVERYTHING = {
     "patch": {"size": 10, "per_volume": 9, "foreground": 0.5, "classes": "even", "fill": "minimum"},
-    "augment": ["nnunet", {"elastic": {"points": 4}}],
+    "augment": ["nnunet", {"elastic": {"points": 4, "probability": 0.7}}],
     "batch": {"size": 6},
 }
 
@@ -306,9 +332,9 @@ EVERYTHING = {
 def test_the_recipe_resumes_exactly_on_another_world_size(dataset, world_size):
     def rows_of(*batches):
         return sorted(
-            image.tobytes() + label.tobytes()
+            b"".join(each[key][row].tobytes() for key in sorted(each.keys() - {"global_weight"}))
             for each in batches
-            for image, label in zip(each["image"], each["label"], strict=True)
+            for row in np.flatnonzero(each["weight"])
         )
 
     whole = pipeline_for(dataset, **EVERYTHING)

@@ -1,6 +1,8 @@
+import itertools
 import json
 import shutil
 
+import nibabel
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -109,12 +111,28 @@ def test_a_patch_decompresses_only_the_tiles_that_it_touches(cube):
     }
     middle = {"patch": {"size": 16, "foreground": 1}}
     expected = [epoch_of(pipeline_for(dataset, **settings)) for settings in (slanted, middle)]
-    for tile in [(3, 0, 0), (0, 3, 3), (3, 0, 3), (0, 3, 0)]:
+    (batch,) = pipeline_for(dataset, **slanted)
+    line = nibabel.affines.apply_affine(batch["transform"][0], np.arange(30)[:, None] * [1, 0, 0])
+    in_box = itertools.product(*map(range, line.min(axis=0).astype(int) // 8, line.max(axis=0).astype(int) // 8 + 1))
+    far = [tile for tile in in_box if np.abs(line - (8 * np.array(tile) + 3.5)).max(axis=1).min() > 9]
+    far = [tile for tile in far if {0, 3} & set(tile)]  # The middle patch needs the others.
+    assert far
+    for tile in [(3, 0, 0), *far]:
         damage(*tile)
     assert [epoch_of(pipeline_for(dataset, **settings)) for settings in (slanted, middle)] == expected
     damage(2, 2, 2)
     with pytest.raises(feedline.DataError, match=r"train-\w+.arrow is damaged: a tile of 'a' .* `feedline verify`"):
         list(pipeline_for(dataset, **middle))
+
+
+def test_a_damaged_sample_of_the_foreground_is_named(cube):
+    folder, _ = cube
+    index = Store(folder).index
+    flip_byte(
+        shards_of(folder)[0], index.value("foreground_frame_offset", 0) + index.value("foreground_frame_bytes", 0) - 6
+    )
+    with pytest.raises(feedline.DataError, match="is damaged"):
+        list(pipeline_for(folder, patch={"size": 4, "foreground": 1}))
 
 
 def test_no_flipped_byte_of_a_tile_or_its_bounds_gives_wrong_voxels(cube):

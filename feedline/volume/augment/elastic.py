@@ -24,10 +24,14 @@ def spline_weights(positions: Doubles, length: int, points: int) -> Doubles:
 
 def undisplaced(targets: Doubles, displacement: Doubles, size: Integers) -> Doubles:
     """The voxels p [rows, N, 3] for which p + the displacement at p is `targets`, by Newton's method."""
+    # Row by row, so that no result depends on the others in its batch, and so on the world size.
+    return np.array([_undisplaced(own, moves, size) for own, moves in zip(targets, displacement, strict=True)])
 
+
+def _undisplaced(targets: Doubles, displacement: Doubles, size: Integers) -> Doubles:
     def displaced(voxels: Doubles) -> Doubles:
-        weights = [spline_weights(voxels[..., axis], size[axis], displacement.shape[1]) for axis in range(3)]
-        return np.asarray(voxels + np.einsum("rni,rnj,rnk,rijkd->rnd", *weights, displacement, optimize=True))
+        x, y, z = (spline_weights(voxels[:, axis], size[axis], len(displacement)) for axis in range(3))
+        return np.asarray(voxels + np.einsum("nj,nk,njkd->nd", y, z, np.tensordot(x, displacement, 1)))
 
     voxels = targets
     for _ in range(_NEWTON_STEPS):

@@ -13,7 +13,7 @@ from feedline.volume.augment.low_resolution import lower_resolution
 from feedline.volume.augment.tone_curves import change_contrast, change_gamma
 from feedline.volume.intensity import draw_noise
 
-BLUR, CONTRAST, LOW_RESOLUTION, GAMMA, NOISE = range(5)
+BLUR, CONTRAST, LOW_RESOLUTION, GAMMA, NOISE, SHIFT = range(6)
 
 
 @kernel(release_gil=True)
@@ -39,6 +39,8 @@ def apply_filters(patches: Floats, numbers: Integers, parameters: Doubles, axes:
                     lower_resolution(patch, by_axis)
                 elif number == GAMMA:
                     change_gamma(patch.reshape(-1), values[0], values[1] != 0, values[2] != 0)
+                elif number == SHIFT:
+                    patch += np.float32(values[0])
                 else:
                     _add_noise(patch, np.float32(values[0]), np.uint64(values[1]))
 

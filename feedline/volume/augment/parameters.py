@@ -54,6 +54,9 @@ class Patches:
     filters: list[tuple[int, Doubles]] = field(default_factory=list)
     """Each one's number in `augment.filters`, and its parameters [rows, channels, 4]."""
 
+    def __post_init__(self) -> None:
+        self._unwarped = self.linear.copy()
+
     def matrices(self) -> Doubles:
         matrices = np.zeros((len(self.centres), 4, 4))
         matrices[:, :3, :3] = self.linear
@@ -68,7 +71,9 @@ class Patches:
 
     def quarter_turn(self, step: settings.QuarterTurn, draws: Doubles) -> None:
         turns = (1 + (draws[:, 1] * 3).astype(int)) * (draws[:, 0] < step.probability)
-        self.linear = self.linear @ _rotations(step.axes, _QUARTER_COSINES[turns], _QUARTER_SINES[turns])
+        rotations = _rotations(step.axes, _QUARTER_COSINES[turns], _QUARTER_SINES[turns])
+        self.linear = self.linear @ rotations
+        self._unwarped = self._unwarped @ rotations
 
     def affine(self, step: settings.Affine, draws: Doubles) -> None:
         chosen = draws[:, :1] < step.probability
@@ -109,16 +114,19 @@ class Patches:
         chosen, amounts = _for_channels(step, draws, shared=1)
         factors = _between(step.by, amounts) if isinstance(step.by, tuple) else 1 + step.by * (2 * amounts - 1)
         factors = np.where(chosen, factors, 1)
-        # Every filter gives the same whether its input or its result is scaled, or shifted, but for added noise.
+        # Every filter gives the same whether its input or its result is scaled, if what it adds is scaled too.
         self.intensity.terms[:] *= factors[:, None]
         for number, parameters in self.filters:
-            if number == filters.NOISE:
+            if number in (filters.NOISE, filters.SHIFT):
                 parameters[..., 1] *= factors
 
     def intensity_shift(self, step: settings.IntensityShift, draws: Doubles) -> None:
         chosen, amounts = _for_channels(step, draws, shared=1)
         shifts = _between(step.by, amounts) if isinstance(step.by, tuple) else step.by * (2 * amounts - 1)
-        self.intensity.terms[:, 1] += shifts * chosen * self.deviation
+        if self.filters:  # Done first, it would leave out the padding, and a filter would see a step there.
+            self._add_filter(filters.SHIFT, chosen, shifts * self.deviation)
+        else:
+            self.intensity.terms[:, 1] += shifts * chosen * self.deviation
 
     def gaussian_noise(self, step: settings.GaussianNoise, draws: Doubles) -> None:
         chosen, amounts = _for_channels(step, draws, shared=2)
@@ -159,8 +167,8 @@ class Patches:
         """[rows, 3]: the axis of a 2-D patch's slices, or if asked for, of a volume's thick slices."""
         if self.is_2d or not of_volumes:
             return np.broadcast_to([False, False, self.is_2d], (len(self.linear), 3))
-        # By the stored spacing, which an earlier step's scaling must not change.
-        spacings = np.take_along_axis(self.spacings, np.abs(self.linear).argmax(axis=1), axis=1)
+        # By the stored spacing, which an earlier step's rotation and scaling must not change.
+        spacings = np.take_along_axis(self.spacings, np.abs(self._unwarped).argmax(axis=1), axis=1)
         relative = (spacings / spacings.min(axis=1, keepdims=True)).round(3)
         # Among axes of one spacing, the patch's shortest.
         axes = np.where(relative == relative.max(axis=1, keepdims=True), self.size, np.inf).argmin(axis=1)

@@ -6,7 +6,7 @@ from typing import Any
 from feedline.config.pipeline import AugmentStep
 from feedline.volume.augment.settings import VolumeAugmentStep
 
-# A 2-D patch whose sides differ by more than this would be mostly padding after a quarter turn.
+# A 2-D patch whose sides differ by more than this would be mostly padding if it could turn freely.
 _OBLONG = 1.5
 
 

@@ -41,28 +41,32 @@ def change_gamma(values: Floats, gamma: float, invert: bool, keep_statistics: bo
 @kernel(inner=True)
 def _statistics(values: Floats) -> tuple[float, float, float, float]:
     """The minimum, the maximum, the mean and the standard deviation."""
-    # Less one of the values, so that a large mean does not drown the variance.
-    first = values[len(values) // 2]
-    blocks = np.full((4, _BLOCK), first)
+    # Less a rough mean, so that a large one does not drown the variance. An odd step does not fall in with the rows.
+    sampled = values[:: len(values) // _BLOCK | 1]
+    rough = 0.0
+    for value in sampled:
+        rough += value
+    centre = np.float32(rough / len(sampled))
+    blocks = np.full((4, _BLOCK), values[0])
     total = 0.0
     squares = 0.0
     for start in range(0, len(values), _CHUNK):
         blocks[2:] = 0
-        _add_up(values[start : start + _CHUNK], first, blocks)
+        _add_up(values[start : start + _CHUNK], centre, blocks)
         for place in range(_BLOCK):
             total += blocks[2, place]
             squares += blocks[3, place]
-    low = float(first)
-    high = float(first)
+    low = float(values[0])
+    high = float(values[0])
     for place in range(_BLOCK):
         low = min(low, blocks[0, place])
         high = max(high, blocks[1, place])
     mean = total / len(values)
-    return low, high, first + mean, np.sqrt(max(squares / len(values) - mean * mean, 0.0))
+    return low, high, centre + mean, np.sqrt(max(squares / len(values) - mean * mean, 0.0))
 
 
 @kernel(inner=True, counts_references=False)
-def _add_up(values: Floats, first: np.float32, blocks: Floats) -> None:
+def _add_up(values: Floats, centre: np.float32, blocks: Floats) -> None:
     """`blocks` holds the lowest values, the highest, the sums and the sums of squares."""
     for start in range(0, len(values), _BLOCK):
         block = values[start : start + _BLOCK]
@@ -70,8 +74,8 @@ def _add_up(values: Floats, first: np.float32, blocks: Floats) -> None:
             value = block[place]
             blocks[0, place] = value if value < blocks[0, place] else blocks[0, place]
             blocks[1, place] = value if value > blocks[1, place] else blocks[1, place]
-            blocks[2, place] += value - first
-            blocks[3, place] += (value - first) * (value - first)
+            blocks[2, place] += value - centre
+            blocks[3, place] += (value - centre) * (value - centre)
 
 
 @kernel(inner=True, counts_references=False)

@@ -128,9 +128,10 @@ def test_a_class_does_not_become_the_ignore_label_unasked(tmp_path):
         in reasons(tmp_path / "a", tmp_path / "mapped", volume={"label_map": {4: 1}})["a_0000.nii"]
     )
     sources = [{"path": tmp_path / "a", "name": "a"}, {"path": write_case(tmp_path / "b"), "name": "b"}]
+    config = {"dataset": tmp_path / "out", "preprocess": {"source": sources}}
     with pytest.raises(feedline.ConfigError, match="has none, so there it may be a class"):
-        build(sources, tmp_path / "out")
-    assert len(build(sources, tmp_path / "out", volume={"ignore_label": 4})) == 2
+        feedline.DatasetBuilder(config).prepare()
+    assert len(feedline.DatasetBuilder(config, overrides=["preprocess.volume.ignore_label=4"]).prepare()) == 2
 
 
 def test_an_ignore_label_that_patterns_pass_over_is_named(tmp_path):
@@ -142,12 +143,12 @@ def test_an_ignore_label_that_patterns_pass_over_is_named(tmp_path):
 
 def test_renumbering_covers_joined_masks_and_the_padding_of_a_cut_label(tmp_path):
     write_nifti(tmp_path / "in/a/ct.nii")
-    write_nifti(tmp_path / "in/a/liver.nii", LABEL[:2] * 0 + 1)
+    write_nifti(tmp_path / "in/a/liver.nii", LABEL[:2] * 0 + 1, LAS @ (np.eye(4) + np.eye(4, k=3)))
     volume = {"label_map": {0: 255, 1: 300}, "compress": True}
     for name, labels in {"masks": "{id}/{organ}.nii", "map": "{id}/liver.nii"}.items():
         source = {"path": tmp_path / "in", "images": "{id}/ct.nii", "labels": labels}
         label = only_example(source, tmp_path / name, **volume)["label"]
-        assert (label.dtype, label[:, 0, 0].tolist()) == (np.int16, [300, 300, 255, 255, 255, 255])
+        assert (label.dtype, label[:, 0, 0].tolist()) == (np.int16, [255, 300, 300, 255, 255, 255])
 
 
 def test_a_target_is_padded_with_zeros(tmp_path):
