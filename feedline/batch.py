@@ -68,6 +68,8 @@ class Collator(ABC):
     """The arrays that `collate` returns, for each of the plan's buckets."""
     padded: Mapping[str, str] = {}
     """The arrays whose rows end in padding, each with the key of their true lengths."""
+    trimmed: Mapping[str, str] = {}
+    """The same for those that the loader cuts to the batch's longest row, so that they are narrower than `specs`."""
     first_stage = "plan"
     """What the meters call the time before `collate`."""
     only_copies = False

@@ -24,6 +24,7 @@ from feedline.runtime.dataloader_workers import refuse_dataloader_workers
 from feedline.runtime.fields import with_fields
 from feedline.runtime.lightning_epochs import LightningEpochs
 from feedline.runtime.loader import Loader
+from feedline.runtime.masks import with_masks
 from feedline.runtime.padding import check_padding
 from feedline.runtime.prefetch import ClosedError
 from feedline.runtime.ranks import RankLookup
@@ -46,11 +47,11 @@ def collator_of(split: Split[Any]) -> Collator:
     collator = with_fields(kind_of(store).collator(split), split)
     check_padding(collator, split, settings.batch.max_padding)
     store.index.release_pages()
-    if not settings.transforms:
-        return collator
-    # Each is tried here, so this is where one that always hangs does so.
-    with warning_of_stall(settings.stall_seconds, "transforms", "loading and trying them"):
-        return with_transforms(collator, settings.transforms, is_train=split.is_train)
+    if settings.transforms:
+        # Each is tried here, so this is where one that always hangs does so.
+        with warning_of_stall(settings.stall_seconds, "transforms", "loading and trying them"):
+            collator = with_transforms(collator, settings.transforms, is_train=split.is_train)
+    return with_masks(collator) if settings.masks else collator
 
 
 def _split_of(store: Store, config: Config, name: str, rank: Rank) -> Split[Any]:

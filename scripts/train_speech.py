@@ -36,6 +36,7 @@ def train(builder: feedline.DatasetBuilder, pipeline: feedline.Pipeline, argumen
     keras.utils.set_random_seed(arguments.seed)
     model = SpeechRNN(
         len(builder.vocabulary()),
+        blank_id=builder.vocabulary().blank_id,
         cell=arguments.cell,
         units=arguments.units,
         depth=arguments.depth,

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 class ArraysKind(Kind):
     name = "arrays"
-    pipeline_options = ("shortest_first",)
+    pipeline_options = ("shortest_first", "masks")
 
     preprocessor = imported("feedline.preprocess.arrays.preprocessor:ArraysPreprocessor")
     collator = imported("feedline.arrays.collator:ArraysCollator")

@@ -10,7 +10,8 @@ from numba import types
 from numpy.typing import NDArray
 
 from feedline.compat.numba import cpu_features
-from feedline.compiled import kernel, llvm_function
+from feedline.compiled import Floats, kernel, llvm_function
+from feedline.compiled.memory import stream_unfenced
 
 PCM_SCALE = 32768
 HALF_MAX = np.float32(65504)
@@ -76,6 +77,22 @@ def store(array: NDArray[Any], position: int, value: np.float32) -> None:
         array[position] = _narrow(value)
     else:
         array[position] = value
+
+
+@kernel(inner=True, counts_references=False)
+def convert_row(values: Floats, target: NDArray[Any]) -> None:
+    """Into a flat row of a batch, which is float32 or float16 bits. Call `fence` after the last one."""
+    if target.itemsize == values.itemsize:
+        stream_unfenced(values, target[: len(values)])
+    else:
+        copy_row(values, target)
+
+
+@kernel(inner=True, counts_references=False)
+def copy_row(values: Floats, target: NDArray[Any]) -> None:
+    """The same, through the cache."""
+    for position in range(len(values)):
+        store(target, position, values[position])
 
 
 @kernel(inner=True, counts_references=False)

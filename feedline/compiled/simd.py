@@ -106,10 +106,19 @@ def clamp(builder: Any, values: Any, low: Any, high: Any) -> Any:
     return builder.select(builder.fcmp_ordered("<", values, high), values, high)
 
 
+def _call(builder: Any, name: str, values: Any) -> Any:
+    signature = ir.FunctionType(FLOATS, [FLOATS])
+    return builder.call(builder.module.declare_intrinsic(f"llvm.{name}.v{VECTOR_SIZE}f32", fnty=signature), [values])
+
+
 @llvm_function(VECTOR(VECTOR))
 def floor(builder: Any, values: Any) -> Any:
-    signature = ir.FunctionType(FLOATS, [FLOATS])
-    return builder.call(builder.module.declare_intrinsic(f"llvm.floor.v{VECTOR_SIZE}f32", fnty=signature), [values])
+    return _call(builder, "floor", values)
+
+
+@llvm_function(VECTOR(VECTOR))
+def sqrt(builder: Any, values: Any) -> Any:
+    return _call(builder, "sqrt", values)
 
 
 @llvm_function(VECTOR())
@@ -159,6 +168,22 @@ def log(values: Vector) -> Vector:
     series = broadcast(2 / 5) + square * (broadcast(2 / 7) + square * broadcast(2 / 9))
     series = broadcast(2) + square * (broadcast(2 / 3) + square * series)
     return exponent * broadcast(np.log(2)) + ratio * series + values * broadcast(0)
+
+
+@llvm_function(VECTOR(VECTOR))
+def _power_of_two(builder: Any, whole: Any) -> Any:
+    return builder.bitcast(builder.shl(builder.add(builder.fptosi(whole, INTEGERS), INTEGERS(127)), INTEGERS(23)), FLOATS)
+
+
+@kernel(inner=True)
+def exp(values: Vector) -> Vector:
+    """To within 1e-5 of the result, for values from -80 to 80. Others are taken as those limits."""
+    values = clamp(values, broadcast(-80), broadcast(80))
+    twos = floor(values * broadcast(1 / np.log(2)) + broadcast(0.5))
+    rest = values - twos * broadcast(np.log(2))
+    series = broadcast(1 / 6) + rest * (broadcast(1 / 24) + rest * broadcast(1 / 120))
+    series = broadcast(1) + rest * (broadcast(1) + rest * (broadcast(1 / 2) + rest * series))
+    return series * _power_of_two(twos)
 
 
 @kernel(inner=True)

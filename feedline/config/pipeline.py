@@ -18,6 +18,11 @@ class BatchSettings(Section):
     seconds: Annotated[float, Field(gt=0, le=1e7)] | None = setting(
         None, "Instead of `size`: the most audio in a global batch, padding included."
     )
+    quadratic_seconds: Annotated[float, Field(ge=0.01, le=1e7)] | None = setting(
+        None,
+        "With `seconds`: a row of d seconds counts as d + d² / this, since attention costs more for long rows. It is "
+        "Lhotse's `quadratic_duration`.",
+    )
     last: Literal["pad", "short", "drop"] = setting(
         "pad",
         "[A batch that is not full](fields.md#the-last-batch) gets filler rows, stays short, or is not trained on.",
@@ -37,6 +42,8 @@ class BatchSettings(Section):
         limits = [key for key in ("size", "seconds") if given.get(key) is not None]
         if len(limits) == 2:
             raise ValueError("give size or seconds, not both; to switch, use --set 'pipeline.batch={size: 32}'")
+        if given.get("quadratic_seconds") is not None and limits != ["seconds"]:
+            raise ValueError("`quadratic_seconds` changes what counts towards `seconds`; give that too")
         return given if limits else given | {"size": _DEFAULT_BATCH_SIZE}
 
 
@@ -105,9 +112,12 @@ class PipelineSettings(Section):
     normalize: Literal["none", "corpus", "utterance", "minmax", "series", "ct"] = setting(
         "none",
         "`corpus` (or `true`) subtracts each mel's or channel's mean and divides by its deviation, both from the "
-        "train split. `utterance` is for speech, and takes the example's own; `minmax` is for series, and so is "
+        "train split. `utterance` is for speech, and takes the example's own, of its waveform too; `minmax` is for series, and so is "
         "`series`, which [scales each by its own train rows](series.md#scaling). `ct` is "
         "[nnU-Net's scheme](segmentation.md#normalisation) for volumes.",
+    )
+    masks: bool = setting(
+        False, "Adds a bool `NAME_mask` beside each `NAME_lengths`, true within the length. Also for plain arrays."
     )
     augment: list[AugmentStep] = setting(
         [],

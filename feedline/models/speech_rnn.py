@@ -25,6 +25,7 @@ class SpeechRNN(keras.Model):  # type: ignore[misc]
         bidirectional: Whether each layer also reads backwards.
         stride: How many input frames make one output frame. It must equal the config's `pipeline.ctc_stride`.
         dropout: The dropout rate after each recurrent layer.
+        blank_id: The vocabulary's `blank_id`, if it keeps a pretrained model's ids.
         **options: Passed to `keras.Model`, such as `name` or `dtype`.
 
     Raises:
@@ -46,6 +47,7 @@ class SpeechRNN(keras.Model):  # type: ignore[misc]
         bidirectional: bool = True,
         stride: int = 1,
         dropout: float = 0.0,
+        blank_id: int = Vocabulary.blank_id,
         **options: Any,
     ) -> None:
         super().__init__(**options)
@@ -60,6 +62,7 @@ class SpeechRNN(keras.Model):  # type: ignore[misc]
         self.bidirectional = bidirectional
         self.stride = stride
         self.dropout = dropout
+        self.blank_id = blank_id
 
         def recurrent(count: int) -> list[Any]:
             # Any other activation, recurrent dropout or unrolling would rule out cuDNN.
@@ -117,13 +120,13 @@ class SpeechRNN(keras.Model):  # type: ignore[misc]
         # Evaluation splits are not filtered, and a row that CTC cannot align has no finite loss.
         alignable = token_lengths + repeats <= y_pred["lengths"]
         losses = ops.ctc_loss(
-            tokens, y_pred["logits"], ops.where(alignable, token_lengths, 0), y_pred["lengths"], Vocabulary.blank_id
+            tokens, y_pred["logits"], ops.where(alignable, token_lengths, 0), y_pred["lengths"], self.blank_id
         )
         weights = ops.where(alignable, ops.cast(x["weight"], "float32"), 0.0)
         return ops.sum(losses * weights) / ops.cast(x["global_weight"], "float32")
 
     def get_config(self) -> dict[str, Any]:
-        own = ("vocabulary_size", "cell", "units", "depth", "bidirectional", "stride", "dropout")
+        own = ("vocabulary_size", "cell", "units", "depth", "bidirectional", "stride", "dropout", "blank_id")
         return {"name": self.name, "dtype": self.dtype_policy.name, **{name: getattr(self, name) for name in own}}
 
 

@@ -21,12 +21,19 @@ class BatchLimit:
     length_per_second: float = 1
     last: str = "pad"
     """What becomes of a bucket's last batch if it is not full: `pad`, `short` or `drop`."""
+    quadratic_seconds: float | None = None
+
+    def cost(self, length: Any) -> Any:
+        """What a row of this length counts as, in the same unit."""
+        if self.quadratic_seconds is None:
+            return length
+        return np.ceil(length * (1 + length / (self.quadratic_seconds * self.length_per_second))).astype(np.int64)
 
     def capacity(self, edge: Any) -> Any:
         """The most rows of length `edge` in a batch. An example longer than the limit gets a batch to itself."""
         if self.seconds is None:
             return self.size
-        return np.maximum(round(self.seconds * self.length_per_second) // edge, 1)
+        return np.maximum(round(self.seconds * self.length_per_second) // self.cost(edge), 1)
 
     def served(self, count: int, rows: int) -> int:
         """How many of a bucket's items are in an epoch."""

@@ -75,6 +75,8 @@ class Plan:
         settings: dict[str, Any] = {"batch.size": limit.size, "batch.seconds": limit.seconds, "batch.buckets": buckets}
         if limit.last == "drop":  # Short batches hold the same examples as padded ones.
             settings |= {"batch.last": "drop"}
+        if limit.quadratic_seconds:
+            settings |= {"batch.quadratic_seconds": limit.quadratic_seconds}
         return cls(tuple(made), order, rank, limit, settings, {})
 
     def with_settings(self, settings: Mapping[str, Any]) -> "Plan":
@@ -175,7 +177,8 @@ def _check_world_size(limit: BatchLimit, longest: int, world_size: int) -> None:
     if limit.seconds is None:
         needed = f"`pipeline.batch.size` to at least {world_size}"
     else:
-        needed = f"`pipeline.batch.seconds` to at least {math.ceil(world_size * longest / limit.length_per_second)}"
+        seconds = math.ceil(world_size * limit.cost(longest) / limit.length_per_second)
+        needed = f"`pipeline.batch.seconds` to at least {seconds}"
     raise ConfigError(
         f"a global batch has room for {capacity} of the longest examples, too few to share among {world_size} ranks. "
         f"Raise {needed}."

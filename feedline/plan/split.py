@@ -74,7 +74,8 @@ class Split(Generic[SettingsT]):
         order = Order(settings.seed, settings.shuffle, settings.shortest_first) if self.is_train else Order()
         # Evaluation must see every example.
         last = "short" if settings.batch.last == "drop" and not self.is_train else settings.batch.last
-        limit = BatchLimit(settings.batch.size, settings.batch.seconds, length_per_second, last)
+        batch = settings.batch
+        limit = BatchLimit(batch.size, batch.seconds, length_per_second, last, batch.quadratic_seconds)
         if lengths is None:
             plan = Plan.of(items, np.ones_like(items), limit, 1, order, self.rank)
         else:

@@ -222,6 +222,8 @@ def _make_batch(
     enter(collator.first_stage)
     indices = collator.plan.indices(step)
     batch = ahead.collate(collator, step, indices, pool.allocate, enter)
+    for key, lengths in collator.trimmed.items():
+        batch[key] = np.ascontiguousarray(batch[key][:, : max(int(batch[lengths].max()), 1)])
     if "index" not in batch:
         batch["index"] = collator.dataset_rows(indices.items)
     batch.setdefault("weight", (indices.items >= 0).astype(np.float32))

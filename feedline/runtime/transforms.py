@@ -58,6 +58,7 @@ class _Transformed(CollatorWrapper):
         self._specs = self._try()
         self.padded = self._passing(inner.padded) | self._padded
         self._wrap(inner)
+        self.trimmed = {key: lengths for key, lengths in inner.trimmed.items() if self.padded.get(key) == lengths}
         if clashes := self._passing(inner.specs[0]).keys() & self._specs[0].keys():
             raise self._error(f"returned {min(clashes)!r}, which the batch already has; add it to `inputs`")
 

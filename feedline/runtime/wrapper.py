@@ -15,6 +15,7 @@ class CollatorWrapper(Collator):
         self.inner = inner
         self.store = inner.store
         self.plan = inner.plan
+        self.trimmed = inner.trimmed
 
     def dataset_rows(self, items: NDArray[np.int64]) -> NDArray[np.int64]:
         return self.inner.dataset_rows(items)

@@ -1,26 +1,32 @@
 """Config sections that belong to speech."""
 
+import os
 import unicodedata
 from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from feedline.config.pipeline import AugmentStep, PipelineSettings
+from feedline.config.pipeline import PipelineSettings
 from feedline.config.schema import PreprocessSettings
 from feedline.config.values import (
     Count,
     LocalPath,
     OneOrMore,
     Positive,
-    Probability,
-    Proportion,
     Section,
     Switch,
+    folder_of,
     setting,
 )
+from feedline.speech.augment.settings import FEATURE_STEPS
 
 _KALDI_MIN_HZ = 20
+_LONGEST_FRAME = 1 << 19
+# Kaldi and Whisper each settle these in their own way.
+SPECTRUM_KEYS = ("edges", "spectrum", "log", "floor")
+NEWER_FEATURE_KEYS = ("window_samples", "hop_samples", "fft_size", *SPECTRUM_KEYS, "whisper")
+"""A release that reads only format version 1 would overlook them, and compute other features."""
 
 
 class KaldiSettings(Section):
@@ -34,6 +40,10 @@ class KaldiSettings(Section):
     lifter: Annotated[float, Field(ge=0)] = setting(22, "For MFCCs: the lifter, or `0` for none.")
 
 
+class WhisperSettings(Section):
+    seconds: Annotated[Positive, Field(le=3600)] = setting(30, "What the model pads its audio to.")
+
+
 class FeatureSettings(Section):
     """Everything that decides the features of a file."""
 
@@ -42,10 +52,17 @@ class FeatureSettings(Section):
     )
     channel: Literal["mix"] | Count = setting("mix", "The mean of all channels, or the one with this number, from 0.")
     mels: Positive = setting(80, "Mel bands in a frame.")
-    window_ms: Annotated[float, Field(ge=1, le=1000)] = setting(
-        25, "A frame's length. The FFT size is the window rounded up to a power of two."
-    )
+    window_ms: Annotated[float, Field(ge=1, le=1000)] = setting(25, "A frame's length.")
     hop_ms: Annotated[float, Field(ge=1, le=1000)] = setting(10, "From one frame's start to the next.")
+    window_samples: Annotated[Positive, Field(ge=2, le=_LONGEST_FRAME)] | None = setting(None, "Instead of `window_ms`.")
+    hop_samples: Annotated[Positive, Field(le=_LONGEST_FRAME)] | None = setting(None, "Instead of `hop_ms`.")
+    fft_size: Annotated[Positive, Field(le=_LONGEST_FRAME)] | None = setting(
+        None, "Any size that holds the window.", unset="the window, rounded up to a power of two"
+    )
+    edges: Literal["zeros", "reflect"] = setting("zeros", "What lies beyond the ends of the audio.")
+    spectrum: Literal["power", "magnitude"] = setting("power", "What the mel filters sum.")
+    log: Literal["natural", "log10"] = setting("natural", "The logarithm of those sums.")
+    floor: Annotated[float, Field(ge=1e-30, le=1)] = setting(1e-10, "The least value that it is taken of.")
     min_hz: Annotated[float, Field(ge=0)] = setting(
         0, f"The bottom of the band that the mels span. With `kaldi` the default is `{_KALDI_MIN_HZ}`."
     )
@@ -53,15 +70,18 @@ class FeatureSettings(Section):
     kaldi: Annotated[KaldiSettings | None, Switch] = setting(
         None, "`true` for [Kaldi's features](speech.md#features), or their settings."
     )
+    whisper: Annotated[WhisperSettings | None, Switch] = setting(
+        None, "`true` for [Whisper's features](speech.md#features), or their settings."
+    )
     mfcc: Positive | None = setting(None, "This many cepstral coefficients instead of the mels.")
 
     @property
     def window(self) -> int:
-        return max(2, self._samples(self.window_ms))
+        return self.window_samples or max(2, self._samples(self.window_ms))
 
     @property
     def hop(self) -> int:
-        return self._samples(self.hop_ms)
+        return self.hop_samples or self._samples(self.hop_ms)
 
     @property
     def width(self) -> int:
@@ -81,19 +101,32 @@ class FeatureSettings(Section):
         return given
 
     @property
-    def fft_size(self) -> int:
-        return 1 << (self.window - 1).bit_length()
+    def fft_length(self) -> int:
+        """`fft_size`, or its default."""
+        return self.fft_size or (self.window if self.whisper else 1 << (self.window - 1).bit_length())
 
     @property
     def top_hz(self) -> float:
         return self.max_hz or self.sample_rate / 2
 
     @model_validator(mode="after")
+    def _check_frames(self) -> Self:
+        for name in ("window", "hop"):
+            if len(self.changed(f"{name}_ms", f"{name}_samples")) == 2:
+                raise ValueError(f"give `{name}_ms` or `{name}_samples`, not both")
+        if self.fft_length < self.window:
+            raise ValueError(f"the window has {self.window} samples; raise `fft_size` to that, or shorten the window")
+        for style, keys in {"kaldi": ("whisper", *SPECTRUM_KEYS), "whisper": ("mfcc", *SPECTRUM_KEYS)}.items():
+            if getattr(self, style) and (clashes := self.changed(*keys)):
+                raise ValueError(f"`{style}` has features of its own; remove it or `{clashes[0]}`")
+        return self
+
+    @model_validator(mode="after")
     def _check_band(self) -> Self:
         if not self.min_hz < self.top_hz <= self.sample_rate / 2:
             raise ValueError(f"min_hz must be below max_hz, and max_hz at most {self.sample_rate / 2:g}, half the rate")
-        if self.mels > self.fft_size // 2:
-            raise ValueError(f"this window gives at most {self.fft_size // 2} mels; lower mels or raise window_ms")
+        if self.mels > self.fft_length // 2:
+            raise ValueError(f"this window gives at most {self.fft_length // 2} mels; lower mels or raise window_ms")
         if self.width > self.mels:
             raise ValueError(f"{self.mels} mels give at most as many coefficients; lower mfcc or raise mels")
         return self
@@ -137,6 +170,13 @@ class TextSettings(Section):
     normalize: Annotated[list[Annotated[TextStep, _AnyCase]], OneOrMore] = setting(
         [], "[Steps](speech.md#text-and-tokens) that apply before text is cut into tokens."
     )
+    ids: Literal["keep", "renumber"] | None = setting(
+        None,
+        "`keep` gives tokens [the ids of a pretrained model](speech.md#a-pretrained-models-ids). Otherwise they count from 3.",
+        unset="`renumber`, with a warning if a file's ids change",
+    )
+    blank: str | None = setting(None, "With `ids: keep`, the token that is CTC's blank.", unset="told by its name")
+    pad: str | None = setting(None, "The same for the token that pads.", unset="told by its name")
     replace: dict[Annotated[str, Field(min_length=1)], str] = setting({}, "Replacements that apply before those steps.")
 
     @field_validator("characters", mode="before")
@@ -157,6 +197,12 @@ class TextSettings(Section):
             raise ValueError(f"{commonest!r} appears twice; list each once")
         return tokens
 
+    @model_validator(mode="after")
+    def _check_special_tokens(self) -> Self:
+        if self.ids != "keep" and (named := self.changed("blank", "pad")):
+            raise ValueError(f"`{named[0]}` is for a model's own ids; add `ids: keep`, or remove it")
+        return self
+
 
 class VocabularySettings(TextSettings):
     file: LocalPath | None = setting(None, "[Tokens of any length](speech.md#text-and-tokens), in a file.")
@@ -168,6 +214,8 @@ class VocabularySettings(TextSettings):
     def _check_choice(self) -> Self:
         if len(given := self.changed("characters", "tokens", "file", "sentencepiece")) > 1:
             raise ValueError(f"`{given[0]}` and `{given[1]}` both say what the tokens are; keep one")
+        if self.ids == "keep" and (not given or (self.sentencepiece and self.sentencepiece.size)):
+            raise ValueError("`ids: keep` needs ids to keep; give the model's `file`, `tokens` or `sentencepiece` model")
         return self
 
 
@@ -175,40 +223,19 @@ class SpeechSettings(FeatureSettings):
     store: Literal["logmel", "pcm", "flac"] = setting(
         "logmel", "Log-mels are float16, PCM is int16 and FLAC has 16 bits."
     )
+    speeds: Annotated[list[Annotated[float, Field(ge=0.5, le=2)]], OneOrMore, Field(min_length=1, max_length=16)] = (
+        setting([1.0], "Stores [a copy of each training example](icefall.md#speeds) at each: `[0.9, 1, 1.1]`.")
+    )
     vocabulary: VocabularySettings = setting(
         VocabularySettings(), "[How text becomes tokens](#preprocessspeechvocabulary)."
     )
 
-
-class SpecAugment(Section):
-    frequency_masks: Annotated[Count, Field(le=1000)] = setting(2, "How many bands.")
-    frequency_width: Count = setting(27, "The most mels in each.")
-    time_masks: Annotated[Count, Field(le=1000)] = setting(2, "How many spans.")
-    time_width: Count = setting(100, "The most frames in each.")
-    time_share: Proportion = setting(0.2, "The most of an example that one span covers.")
-
-
-class Speed(Section):
-    factors: Annotated[list[Annotated[float, Field(ge=0.5, le=2)]], OneOrMore, Field(min_length=1)] = setting(
-        [0.9, 1.0, 1.1], "One is drawn for each example and epoch."
-    )
-
-
-class Gain(Section):
-    db: Annotated[float, Field(ge=0, le=60)] = setting(6, "Drawn evenly from minus to plus this.")
-    probability: Probability = setting(1, "That an example gets it.")
-
-
-class Noise(Section):
-    dataset: LocalPath | None = setting(
-        None,
-        "One that stores `pcm` at the same rate. A random piece is added, repeated if it is short.",
-        unset="white noise",
-    )
-    snr_db: Annotated[list[Annotated[float, Field(ge=-60, le=120)]], OneOrMore, Field(min_length=1, max_length=2)] = (
-        setting([10, 20], "The range of the signal-to-noise ratio, or one value.")
-    )
-    probability: Probability = setting(0.5, "That an example gets it.")
+    @field_validator("speeds")
+    @classmethod
+    def _check_speeds(cls, speeds: list[float]) -> list[float]:
+        if 1 not in speeds or len({f"{speed:g}" for speed in speeds}) < len(speeds):
+            raise ValueError("list each speed once, and 1 among them, as in [0.9, 1, 1.1]")
+        return speeds
 
 
 Deltas = Annotated[Count, Field(le=2)]
@@ -231,16 +258,50 @@ class SpeechPreprocessSettings(PreprocessSettings):
     speech: SpeechSettings = setting(SpeechSettings(), "[What is stored of speech](#preprocessspeech).")
 
 
-class SpeechAugmentStep(AugmentStep):
-    spec_augment: SpecAugment | None = setting(None, "[Masks bands and spans](#spec_augment) of the features.")
-    speed: Speed | None = setting(None, "Changes the speed of the audio. Pitch changes with it.")
-    gain: Gain | None = setting(None, "Changes its level. Nothing is clipped.")
-    noise: Noise | None = setting(None, "Adds noise to it.")
+class CropSettings(Section):
+    short_for = "seconds"
+
+    seconds: Annotated[float, Field(ge=0.001, le=3600)] = Field(description="The length of every row.")
+    short: Literal["pad", "repeat"] = setting("pad", "A shorter clip ends in zeros, or starts over.")
+
+
+class ProcessorSettings(Section):
+    short_for = "name"
+
+    name: Annotated[str, Field(min_length=1)] = Field(description="On Hugging Face's hub, or a folder.")
+    language: str | None = setting(
+        None, "For Whisper a name or a code, such as `de`. For MMS, a vocabulary's name.", unset="the tokenizer's own"
+    )
+    task: Literal["transcribe", "translate"] | None = setting(None, "For Whisper.", unset="the tokenizer's own")
+    language_field: str | None = setting(None, "Instead of `language`: the field that holds each example's.")
+    task_field: str | None = setting(None, "The same for `task`.")
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _find_folder(cls, given: Any) -> Any:
+        if not isinstance(given, str | os.PathLike) or not str(given).strip():
+            return given
+        path = folder_of(given) / os.path.expanduser(given)
+        is_path = os.path.isdir(path) or isinstance(given, os.PathLike) or given.startswith(("/", ".", "~"))
+        return os.path.abspath(path) if is_path else given
+
+    @model_validator(mode="after")
+    def _check_choice(self) -> Self:
+        for key in ("language", "task"):
+            if len(self.changed(key, f"{key}_field")) == 2:
+                raise ValueError(f"give `{key}` or `{key}_field`, not both")
+        return self
 
 
 class SpeechPipelineSettings(PipelineSettings):
-    output: Literal["features", "audio"] = setting(
+    output: Literal["features", "audio", "both"] = setting(
         "features", "`audio` is the float32 waveform. It needs `pcm` or `flac` shards."
+    )
+    processor: ProcessorSettings | None = setting(
+        None, "The [pretrained model](pretrained.md) whose inputs and labels batches are to have. A bare name will do."
+    )
+    crop: CropSettings | None = setting(
+        None, "Serves [clips of one length](clips.md): at random in training, and otherwise from the middle."
     )
     deltas: Deltas = setting(0, "`1` appends the first differences to each frame, and `2` the second too.")
     stack: Stacking = setting(Stacking(frames=1), "Joins frames. A bare number is `frames`.")
@@ -259,8 +320,13 @@ class SpeechPipelineSettings(PipelineSettings):
     def _check_speech_keys(self) -> Self:
         if self.max_seconds and self.min_seconds > self.max_seconds:
             raise ValueError("min_seconds is above max_seconds, which leaves nothing; correct one")
-        for_features = self.changed("dtype", "normalize", "deltas", "stack")
-        for_features += {step.name for step in self.augment if step.name == "spec_augment"}
+        if self.processor and (clashes := self.changed("normalize", "deltas", "stack", "ctc_stride")):
+            raise ValueError(f"`processor` makes the inputs that its model expects; remove `{clashes[0]}`")
+        if self.crop and self.max_tokens:
+            raise ValueError("a cropped clip has no tokens; remove `max_tokens` or `crop`")
+        for_features = self.changed("dtype", "deltas", "stack")
+        for_features += [f"normalize: {self.normalize}"] if self.normalize not in ("none", "utterance") else []
+        for_features += sorted({step.name for step in self.augment if step.name in FEATURE_STEPS})
         if self.output == "audio" and (keys := " and ".join(for_features)):
             raise ValueError(f"`output: audio` gives the plain float32 waveform; remove {keys}, which act on features")
         return self

@@ -9,7 +9,7 @@ from feedline.batch import Batch, DeviceStage, Ops, Tensors
 from feedline.compiled.floats import PCM_SCALE
 from feedline.speech.augment.spec_augment import Masks, kept
 from feedline.speech.config import FeatureSettings
-from feedline.speech.features.mel import POWER_FLOOR, hann_window, mel_filters
+from feedline.speech.features.mel import hann_window, mel_filters
 
 
 class DeviceFeatures(NamedTuple):
@@ -28,9 +28,9 @@ class DeviceFeatures(NamedTuple):
         if self.from_pcm:
             values = values * (1 / PCM_SCALE)
         if settings := self.log_mels:
-            power = ops.spectrogram(values, hann_window(settings), settings.hop, settings.fft_size)
+            power = ops.spectrogram(values, hann_window(settings), settings.hop, settings.fft_length)
             band = (settings.min_hz, settings.top_hz)
-            values = ops.log(ops.mel_filter_bank(power, mel_filters(settings), settings.sample_rate, band), POWER_FLOOR)
+            values = ops.log(ops.mel_filter_bank(power, mel_filters(settings), settings.sample_rate, band), settings.floor)
         if len(self.mean):
             values = (values - ops.constant(self.mean)) * ops.constant(self.scale)
         return values

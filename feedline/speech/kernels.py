@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.compiled import Floats, Integers, kernel
-from feedline.compiled.floats import HALVES_IN_HARDWARE, load, store
+from feedline.compiled.floats import HALVES_IN_HARDWARE
 from feedline.compiled.memory import address_of, array_at, copy_bytes, fence, prefetch_line, stream_unfenced
 from feedline.compiled.simd import VECTOR_BYTES, VECTOR_SIZE, aligned_zeros, load_halves, load_vector, stream_vector
 from feedline.speech.augment.spec_augment import Masks, apply_time_masks
@@ -130,21 +130,9 @@ def _has_time_mask(masks: Masks, slot: int, first_frame: int, stop_frame: int) -
     return masked
 
 
-@kernel(release_gil=True)
-def write_row(values: NDArray[Any], mean: Floats, scale: Floats, target: NDArray[Any]) -> None:
-    """Convert one example into its row and zero the rest. An empty `mean` means no normalisation."""
-    values = values[: len(target)]
-    if len(mean):
-        normalize(values, mean, scale, None, target)
-    else:
-        for position in range(len(values)):
-            store(target, position, load(values, position))
-    zero(target[len(values) :])
-
-
 @kernel()
-def gather_tokens(tokens: Ragged, rows: Integers, width: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-    out = np.zeros((len(rows), width), np.int32)
+def gather_tokens(tokens: Ragged, rows: Integers, width: int, pad: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    out = np.full((len(rows), width), pad, np.int32)
     lengths = np.zeros(len(rows), np.int32)
     for slot, row in enumerate(rows):
         if row >= 0:

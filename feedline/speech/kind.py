@@ -5,6 +5,7 @@ from pathlib import Path
 from feedline.kind import Kind
 from feedline.preprocess.speech.files import AUDIO_SUFFIXES, is_audio
 from feedline.speech import config
+from feedline.speech.augment.settings import SpeechAugmentStep
 from feedline.utils.lazy import imported
 
 
@@ -12,10 +13,11 @@ class SpeechKind(Kind):
     name = "speech"
     preprocess_settings = config.SpeechPreprocessSettings
     pipeline_settings = config.SpeechPipelineSettings
-    augment_step = config.SpeechAugmentStep
+    augment_step = SpeechAugmentStep
     pipeline_options = (
         "shortest_first",
         "batch.seconds",
+        "masks",
         "normalize: corpus",
         "normalize: utterance",
         "dtype: float16",
@@ -28,7 +30,7 @@ class SpeechKind(Kind):
 
     recognizes = imported("feedline.preprocess.speech.discover:names_audio")
     preprocessor = imported("feedline.preprocess.speech.preprocessor:SpeechPreprocessor")
-    collator = imported("feedline.speech.collator:SpeechCollator")
+    collator = imported("feedline.speech.processors.collator:speech_collator")
     graph_decoder = imported("feedline.speech.graph:SpeechGraphDecoder")
     read_example = imported("feedline.speech.stored:read_example")
     describe = imported("feedline.speech.stored:describe")

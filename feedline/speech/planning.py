@@ -1,16 +1,18 @@
 """Which utterances a split serves, and the lengths by which they are bucketed."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline.compiled import Integers
 from feedline.errors import ConfigError, warn
+from feedline.plan.grouping import digest_of
 from feedline.plan.plan import Plan
 from feedline.plan.split import Split
 from feedline.speech.augment.waveform import WaveformSteps
-from feedline.speech.config import SpeechPipelineSettings
-from feedline.speech.features.deltas import DeltasAndStacking
+from feedline.speech.config import FeatureSettings, SpeechPipelineSettings
+from feedline.speech.crop import Crop
 from feedline.speech.features.mel import frame_count
 from feedline.speech.stored import StoredSpeech
 from feedline.utils.formatting import counted
@@ -19,13 +21,32 @@ _TOO_SHORT = "too short for CTC to align their text"
 _FILTERS = ("min_seconds", "max_seconds", "max_tokens")
 
 
+class ModelLimits(Protocol):
+    """What a pretrained model asks of the examples that it is given."""
+
+    frames: int | None
+    """What it pads every row to."""
+
+    def unfit(self, rows: Integers, shortest: Integers, longest: Integers) -> dict[str, NDArray[np.bool_]]:
+        """For each cause, which of these rows it cannot take, given their fewest and their most samples."""
+
+
 def plan_speech(
-    speech: StoredSpeech, split: Split[SpeechPipelineSettings], steps: WaveformSteps, stacking: DeltasAndStacking
+    speech: StoredSpeech,
+    split: Split[SpeechPipelineSettings],
+    features: FeatureSettings,
+    steps: WaveformSteps,
+    crop: Crop,
+    model: ModelLimits | None,
 ) -> tuple[Plan, dict[str, int]]:
     """The plan, and how many examples it leaves out for each cause."""
     settings = split.settings
-    features = speech.feature_settings
     samples = split.store.index.numbers("samples")
+    if settings.fold and speech.has_speed_copies:
+        raise ConfigError(
+            f"{split.store.folder} stores copies at other speeds, which `pipeline.fold` would put in both training and "
+            "validation. Remove `preprocess.speech.speeds`, store `pcm`, and use `augment: [speed]`."
+        )
     rows = split.rows
     left_out = dict[str, int]()
     deciding = dict[str, Any]()
@@ -33,11 +54,18 @@ def plan_speech(
         deciding = {key: getattr(settings, key) for key in settings.changed(*_FILTERS)}
         deciding |= {"speed": [min(factors) for factors in steps.speeds]} if steps.speeds else {}
         rows = _filtered(speech, rows, settings, left_out)
-        if speech.transcribed:
-            fewest = stacking.length(np.maximum(frame_count(steps.shortest(samples[rows]), features), 1))
-            rows = _alignable(speech, rows, fewest, settings.ctc_stride, left_out)
+        if speech.transcribed and not (model or crop):
+            fewest = np.maximum(frame_count(steps.shortest(samples[rows]), features), 1)
+            rows = _alignable(speech, rows, -(-fewest // settings.stack.step), settings.ctc_stride, left_out)
+    if model:
+        unfit = model.unfit(rows, crop.limit(steps.shortest(samples[rows])), crop.limit(steps.longest(samples[rows])))
+        rows = _fit_for_model(split, rows, unfit, left_out)
+        deciding |= {"the examples that `processor` can take": digest_of([rows]), "processor's frames": model.frames}
+    if crop:
+        deciding |= {"crop": crop.samples}
 
-    frames = np.maximum(frame_count(steps.longest(samples[rows]), features), 1)
+    longest = np.full_like(rows, crop.samples) if crop else steps.longest(samples[rows])
+    frames = np.full_like(rows, model.frames) if model and model.frames else np.maximum(frame_count(longest, features), 1)
     seconds = settings.batch.seconds
     frames_per_second = features.sample_rate / features.hop
     if seconds and (oversized := int((frames > round(seconds * frames_per_second)).sum())):
@@ -47,6 +75,28 @@ def plan_speech(
             f"The longest has {frames.max() / frames_per_second:.1f} s."
         )
     return split.plan(rows, frames, length_per_second=frames_per_second).with_settings(deciding), left_out
+
+
+def _fit_for_model(
+    split: Split[SpeechPipelineSettings], rows: Integers, unfit: dict[str, NDArray[np.bool_]], left_out: dict[str, int]
+) -> Integers:
+    """In every split, since cutting an example would make its labels wrong."""
+    kept = np.ones(len(rows), bool)
+    causes = []
+    for cause, where in unfit.items():
+        if len(own := rows[where & kept]):
+            left_out[cause] = len(own)
+            causes.append(f"{len(own):,} {cause}, such as {split.store.index.value('id', int(own[0]))!r}")
+        kept &= ~where
+    message = (
+        f"{split.store.folder}: the model of `pipeline.processor` cannot take some of the {len(rows):,} examples of "
+        f"{split.name}: {'; '.join(causes)}. Cut long recordings into segments, and check the transcripts."
+    )
+    if not kept.any():
+        raise ConfigError(message.replace("some of", "any of"))
+    if causes:
+        warn(f"{message} They are left out.")
+    return rows[kept]
 
 
 def _filtered(

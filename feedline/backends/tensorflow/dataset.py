@@ -115,5 +115,7 @@ def _tensor_specs(loader: Loader) -> dict[str, Any]:
         shape = [size[0] if len(set(size)) == 1 else None for size in sizes]
         if shape and loader.collator.plan.limit.last == "short":
             shape[0] = None
+        if key in loader.collator.trimmed:
+            shape[1] = None
         specs[key] = tf.TensorSpec(shape, first.dtype)
     return specs

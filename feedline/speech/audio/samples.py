@@ -30,6 +30,20 @@ def to_float(samples: NDArray[Any]) -> Samples:
     return np.asarray(samples, np.float32)
 
 
+def length_at_speed(samples: Any, factor: Any) -> Any:
+    return np.maximum(np.rint(samples / factor), 1).astype(np.int64)
+
+
+def change_speed(samples: Samples, factor: float, rate: int) -> Samples:
+    """Pitch changes too, as with `sox speed`."""
+    if factor == 1:
+        return samples
+    resampled = soxr.resample(samples, rate * factor, rate)
+    changed = np.zeros(length_at_speed(len(samples), factor), "f")
+    changed[: len(resampled)] = resampled[: len(changed)]
+    return changed
+
+
 def as_frames(audio: ArrayLike) -> NDArray[Any]:
     """The user's own samples as [time, channels]. Raises ValueError."""
     samples = np.asarray(audio)

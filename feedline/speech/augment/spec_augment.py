@@ -1,5 +1,6 @@
 """SpecAugment: which bands of mels and spans of frames each example loses."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,11 @@ from feedline.compiled import Doubles, Floats, Integers, kernel
 from feedline.compiled.floats import store
 from feedline.plan.order import AUGMENT, below, epoch_key, mix
 from feedline.plan.plan import BatchIndices
-from feedline.speech.config import SpecAugment
+from feedline.speech.augment.settings import SpecAugment
+
+# Beyond the numbers that the masks of a step hash.
+_CHANCE = 1 << 32
+_CHANCES = 1 << 40
 
 
 class Masks(NamedTuple):
@@ -25,7 +30,8 @@ class MaskSampler:
     def __init__(self, steps: Sequence[SpecAugment], seed: int, fill: Floats) -> None:
         limits = [(s.frequency_masks, s.frequency_width, s.time_masks, s.time_width) for s in steps]
         self._limits = np.array(limits, np.int64)
-        self._time_fractions = np.array([s.time_share for s in steps], float)
+        fractions = [(s.time_share, -1 if s.time_total is None else s.time_total, s.probability) for s in steps]
+        self._fractions = np.array(fractions, float)
         empty = np.empty((0, 0, 2), np.int64)
         self._seed = seed
         self.none = Masks(empty, empty, fill)
@@ -34,7 +40,7 @@ class MaskSampler:
         if not len(self._limits):
             return self.none
         key = (self._seed, indices.epoch)
-        bands, spans = _draw(self._limits, self._time_fractions, key, indices.items, lengths, len(self.none.fill))
+        bands, spans = _draw(self._limits, self._fractions, key, indices.items, lengths, len(self.none.fill))
         return Masks(bands, spans, self.none.fill)
 
 
@@ -44,17 +50,16 @@ def kept(ranges: Integers, extent: int) -> NDArray[np.bool_]:
     return np.asarray(((positions < ranges[:, :, :1]) | (positions >= ranges[:, :, 1:])).all(axis=1))
 
 
-@kernel(release_gil=True)
-def apply_masks(features: NDArray[Any], lengths: NDArray[np.int32], masks: Masks) -> None:
-    """Mask [rows, frames, mels] in place, inside each true length."""
-    for slot in range(len(features)):
-        for low, high in masks.bands[slot]:
-            fill = masks.fill[low:high]
-            for frame in range(lengths[slot]):
-                target = features[slot, frame, low:high]
-                for mel in range(len(fill)):
-                    store(target, mel, fill[mel])
-        apply_time_masks(masks, slot, 0, features[slot].reshape(-1))
+@kernel(counts_references=False)
+def apply_masks(masks: Masks, slot: int, frames: Floats) -> None:
+    """Mask one row's true frames [frames, mels] in place."""
+    for mask in range(masks.bands.shape[1]):
+        low = np.uint64(masks.bands[slot, mask, 0])
+        high = np.uint64(masks.bands[slot, mask, 1])
+        for frame in range(len(frames) if low < high else 0):
+            for mel in range(low, high):
+                frames[frame, mel] = masks.fill[mel]
+    apply_time_masks(masks, slot, 0, frames.reshape(-1))
 
 
 @kernel(inner=True, counts_references=False)
@@ -73,13 +78,13 @@ def apply_time_masks(masks: Masks, slot: int, first_frame: int, frames: NDArray[
 @kernel()
 def _draw(
     limits: Integers,
-    time_fractions: Doubles,
+    fractions: Doubles,
     key: tuple[int, int],
     rows: Integers,
     lengths: NDArray[np.int32],
     mels: int,
 ) -> tuple[Integers, Integers]:
-    """A filler row's masks are empty."""
+    """`fractions` has each step's `time_share`, `time_total` or -1, and probability. Unused masks are empty."""
     bands = np.zeros((len(rows), limits[:, 0].sum(), 2), np.int64)
     spans = np.zeros((len(rows), limits[:, 2].sum(), 2), np.int64)
     for slot, row in enumerate(rows):
@@ -87,11 +92,19 @@ def _draw(
         span = 0
         for step in range(len(limits) if row >= 0 else 0):
             example_key = mix(mix(epoch_key(key[0], key[1], AUGMENT), step), row)
+            if not below(mix(example_key, _CHANCE), _CHANCES) < fractions[step, 2] * _CHANCES:
+                continue
             for mask in range(limits[step, 0]):
                 _draw_range(mix(example_key, 2 * mask), mels, limits[step, 1], bands[slot, band])
                 band += 1
-            widest = min(limits[step, 3], int(time_fractions[step] * lengths[slot]))
-            for mask in range(limits[step, 2]):
+            count = limits[step, 2]
+            widest = min(limits[step, 3], int(fractions[step, 0] * lengths[slot]))
+            if fractions[step, 1] >= 0:
+                total = fractions[step, 1] * lengths[slot]
+                count = min(count, math.ceil(total / max(limits[step, 3], 1)))
+                # Lhotse draws a width below this limit, never at it.
+                widest = max(min(widest, min(limits[step, 3], int(total // max(count, 1))) - 1), 0)
+            for mask in range(count):
                 _draw_range(mix(example_key, 2 * mask + 1), np.int64(lengths[slot]), widest, spans[slot, span])
                 span += 1
     return bands, spans

@@ -1,107 +1,130 @@
-"""Augmentation of the waveform: speed, gain and noise."""
+"""Augmentation of the waveform: speed, gain, reverberation and noise."""
 
 import functools
 import math
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import soxr
 
-from feedline.compiled import Doubles
+from feedline.compiled import Doubles, Integers
 from feedline.errors import ConfigError
 from feedline.plan.order import AUGMENT, uniforms
-from feedline.speech.audio.samples import Samples, to_float
-from feedline.speech.config import Noise, SpeechAugmentStep, Speed
-from feedline.speech.stored import StoredSpeech
+from feedline.plan.plan import BatchIndices
+from feedline.speech.audio.samples import Samples, change_speed, length_at_speed, to_float
+from feedline.speech.augment.settings import Noise, SpeechAugmentStep
+from feedline.speech.stored import StoredSpeech, open_speech
 from feedline.store.reader import Store
+
+Draws = dict[int, Doubles]
+"""[rows, 4] for each step, by its position in `augment`."""
 
 
 class WaveformSteps:
     def __init__(self, speech: StoredSpeech, augment: list[SpeechAugmentStep], seed: int) -> None:
         self._seed = seed
         self._rate = speech.feature_settings.sample_rate
+        # Noise can be mixed into stored features too.
+        names = ("speed", "gain", "reverb") if speech.stored_as == "logmel" else ("speed", "gain", "reverb", "noise")
         # A step's position in the whole list seeds its random numbers.
-        self._steps = {number: step for number, step in enumerate(augment) if not step.spec_augment}
+        self._steps = {number: step for number, step in enumerate(augment) if step.name in names}
         if self._steps and speech.stored_as == "logmel":
+            name = next(iter(self._steps.values())).name
+            copies = ", or store copies with `preprocess.speech.speeds`" if name == "speed" else ""
             raise ConfigError(
-                f"{speech.store.folder} stores features, and `{next(iter(self._steps.values())).name}` acts on the "
-                "waveform. Preprocess with `store: pcm` or `store: flac`."
+                f"{speech.store.folder} stores features, and `{name}` acts on the waveform. "
+                f"Preprocess with `store: pcm` or `store: flac`{copies}."
             )
-        self.speeds = [step.speed.factors for step in self._steps.values() if step.speed]
-        self._noises = {
-            number: _NoiseSource(step.noise, self._rate) for number, step in self._steps.items() if step.noise
+        self._speeds = {number: step.speed.factors for number, step in self._steps.items() if step.speed}
+        self.speeds = list(self._speeds.values())
+        self._recordings = {
+            number: _open_recordings(step.settings.dataset, step.name, self._rate)
+            for number, step in self._steps.items()
+            if (step.noise or step.reverb) and step.settings.dataset
         }
 
     def __bool__(self) -> bool:
         return bool(self._steps)
 
     def longest(self, samples: Any) -> Any:
-        return functools.reduce(_at_speed, map(min, self.speeds), samples)
+        return functools.reduce(length_at_speed, map(min, self.speeds), samples)
 
     def shortest(self, samples: Any) -> Any:
-        return functools.reduce(_at_speed, map(max, self.speeds), samples)
+        return functools.reduce(length_at_speed, map(max, self.speeds), samples)
 
-    def __call__(self, samples: Samples, row: int, epoch: int) -> Samples:
+    def draw(self, indices: BatchIndices) -> Draws:
+        return {number: uniforms((self._seed, indices.epoch, AUGMENT, number), indices.items, 4) for number in self._steps}
+
+    def lengths_after(self, samples: Integers, draws: Draws) -> Integers:
+        return functools.reduce(length_at_speed, self._factors(draws), samples)
+
+    def lengths_before(self, samples: Integers, draws: Draws) -> Integers:
+        """The fewest that give at least so many."""
+        for factors in reversed(self._factors(draws)):
+            samples = np.ceil(samples * factors).astype(np.int64)
+        return samples
+
+    def __call__(self, signals: list[Samples], draws: Draws, slot: int) -> list[Samples]:
+        """`signals` is the audio, and perhaps its target, which keeps the same speed and level, and stays clean."""
         for number, step in self._steps.items():
-            draws = uniforms((self._seed, epoch, AUGMENT, number), np.array([row]), 4)[0]
+            own = draws[number][slot]
             if step.speed:
-                samples = _change_speed(samples, step.speed, draws, self._rate)
-            elif step.gain and draws[0] < step.gain.probability:
-                samples = samples * np.float32(10 ** (step.gain.db * (2 * draws[1] - 1) / 20))
-            elif step.noise and draws[0] < step.noise.probability:
-                samples = self._noises[number].mix(samples, draws)
+                factor = step.speed.factors[int(own[0] * len(step.speed.factors))]
+                signals = [change_speed(each, factor, self._rate) for each in signals]
+            elif own[0] >= step.settings.probability:
+                continue
+            elif step.gain:
+                signals = [each * np.float32(10 ** (step.gain.db * (2 * own[1] - 1) / 20)) for each in signals]
+            elif step.noise:
+                signals[0] = _with_noise(signals[0], step.noise, self._recordings.get(number), own)
+            else:
+                signals[0] = _reverberated(signals[0], self._recordings[number], own)
+        return signals
+
+    def _factors(self, draws: Draws) -> list[Doubles]:
+        return [np.take(own, (draws[number][:, 0] * len(own)).astype(int)) for number, own in self._speeds.items()]
+
+
+def _open_recordings(dataset: Path, step: str, rate: int) -> Store:
+    advice = (
+        "Make one with: feedline preprocess --source FOLDER --out DATASET "
+        f"--set 'preprocess.speech={{store: pcm, sample_rate: {rate}}}'"
+    )
+    speech = open_speech(dataset, f"{step}.dataset", advice)
+    if speech.stored_as != "pcm" or speech.feature_settings.sample_rate != rate:
+        raise ConfigError(f"`{step}.dataset`: {dataset} does not store pcm at {rate} Hz. {advice}")
+    return speech.store
+
+
+def _with_noise(samples: Samples, step: Noise, store: Store | None, draws: Doubles) -> Samples:
+    noise = _excerpt(store, len(samples), draws)
+    if not (noise_power := _power(noise)):
         return samples
+    ratio = 10 ** ((step.snr_db[0] + draws[1] * (step.snr_db[-1] - step.snr_db[0])) / 10)
+    return np.asarray(samples + noise * np.float32(math.sqrt(_power(samples) / noise_power / ratio)))
 
 
-def _at_speed(samples: Any, factor: float) -> Any:
-    return np.maximum(np.rint(samples / factor), 1).astype(np.int64)
+def _excerpt(store: Store | None, length: int, draws: Doubles) -> Samples:
+    if store is None:
+        return np.random.default_rng(int(draws[2] * 2**53)).standard_normal(length, np.float32)
+    row = int(draws[2] * len(store.index))
+    available = store.index.value("samples", row)
+    if available < length:
+        return np.resize(np.roll(to_float(store.read("pcm", row)), int(draws[3] * available)), length)
+    start = int(draws[3] * (available - length + 1))
+    return to_float(store.read("pcm", row, range(start, start + length)))
 
 
-def _change_speed(samples: Samples, step: Speed, draws: Doubles, rate: int) -> Samples:
-    """Pitch changes too, as with `sox speed`."""
-    factor = step.factors[int(draws[0] * len(step.factors))]
-    if factor == 1:
-        return samples
-    resampled = soxr.resample(samples, rate * factor, rate)
-    changed = np.zeros(_at_speed(len(samples), factor), "f")
-    changed[: len(resampled)] = resampled[: len(changed)]
-    return changed
+def _reverberated(samples: Samples, store: Store, draws: Doubles) -> Samples:
+    """As in Kaldi, the response's peak is the direct sound, and is not delayed."""
+    import scipy.fft  # Slow to import, and seldom needed.
 
-
-class _NoiseSource:
-    def __init__(self, step: Noise, rate: int) -> None:
-        self._low_db = step.snr_db[0]
-        self._high_db = step.snr_db[-1]
-        self._store = None
-        if step.dataset:
-            advice = (
-                "Make one with: feedline preprocess --source NOISE_FOLDER --out DATASET "
-                f"--set 'preprocess.speech={{store: pcm, sample_rate: {rate}}}'"
-            )
-            try:
-                speech = StoredSpeech(Store(step.dataset))
-            except ConfigError:
-                raise ConfigError(f"`noise.dataset`: {step.dataset} is not a dataset of audio. {advice}") from None
-            if speech.stored_as != "pcm" or speech.feature_settings.sample_rate != rate:
-                raise ConfigError(f"`noise.dataset`: {step.dataset} does not store pcm at {rate} Hz. {advice}")
-            self._store = speech.store
-
-    def mix(self, samples: Samples, draws: Doubles) -> Samples:
-        noise = self._excerpt(len(samples), draws)
-        if not (noise_power := _power(noise)):
-            return samples
-        ratio = 10 ** ((self._low_db + draws[1] * (self._high_db - self._low_db)) / 10)
-        return np.asarray(samples + noise * np.float32(math.sqrt(_power(samples) / noise_power / ratio)))
-
-    def _excerpt(self, length: int, draws: Doubles) -> Samples:
-        if self._store is None:
-            return np.random.default_rng(int(draws[2] * 2**53)).standard_normal(length, np.float32)
-        row = int(draws[2] * len(self._store.index))
-        available = self._store.index.value("samples", row)
-        if available < length:
-            return np.resize(np.roll(to_float(self._store.read("pcm", row)), int(draws[3] * available)), length)
-        start = int(draws[3] * (available - length + 1))
-        return to_float(self._store.read("pcm", row, range(start, start + length)))
+    response = to_float(store.read("pcm", int(draws[1] * len(store.index))))
+    size = scipy.fft.next_fast_len(len(samples) + len(response) - 1, real=True)
+    convolved = scipy.fft.irfft(scipy.fft.rfft(samples, size) * scipy.fft.rfft(response, size), size)
+    echoed: Samples = convolved[np.abs(response).argmax() :][: len(samples)]
+    power = _power(echoed)
+    return echoed * np.float32(math.sqrt(_power(samples) / power)) if power else samples
 
 
 def _power(samples: Samples) -> float:

@@ -24,6 +24,9 @@ class DeltasAndStacking:
     def length(self, frames: Any) -> Any:
         return -(-frames // self._stack.step)
 
+    def shape(self, frames: int, width: int) -> tuple[int, int]:
+        return self.length(frames), width * self.widening
+
     def apply(self, features: Floats, lengths: NDArray[np.int32], out: NDArray[Any]) -> None:
         """From [rows, frames, values] into `out`, which is zero past each row's new length."""
         _deltas_and_stack(features, lengths, self._filters, self._stack.frames, self._stack.step, out)

@@ -20,6 +20,9 @@ class Framing(NamedTuple):
     like_kaldi: bool = False
     scale: np.float32 = np.float32(1)
     preemphasis: np.float32 = np.float32(0)
+    reflects: bool = False
+    least_samples: int = 0
+    """Shorter audio is padded with zeros before its ends are reflected."""
 
 
 def frame_count(samples: Any, settings: FeatureSettings, kaldi: KaldiSettings) -> Any:
@@ -39,7 +42,7 @@ def mel_filters(settings: FeatureSettings) -> Floats:
     """Triangles of height 1 on the HTK mel scale, [mels, frequencies]."""
     low, high = _mel(np.array([settings.min_hz, settings.top_hz]))
     corners = np.linspace(low, high, settings.mels + 2)
-    bins = _mel(np.fft.rfftfreq(settings.fft_size, 1 / settings.sample_rate))
+    bins = _mel(np.fft.rfftfreq(settings.fft_length, 1 / settings.sample_rate))
     return np.array([np.interp(bins, corners[mel : mel + 3], (0, 1, 0)) for mel in range(settings.mels)], np.float32)
 
 
@@ -54,7 +57,7 @@ def _mel(hz: NDArray[Any]) -> NDArray[Any]:
 @kernel(inner=True, fastmath={"reassoc"})
 def cut_frames(samples: Floats, start: int, framing: Framing, frames: Floats, energy: Floats) -> None:
     """`energy` gets each frame's energy, as it is before pre-emphasis and the window."""
-    _, hop, weights, _, scale, emphasis = framing
+    _, hop, weights, _, scale, emphasis, _, _ = framing
     size = len(weights)
     raw = np.empty(size, np.float32)
     for number in range(len(frames)):

@@ -1,7 +1,7 @@
 """The two tokenizers. A piece is a token's number, or the text that no token spells."""
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from feedline.errors import ConfigError, require_extra
@@ -14,11 +14,12 @@ _WORD_START = "\u2581"
 class LongestMatch:
     """With `whole_words`, white space only separates the tokens, as it does between phones."""
 
-    def __init__(self, tokens: Sequence[str], *, whole_words: bool) -> None:
+    def __init__(self, tokens: Sequence[str], *, whole_words: bool, unused: Container[str] = ()) -> None:
+        """No text becomes one of the `unused` tokens."""
         self.tokens = list(tokens)
         self._whole_words = whole_words
-        self._numbers = {token: number for number, token in enumerate(tokens)}
-        self._lengths = sorted({len(token) for token in tokens}, reverse=True)
+        self._numbers = {token: number for number, token in enumerate(tokens) if token not in unused}
+        self._lengths = sorted({len(token) for token in self._numbers}, reverse=True)
 
     def encode(self, text: str) -> list[Piece]:
         if self._lengths == [1] and not self._whole_words:
@@ -39,22 +40,25 @@ class LongestMatch:
 
 
 class SentencePieces:
-    """The model's pieces in its own order, without its unknown and control ones, for which `Vocabulary` has ids."""
+    """The model's pieces in its own order. Unless it `keeps_ids`, without its unknown and control ones."""
 
-    def __init__(self, model_base64: str) -> None:
-        self._encoded = model_base64
+    def __init__(self, model_base64: str, keeps_ids: bool = False) -> None:
+        self._arguments = (model_base64, keeps_ids)
         library = import_sentencepiece()
         try:
             model = library.SentencePieceProcessor(model_proto=base64.b64decode(model_base64) or b"?")
         except (RuntimeError, ValueError):
             raise ConfigError("this is not a SentencePiece model; give the .model file, not the .vocab") from None
         self._model = model
-        self._piece_ids = [id_ for id_ in range(len(model)) if not model.is_unknown(id_) and not model.is_control(id_)]
-        self._numbers = {id_: number for number, id_ in enumerate(self._piece_ids)}
-        self.tokens: list[str] = [model.id_to_piece(id_) for id_ in self._piece_ids]
+        self.piece_ids = [
+            id_ for id_ in range(len(model)) if keeps_ids or not (model.is_unknown(id_) or model.is_control(id_))
+        ]
+        self._numbers = {id_: number for number, id_ in enumerate(self.piece_ids) if not model.is_unknown(id_)}
+        self.tokens: list[str] = [model.id_to_piece(id_) for id_ in self.piece_ids]
+        self.unknown_token: str = model.id_to_piece(model.unk_id())
 
-    def __reduce__(self) -> tuple[Any, tuple[str]]:
-        return SentencePieces, (self._encoded,)
+    def __reduce__(self) -> tuple[Any, tuple[str, bool]]:
+        return SentencePieces, self._arguments
 
     def encode(self, text: str) -> list[Piece]:
         pieces = self._model.encode(text, out_type=str)
@@ -62,7 +66,7 @@ class SentencePieces:
 
     def decode(self, numbers: Sequence[int | None]) -> str:
         unknown = self._model.unk_id()
-        text: str = self._model.decode([unknown if number is None else self._piece_ids[number] for number in numbers])
+        text: str = self._model.decode([unknown if number is None else self.piece_ids[number] for number in numbers])
         return text.replace(" \u2047 ", UNKNOWN_MARK)
 
 

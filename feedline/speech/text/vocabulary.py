@@ -11,6 +11,7 @@ from feedline.config.load import validate
 from feedline.errors import ConfigError
 from feedline.speech.config import TextSettings
 from feedline.speech.text.normalization import normalized
+from feedline.speech.text.special_tokens import find_special_tokens
 from feedline.speech.text.tokenizers import LongestMatch, SentencePieces
 
 _SPECIALS = ("<pad>", "<blank>", "<unk>")
@@ -19,7 +20,7 @@ _SPECIALS = ("<pad>", "<blank>", "<unk>")
 class Vocabulary:
     """Converts text to token ids and back. `builder.vocabulary()` gives the one that matches a dataset.
 
-    Ids 0 to 2 are special, and the given tokens follow in order. Text is compared in Unicode NFC. Give exactly one of
+    Ids 0 to 2 are special, and the given tokens follow in order, unless `ids` is `"keep"`. Text is compared in Unicode NFC. Give exactly one of
     `characters`, `tokens` and `sentencepiece`.
 
     Args:
@@ -30,11 +31,15 @@ class Vocabulary:
         normalize: Steps to apply to text first, in order: `nfkc`, `lower`, `upper`, `no_tags`, `no_accents` or
             `no_punctuation`.
         replace: Substrings to replace before those steps, each with its replacement.
+        ids: With `"keep"`, each token's id is its position among those given, the special ones included.
+        blank: With `ids="keep"`, the token that is CTC's blank. By default it is told by its name.
+        pad: The same for the token that pads.
 
     Attributes:
-        pad_id: The id of padding, 0.
-        blank_id: The id of CTC's blank, 1.
-        unknown_id: The id of text that is not in the vocabulary, 2.
+        pad_id: The id of padding: 0, or the model's own.
+        blank_id: The id of CTC's blank: 1, or the model's own.
+        unknown_id: The id of text that is not in the vocabulary: 2, or the model's own. If that has none, it is -1,
+            and such text is dropped.
         tokens: All tokens by id, the special ones included.
 
     Raises:
@@ -60,20 +65,34 @@ class Vocabulary:
         sentencepiece: str | None = None,
         normalize: Sequence[str] = (),
         replace: Mapping[str, str] | None = None,
+        ids: Literal["keep", "renumber"] | None = None,
+        blank: str | None = None,
+        pad: str | None = None,
     ) -> None:
         if sum(given is not None for given in (characters, tokens, sentencepiece)) != 1:
             raise ConfigError("Vocabulary: give one of characters, tokens and sentencepiece")
         given = {"characters": characters, "tokens": tokens, "unknown": unknown, "normalize": normalize}
-        settings = validate(TextSettings, Document("Vocabulary", given | {"replace": replace}))
+        own_ids = {"ids": None if ids == "renumber" else ids, "blank": blank, "pad": pad}
+        settings = validate(TextSettings, Document("Vocabulary", given | {"replace": replace} | own_ids))
         self._settings = settings
         self._sentencepiece = sentencepiece
-        self._tokenizer: LongestMatch | SentencePieces
-        if sentencepiece is not None:
-            self._tokenizer = SentencePieces(sentencepiece)
-        else:
-            whole_words = settings.tokens is not None and not any(" " in token for token in settings.tokens)
-            self._tokenizer = LongestMatch(settings.tokens or settings.characters or [], whole_words=whole_words)
-        self.tokens = (*_SPECIALS, *self._tokenizer.tokens)
+        keeps_ids = settings.ids == "keep"
+        pieces = None if sentencepiece is None else SentencePieces(sentencepiece, keeps_ids)
+        listed = pieces.tokens if pieces else settings.tokens or settings.characters or []
+        self.tokens = (*_SPECIALS, *listed)
+        self._first_id = len(_SPECIALS)
+        unused: tuple[str, ...] = ()
+        if keeps_ids:
+            special = find_special_tokens(listed, settings)
+            unknown_token = pieces.unknown_token if pieces else special.unknown
+            self.tokens = (*listed, *([] if special.blank in listed else [special.blank]))
+            self._first_id = 0
+            self.pad_id = self.tokens.index(special.pad)
+            self.blank_id = self.tokens.index(special.blank)
+            self.unknown_id = self.tokens.index(unknown_token) if unknown_token else -1
+            unused = (special.pad, special.blank)
+        whole_words = settings.tokens is not None and not any(" " in token for token in settings.tokens)
+        self._tokenizer = pieces or LongestMatch(listed, whole_words=whole_words, unused=unused)
 
     def __len__(self) -> int:
         """The number of tokens, the special ones included. A model needs as many outputs."""
@@ -116,8 +135,8 @@ class Vocabulary:
         numbers = [int(number) for number in ids]
         if wrong := [number for number in numbers if not 0 <= number < len(self)]:
             raise ConfigError(f"token id {wrong[0]} is outside this vocabulary of {len(self)}; is it the model's own?")
-        shifted = (number - len(_SPECIALS) for number in numbers if number >= self.unknown_id)
-        return self._tokenizer.decode([None if number < 0 else number for number in shifted])
+        spoken = (number for number in numbers if number not in (self.pad_id, self.blank_id))
+        return self._tokenizer.decode([None if each == self.unknown_id else each - self._first_id for each in spoken])
 
     def to_dict(self) -> dict[str, Any]:
         """The constructor's arguments, to save beside a model.
@@ -131,9 +150,8 @@ class Vocabulary:
     def _encode_with_unknown(self, text: str) -> tuple[NDArray[np.int32], str]:
         """Like `encode`, but also returns the characters that are not in the vocabulary."""
         pieces = self._tokenizer.encode(self.normalize(text))
-        ids = np.array([-1 if isinstance(piece, str) else piece for piece in pieces], np.int32) + len(_SPECIALS)
-        known = ids != self.unknown_id
-        if known.all():
-            return ids, ""
-        unknown = "".join(piece for piece in pieces if isinstance(piece, str))
-        return ids[known] if self._settings.unknown == "drop" else ids, unknown
+        unknown = [piece for piece in pieces if isinstance(piece, str)]
+        if unknown and (self._settings.unknown == "drop" or self.unknown_id < 0):
+            pieces = [piece for piece in pieces if not isinstance(piece, str)]
+        ids = [self.unknown_id if isinstance(piece, str) else piece + self._first_id for piece in pieces]
+        return np.array(ids, np.int32), "".join(unknown)

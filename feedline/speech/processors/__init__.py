@@ -1,0 +1,1 @@
+"""`pipeline.processor`: batches for a pretrained model from Hugging Face, with the settings in its own files."""
