@@ -24,6 +24,8 @@ class Columns(Section):
     start: str | None = setting(None, "Where a segment starts.")
     end: str | None = setting(None, "Where a segment ends.")
     duration: str | None = setting(None, "The length of a segment, or without a start that of the file.")
+    channel: str | None = setting(None, "The [channel](corpora.md#channels) of the recording that a row takes.")
+    target: str | None = setting(None, "The audio of the [target](corpora.md#targets), a second aligned signal.")
 
 
 class SourceSettings(Call):
@@ -38,7 +40,9 @@ class SourceSettings(Call):
         None, "The label maps of volumes: patterns below `path`, a folder or a list file."
     )
     target: SourcePatterns | None = setting(
-        None, "[Volumes to predict](volumes.md#targets): patterns below `path`, one for each channel."
+        None,
+        "Patterns below `path`: of [volumes to predict](volumes.md#targets), one for each channel, "
+        "or of [a second signal](corpora.md#targets) for each audio file.",
     )
     landmarks: SourcePathOrPatterns | None = setting(
         None, "The landmarks of volumes: a pattern below `path`, a folder or a list file."

@@ -20,7 +20,9 @@ class SpeechKind(Kind):
         "normalize: utterance",
         "dtype: float16",
     )
-    identifying_keys = tuple(f"preprocess.source.{key}" for key in ("text_map", "columns", "audio", "transcripts"))
+    identifying_keys = tuple(
+        f"preprocess.source.{key}" for key in ("text_map", "columns", "audio", "transcripts", "target")
+    )
     readable_files = imported("feedline.preprocess.speech.discover:WHAT_IS_READ")
     layouts = imported("feedline.preprocess.speech.discover:LAYOUTS")
     suffixes = AUDIO_SUFFIXES

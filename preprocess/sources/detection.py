@@ -24,7 +24,7 @@ def preprocessor_of(kind: str, settings: PreprocessSettings) -> Preprocessor:
 
 def preprocessor_for(config: Config, sources: Sequence[SourceSettings], listings: Sequence[Listing]) -> Preprocessor:
     """`sources` are the config's, with archives unpacked."""
-    if kind := _configured_kind(config):
+    if kind := _configured_kind(config, listings):
         return preprocessor_of(kind, config.preprocess)
     kinds = {
         _detected_kind(source, listing.files()): source
@@ -51,12 +51,16 @@ def recorded_settings(settings: PreprocessSettings, kind: str) -> dict[str, Any]
     return recorded | {"source": sources[0] if len(sources) == 1 else {str(n): s for n, s in enumerate(sources)}}
 
 
-def _configured_kind(config: Config) -> str | None:
+def _configured_kind(config: Config, listings: Sequence[Listing]) -> str | None:
     settings = config.preprocess
     keys = {settings.kind: "preprocess.kind"} if settings.kind else {}
+    kinds_by_key: dict[str, list[Kind]] = {}
     for kind in all_kinds().values():
         for key in _identifying_keys(kind, config):
-            keys.setdefault(kind.name, key)
+            kinds_by_key.setdefault(key, []).append(kind)
+    for key, kinds in kinds_by_key.items():
+        if len(kinds) == 1:
+            keys.setdefault(kinds[0].name, key)
     for layout in filter(None, (source.layout for source in settings.source)):
         owners = [kind.name for kind in all_kinds().values() if layout.lower() in kind.layouts]
         if not owners:
@@ -64,6 +68,11 @@ def _configured_kind(config: Config) -> str | None:
             raise ConfigError(f"`preprocess.source.layout` is {layout!r}; use one of: {', '.join(known)}")
         if len(owners) == 1:
             keys.setdefault(owners[0], "preprocess.source.layout")
+    for key, kinds in kinds_by_key.items():
+        if not any(kind.name in keys for kind in kinds):  # Several kinds have the key, so the files decide.
+            files = [path for listing in listings if not listing.source.examples for path in listing.files()]
+            # The last is the volumes, whose DICOM files need have no suffix.
+            keys[([kind for kind in kinds if kind.find_data_file(files)] or kinds)[-1].name] = key
     if len(keys) > 1:
         clash = " and ".join(f"`{key}` is for {kind} data" for kind, key in keys.items())
         raise ConfigError(f"{clash}. {_ONE_KIND}")

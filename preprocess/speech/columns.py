@@ -1,13 +1,14 @@
 """Which column of a manifest holds the audio, the text, the times and so on."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Literal
 
 from feedline.config.source import Columns
 from feedline.preprocess.sources.discovery import Discovery
 from feedline.preprocess.sources.split_names import is_split_name
 from feedline.preprocess.sources.table import Table
+from feedline.preprocess.speech.files import AUDIO_SUFFIXES
 from feedline.utils.formatting import column_name
 
 Unit = Literal["seconds", "milliseconds", "samples"]
@@ -24,7 +25,11 @@ _USUAL_NAMES = {
     "start": ("start", "offset", "start_time"),
     "end": ("end", "end_time"),
     "duration": ("duration",),
+    # Columns of these names often hold something else, so their rows decide.
+    "channel": (),
+    "target": (),
 }
+TARGET_NAMES = ("target", "target_audio")
 _UNITS: dict[Unit, str] = {"seconds": "s|secs?|seconds", "milliseconds": "ms|msec|milliseconds", "samples": "samples?"}
 _UNIT = rf"(_?[(\[]?({'|'.join(_UNITS.values())})[)\]]?)?"
 _OTHER_NAMES = {
@@ -51,7 +56,9 @@ def roles_by_name(columns: list[str], mapped: Columns) -> dict[str, str]:
     return roles
 
 
-def roles_by_content(table: Table, roles: dict[str, str], mapped: Columns, *, can_cut: bool) -> dict[str, str]:
+def roles_by_content(
+    table: Table, roles: dict[str, str], mapped: Columns, as_fields: Container[str], *, can_cut: bool
+) -> dict[str, str]:
     """`roles`, and those of columns whose names leave a doubt that the rows settle."""
     roles = dict(roles)
     free = [name for name in table.columns if name not in roles.values()]
@@ -59,6 +66,10 @@ def roles_by_content(table: Table, roles: dict[str, str], mapped: Columns, *, ca
         values = {row.cells.get(name, "") for row in table.rows}
         if len(values) > 1 and all(map(is_split_name, values)):
             roles.setdefault("split", name)
+    for name in (name for name in TARGET_NAMES if name in free and name not in as_fields):
+        cells = [row.cells[name] for row in table.rows if name in row.cells]
+        if 2 * sum(cell.lower().endswith(AUDIO_SUFFIXES) for cell in cells) > len(cells):
+            roles.setdefault("target", name)
     if not can_cut:
         return roles
     if "onset" in free and roles.get("start") == "offset" and "end" not in roles and not mapped.start:
@@ -86,7 +97,14 @@ def _differs_within_a_file(table: Table, audio: str, column: str) -> bool:
 
 def may_have_role(column: str) -> bool:
     """Whether `roles_by_content` looks at its cells."""
-    return column in _OTHER_NAMES_OF_A_SPLIT or any(pattern.fullmatch(column) for pattern in _OTHER_NAMES.values())
+    is_time = any(pattern.fullmatch(column) for pattern in _OTHER_NAMES.values())
+    return is_time or column in (*_OTHER_NAMES_OF_A_SPLIT, *TARGET_NAMES, "channel")
+
+
+def named_fields(found: Discovery) -> list[str]:
+    """A column that `source.fields` names was a field before it could be more, and stays just that."""
+    wanted = found.columns.wanted
+    return list(map(column_name, wanted)) if isinstance(wanted, list) else []
 
 
 def is_clutter(column: str) -> bool:

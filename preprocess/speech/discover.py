@@ -4,7 +4,7 @@ from pathlib import Path
 from types import ModuleType
 
 from feedline.config.source import SourceSettings
-from feedline.errors import DataError
+from feedline.errors import ConfigError, DataError
 from feedline.preprocess.sources.discovery import Discovery
 from feedline.preprocess.sources.table import is_parquet
 from feedline.preprocess.sources.walk import describe_files, list_files
@@ -63,7 +63,7 @@ def names_audio(source: SourceSettings, files: list[Path]) -> bool:
 
 def discover(source: SourceSettings, files: list[Path], found: Discovery) -> None:
     layout: Corpus | ModuleType
-    if source.patterns("audio") or source.patterns("transcripts"):
+    if any(map(source.patterns, patterns.KEYS)):
         layout = patterns
     elif with_audio := _ljspeech_files(source, found):
         layout = known.LJSPEECH
@@ -72,6 +72,18 @@ def discover(source: SourceSettings, files: list[Path], found: Discovery) -> Non
         layout = _choose_layout(source, files)
     found.layout = _name_of(layout)
     layout.discover(source, files, found)
+    _refuse_unused_columns(source, found)
+
+
+def _refuse_unused_columns(source: SourceSettings, found: Discovery) -> None:
+    """Lists of transcripts have columns too, and take no notice of these."""
+    for role in source.columns.changed("channel", "target"):
+        if found.layout != "manifest":
+            advice = "give a table as the source" + (", or a pattern in `target`" if role == "target" else "")
+            raise ConfigError(
+                f"`preprocess.source.columns.{role}` does not apply to {source}, which has the layout {found.layout}. "
+                f"Remove it, and {advice}."
+            )
 
 
 def _ljspeech_files(source: SourceSettings, found: Discovery) -> list[Path]:

@@ -12,11 +12,23 @@ AUDIO_SUFFIXES = (
     *(".flac", ".wav", ".sph", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".caf", ".w64"),
     *(".m4a", ".aac", ".wma", ".webm", ".amr", ".shn", ".wv1"),
 )
+AUDIO_FOLDERS = ("clips", "wav", "wavs", "audio", "audios")
+"""Where a manifest's relative paths may start, below its own folder."""
+_AUDIO_START = re.compile(
+    rb"(RIFF|RIFX|RF64)....WAVE|fLaC|OggS|ID3|NIST_1A|FORM....AIF|"
+    rb"caff|#!AMR|....ftypM4A|\xff[\xe2\xe3\xf1-\xf3\xf9-\xfb]",
+    re.DOTALL,
+)
 _QUOTED_CELL = re.compile(r'"((?:[^"]|"")*)"')
 
 
 def is_audio(path: Path) -> bool:
     return path.suffix.lower() in AUDIO_SUFFIXES
+
+
+def starts_like_audio(data: bytes | memoryview) -> bool:
+    """For a file that has no name."""
+    return bool(_AUDIO_START.match(bytes(data[:12])))
 
 
 def listed_stem(name: str) -> str:

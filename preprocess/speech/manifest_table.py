@@ -11,7 +11,17 @@ from feedline.preprocess.sources.discovery import Discovery
 from feedline.preprocess.sources.field_columns import FieldColumns
 from feedline.preprocess.sources.fields import FieldValues
 from feedline.preprocess.sources.table import UNNAMED, Row, Table, is_parquet, open_parquet, read_table, table_of
-from feedline.preprocess.speech.columns import as_clutter, is_clutter, may_have_role, roles_by_content, roles_by_name
+from feedline.preprocess.speech.channels import ChannelColumn, Numbering
+from feedline.preprocess.speech.columns import (
+    TARGET_NAMES,
+    as_clutter,
+    is_clutter,
+    may_have_role,
+    named_fields,
+    roles_by_content,
+    roles_by_name,
+)
+from feedline.preprocess.speech.files import starts_like_audio
 from feedline.preprocess.speech.records import is_json, read_records
 from feedline.preprocess.speech.utterances import ParquetCell
 from feedline.utils.formatting import column_name
@@ -32,14 +42,18 @@ class ManifestTable(NamedTuple):
     """By line, if any are asked for."""
     unread: list[str]
     """The named columns that have no role, are no field and are not known clutter."""
+    embedded_target: str | None
+    """The column of a Parquet file that holds the targets themselves, as the file spells it."""
+    numbering: Numbering
 
 
 def read_manifest(path: Path, mapped: Columns, found: Discovery) -> ManifestTable:
     embedded: dict[int, ParquetCell] = {}
     nested: dict[str, str] = {}
+    embedded_target = None
     records: Iterable[tuple[int, dict[str, Any]]]
     if is_parquet(path):
-        table = _parquet_table(path, mapped, embedded)
+        table, embedded_target = _parquet_table(path, mapped, embedded)
     elif is_json(path):
         faults = len(found.rejected)
         records = [(line, _without_nesting(record, nested)) for line, record in read_records(path, found)]
@@ -51,12 +65,20 @@ def read_manifest(path: Path, mapped: Columns, found: Discovery) -> ManifestTabl
         first_line = re.split(r"[,;\t|]", read_head(path).strip().partition("\n")[0])  # To show if it is no header.
         table = read_table(path, lambda columns: "audio" in roles_by_name(columns, mapped)) or Table(first_line, [])
     roles = _checked_roles(path, table.columns, mapped) | nested
-    roles = roles_by_content(table, roles, mapped, can_cut=not embedded)
+    if embedded_target:
+        roles["target"] = column_name(embedded_target)
+    roles = roles_by_content(table, roles, mapped, named_fields(found), can_cut=not embedded)
+    channels = ChannelColumn(path, table, roles, is_embedded=bool(embedded))
+    # `fields: all` goes on storing a column of channels that the config does not name.
+    taken = dict(roles)
+    if not mapped.channel and "channel" not in named_fields(found) and channels.picks_channels(found):
+        roles["channel"] = "channel"
+        taken |= as_clutter(["channel"], found)
 
     # Hugging Face's datasets repeat the name of embedded audio in a column of its own.
     clutter = [name for name in table.columns if is_clutter(name) or (embedded and name in ("path", "file"))]
     fields = {}
-    if chosen := found.columns.choose(table.columns, roles | as_clutter(clutter, found)):
+    if chosen := found.columns.choose(table.columns, taken | as_clutter(clutter, found)):
         if is_parquet(path):
             records = enumerate(_parquet_records(path, chosen, found.columns), start=1)
         elif not is_json(path):
@@ -66,7 +88,8 @@ def read_manifest(path: Path, mapped: Columns, found: Discovery) -> ManifestTabl
             fields[line] = found.columns.of_row(chosen, values, typed=is_parquet(path))
     used = {"", *roles.values(), *chosen.values(), *clutter}
     unread = [name for name in table.columns if name not in used and not name.startswith(UNNAMED)]
-    return ManifestTable(path, table, roles, embedded, fields, unread)
+    numbering = channels.numbering(found) if "channel" in roles else Numbering(0, True)
+    return ManifestTable(path, table, roles, embedded, fields, unread, embedded_target, numbering)
 
 
 def _checked_roles(path: Path, columns: list[str], mapped: Columns) -> dict[str, str]:
@@ -99,19 +122,28 @@ def _row(line: int, record: dict[str, Any]) -> Row:
     return Row(line, {key: cell for key, cell in cells.items() if cell}, 0)
 
 
-def _parquet_table(path: Path, mapped: Columns, embedded: dict[int, ParquetCell]) -> Table:
-    """Its rows have the cells that have a role, or may turn out to."""
+def _parquet_table(path: Path, mapped: Columns, embedded: dict[int, ParquetCell]) -> tuple[Table, str | None]:
+    """Its rows have the cells that have a role, or may turn out to. With it comes the column of embedded targets."""
     with open_parquet(path) as file:
         spelt = {column_name(name): name for name in file.schema_arrow.names}
         roles = roles_by_name(list(spelt), mapped)
         if "audio" not in roles:
-            return Table(list(spelt), [])
+            return Table(list(spelt), []), None
         audio = spelt[roles["audio"]]
-        kind = file.schema_arrow.field(audio).type
-        parts = [kind.field(number).name for number in range(kind.num_fields)]
-        holds_audio = "binary" in str(kind) or "array" in parts
+        parts = _parts_of(kind := file.schema_arrow.field(audio).type)
+        holds_audio = _holds_audio(kind)
+        targets = [spelt[name] for name in ([roles["target"]] if "target" in roles else TARGET_NAMES) if name in spelt]
+        targets = [name for name in targets if name != audio or "target" in roles]
+        target = next((name for name in targets if _holds_audio(file.schema_arrow.field(name).type)), None)
+        left_out = {name for name in targets if _holds_audio(file.schema_arrow.field(name).type)}
+        if target and "target" not in roles and not (holds_audio and _starts_with_audio(file, target)):
+            target = None
+        if target and not holds_audio:
+            raise ConfigError(
+                f"{path} holds its targets itself, and only the names of its audio files. Store both in the same way."
+            )
         wanted = {spelt[name] for name in spelt if name in roles.values() or may_have_role(name) or UNNAMED in name}
-        wanted -= {audio} if holds_audio else set()
+        wanted -= left_out | ({audio} if holds_audio else set())
         wanted |= {f"{audio}.path"} if holds_audio and "path" in parts else set()
         rows: list[Row] = []
         for group in range(file.num_row_groups):
@@ -121,7 +153,25 @@ def _parquet_table(path: Path, mapped: Columns, embedded: dict[int, ParquetCell]
                 rows.append(_row(len(rows) + 1, record))
                 if holds_audio:
                     embedded[len(rows)] = ParquetCell(audio, group, number, facts.total_byte_size)
-    return table_of(list(spelt), rows)
+    return table_of(list(spelt), rows), target
+
+
+def _parts_of(kind: Any) -> list[str]:
+    return [kind.field(number).name for number in range(kind.num_fields)]
+
+
+def _holds_audio(kind: Any) -> bool:
+    return "binary" in str(kind) or "array" in _parts_of(kind)
+
+
+def _starts_with_audio(file: Any, column: str) -> bool:
+    """Hugging Face stores a picture in the same form as a sound."""
+    for batch in file.iter_batches(1, columns=[column]):
+        value = batch.column(0)[0].as_py()
+        parts = value if isinstance(value, dict) else {"bytes": value}
+        if parts.get("array") or parts.get("bytes"):
+            return "sampling_rate" in parts or starts_like_audio(parts.get("bytes") or b"")
+    return False
 
 
 def _parquet_records(path: Path, chosen: dict[str, str], columns: FieldColumns) -> Iterator[dict[str, Any]]:

@@ -18,7 +18,7 @@ from feedline.preprocess.sources.walk import folder_of
 from feedline.preprocess.speech.advice import IF_TRANSCRIPTS, name_text_beside_audio
 from feedline.preprocess.speech.convert import convert
 from feedline.preprocess.speech.discover import discover
-from feedline.preprocess.speech.reading import read_unit
+from feedline.preprocess.speech.reading import TARGET_KEY, has_target, read_unit
 from feedline.preprocess.speech.tokens import fit_vocabulary, given_vocabulary
 from feedline.preprocess.speech.utterances import ParquetCell, Utterance
 from feedline.preprocess.transforms import Transforms
@@ -61,9 +61,12 @@ class SpeechPreprocessor(Preprocessor):
             if isinstance(text := example.values.get("text"), bytes):  # As HDF5 gives it.
                 example.values["text"] = text.decode(errors="surrogateescape")
             texts = [key for key in self.id_labels if isinstance(example.values.get(key), str)]
+            signals = ["audio"] if isinstance(example.values.get(TARGET_KEY), str | bytes) else ["audio", TARGET_KEY]
             spooled = example.spooled(
-                example.fields(("audio", "sample_rate", *texts), self.reserved_names, found.notes)
+                example.fields((*signals, "sample_rate", *texts), self.reserved_names, found.notes)
             )
+            if has_target(spooled):  # Earlier releases had it in the stamp, and yet not in the shard.
+                spooled = replace(spooled, content=digest([spooled.content, TARGET_KEY]), field_arrays=())
             return replace(spooled, labels={key: text for key in sorted(texts) if (text := tidy(spooled.labels[key]))})
 
         run(make)
@@ -88,6 +91,10 @@ class SpeechPreprocessor(Preprocessor):
             facts |= {"row_group": source.cell.group, "row": source.cell.row}
         elif source.cell:
             facts["member"] = source.cell.name
+        if target := source.target:
+            facts["target"] = target.path
+            if target.cell:
+                facts["target"] = target.cell.column if isinstance(target.cell, ParquetCell) else target.cell.name
         return {name: value for name, value in facts.items() if value is not None}
 
     def finish_source(self, source: SourceSettings, found: Discovery, transforms: Transforms) -> None:
@@ -95,6 +102,8 @@ class SpeechPreprocessor(Preprocessor):
 
     def unify_sources(self, found: Discovery) -> None:
         found.require_label("text", "has no transcript, unlike other examples; add one, or leave it out")
+        if any(map(has_target, found.sources)):
+            found.keep(has_target, "has no target, unlike other examples; add one, or leave it out")
         if any("speaker" in each.labels for each in found.sources):
             for each in found.take_sources():
                 found.sources.append(each if "speaker" in each.labels else each.with_labels(speaker=""))

@@ -1,10 +1,10 @@
 """An utterance as a layout finds it: a file, a span of one, a cell of a Parquet table, or a member of a tar."""
 
 import math
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from feedline.errors import BadFile
 from feedline.preprocess.sources.discovery import (
@@ -52,20 +52,61 @@ class TarMember(NamedTuple):
     size: int
 
 
+Cell = ParquetCell | TarMember
+"""The place of a recording in a file that holds many."""
+
+
+class Target(NamedTuple):
+    """A second recording that is aligned with an utterance's own, such as the clean one beside the noisy."""
+
+    path: str
+    size: int
+    modified: int
+    cell: Cell | None
+
+    @classmethod
+    def at(cls, path: Path, cell: Cell | None = None) -> Self:
+        """Raises BadFile."""
+        return cls(str(path), *_size_and_time(path, cell), cell)
+
+
 @dataclass(frozen=True, slots=True)
 class Utterance(Source):
     span: Span = _WHOLE
-    cell: ParquetCell | TarMember | None = None
+    cell: Cell | None = None
+    target: Target | None = None
 
     @property
     def stamp(self) -> str:
         # Stored stamps cover the first four values of a span.
         span = [*self.span[:4], "samples"] if self.span.in_samples else self.span[:4]
-        return digest([self.id, self.labels, self.size, self.modified, span, self.cell])
+        # An archive's members all have its time, and may have one size, so only the name shows another target.
+        target = [Path(self.target.path).name, *self.target[1:]] if self.target else []
+        return digest([self.id, self.labels, self.size, self.modified, span, self.cell, *target])
 
     @property
     def unit(self) -> Hashable:
-        return self.path, self.cell.group if isinstance(self.cell, ParquetCell) else self.cell
+        return _unit(self.path, self.cell), self.target and _unit(self.target.path, self.target.cell)
+
+    def files(self) -> list[Path]:
+        return [Path(self.path), *([Path(self.target.path)] if self.target and self.target.path != self.path else [])]
+
+    def with_copies(self, copies: Mapping[Path, Path]) -> Self:
+        def copy_of(path: str) -> str:
+            return str(copies.get(Path(path), path))
+
+        target = self.target and self.target._replace(path=copy_of(self.target.path))
+        return replace(self, path=copy_of(self.path), target=target)
+
+
+def _unit(path: str, cell: Cell | None) -> Hashable:
+    return path, cell.group if isinstance(cell, ParquetCell) else cell
+
+
+def _size_and_time(path: Path, cell: Cell | None) -> tuple[int, int]:
+    """The size is that of all that is read at once."""
+    size, modified = size_and_time(path)
+    return cell.group_bytes if isinstance(cell, ParquetCell) else cell.size if cell else size, modified
 
 
 def add_utterance(
@@ -76,8 +117,9 @@ def add_utterance(
     speaker: str | None = None,
     split: str | None = None,
     span: Span = _WHOLE,
-    cell: ParquetCell | TarMember | None = None,
+    cell: Cell | None = None,
     fields: FieldValues = NO_FIELDS,
+    target: Target | None = None,
 ) -> None:
     """Add it to `found`, or reject it if its file, its text or its times are unusable."""
     labels = {key: tidy(value) for key, value in (("speaker", speaker), ("text", text)) if value and value.strip()}
@@ -87,10 +129,11 @@ def add_utterance(
             unit = "samples" if span.in_samples else "s"
             times = f"from {span.start:g} {unit} to {span.end} {unit}"
             raise BadFile(path, f"{example_id!r} runs {times}; correct its times")
-        size, modified = size_and_time(path)
-        size = cell.group_bytes if isinstance(cell, ParquetCell) else cell.size if cell else size
+        size, modified = _size_and_time(path, cell)
         found.sources.append(
-            Utterance(example_id, str(path), labels, size, modified, split, span, cell, fields=fields or NO_FIELDS)
+            Utterance(
+                example_id, str(path), labels, size, modified, split, span, cell, target, fields=fields or NO_FIELDS
+            )
         )
 
 
@@ -115,6 +158,7 @@ def segment_id(recording: str, start: float, end: float | None) -> str:
 def unlisted_audio(files: list[Path], found: Discovery) -> list[Path]:
     """The audio files that were neither added nor rejected."""
     named = {entry.path for entry in found.sources} | {entry.path for entry in found.rejected}
+    named |= found.accounted_for
     left = [path for path in files if is_audio(path) and str(path) not in named]
     real = {Path(path).resolve() for path in named if "\0" not in path} if left else set()
     return [path for path in left if path.resolve() not in real]

@@ -1,7 +1,8 @@
 """Manifests with a row an utterance: NeMo's, SpeechBrain's, any table with mapped columns, and Parquet with audio."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Hashable
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 
@@ -14,7 +15,7 @@ from feedline.preprocess.sources.split_names import split_in_cell, split_of, spl
 from feedline.preprocess.sources.table import Row, find_header, is_parquet, open_parquet, table_suffix
 from feedline.preprocess.sources.walk import folder_of
 from feedline.preprocess.speech.columns import Unit, roles_by_name
-from feedline.preprocess.speech.files import is_audio
+from feedline.preprocess.speech.files import AUDIO_FOLDERS, is_audio
 from feedline.preprocess.speech.manifest_table import ManifestTable, read_manifest
 from feedline.preprocess.speech.records import is_json
 from feedline.preprocess.speech.segment_times import durations_tell_the_ends, span_of, time_unit
@@ -22,6 +23,7 @@ from feedline.preprocess.speech.tarred import SHARDED_MANIFESTS, TarredAudio, fo
 from feedline.preprocess.speech.utterances import (
     ParquetCell,
     Span,
+    Target,
     TarMember,
     add_utterance,
     segment_id,
@@ -31,7 +33,6 @@ from feedline.utils.formatting import column_name
 from feedline.utils.textfile import read_head
 
 MARKER = "a CSV, TSV, JSON or Parquet table with columns of audio and text"
-_AUDIO_FOLDERS = ("clips", "wav", "wavs", "audio", "audios")
 _AS_THE_SOURCE = "to read one, give it as `preprocess.source.path`"
 
 
@@ -134,6 +135,10 @@ class _Rows:
         self._roles = dict(manifest.roles)
         self._uses = Counter(row.cells.get(self._roles["audio"]) for row in manifest.table.rows)
         self._unit: Unit = "seconds"
+        self._channels: defaultdict[Hashable, set[str | None]] = defaultdict(set)
+        """The cells in the column of channels that each part of a recording has."""
+        for row in manifest.table.rows if "channel" in self._roles else ():
+            self._channels[self._part_of(row)].add(row.cells.get(self._roles["channel"]))
         self._is_parquet = is_parquet(manifest.path)
         self._folder_splits: list[str | None] = []
         self.own_ids: dict[int, str] = {}
@@ -169,7 +174,7 @@ class _Rows:
     def _first_file(self) -> Path | None:
         try:
             row = self._manifest.table.rows[0]
-            return locate(self._listing, row.line, row.cells[self._roles["audio"]], _AUDIO_FOLDERS)
+            return locate(self._listing, row.line, row.cells[self._roles["audio"]], AUDIO_FOLDERS)
         except (LookupError, BadFile):
             return None
 
@@ -179,6 +184,12 @@ class _Rows:
             raise BadFile(listing, f"line {row.line} has more cells than the header; put quotes around the text")
         cells = {role: row.cells.get(name) for role, name in self._roles.items()}
         path, cell, own = self._audio(cells["audio"], row.line)
+        try:
+            target = self._target(cells.get("target"), row.line)
+        except BadFile as error:
+            raise BadFile(path, f"its target is unusable: {error}") from None
+        if "target" in cells and not target:
+            raise BadFile(path, f"has no target in line {row.line} of {listing.name}; add it, or remove the line")
         if "text" in cells and not cells["text"]:
             raise BadFile(path, f"has no transcript in line {row.line} of {listing.name}; add it, or remove the line")
         split = split_in_cell(cells.get("split"), listing, row.line) or split
@@ -188,14 +199,32 @@ class _Rows:
             span = span_of(cells, self._unit, listing, row.line, is_only_row=self._uses[cells["audio"]] == 1)
         if span.listed_seconds is None and (span.start or span.end):
             own = _id_of_part(own, span)
+        if "channel" in cells:
+            channel = self._manifest.numbering.channel_in(cells["channel"], listing, f"line {row.line}")
+            span = span._replace(channel=channel)
+            if channel is not None and len(self._channels[self._part_of(row)]) > 1:
+                own += f"-{cells['channel']}"
         place = len(self._found.sources)
         fields = self._manifest.fields.get(row.line, NO_FIELDS)
         example_id = cells.get("id") or own
-        add_utterance(self._found, example_id, path, cells.get("text"), cells.get("speaker"), split, span, cell, fields)
+        text = cells.get("text")
+        add_utterance(self._found, example_id, path, text, cells.get("speaker"), split, span, cell, fields, target)
         if len(self._found.sources) > place:
             self._folder_splits.append(folder_split)
             if self._is_parquet and cells.get("id"):
                 self.own_ids[place] = own
+
+    def _part_of(self, row: Row) -> Hashable:
+        return tuple(row.cells.get(self._roles[role]) for role in ("audio", "start") if role in self._roles)
+
+    def _target(self, name: str | None, line: int) -> Target | None:
+        if column := self._manifest.embedded_target:
+            return Target.at(self._listing, self._manifest.embedded[line]._replace(column=column))
+        if not name:
+            return None
+        path = locate(self._listing, line, name, AUDIO_FOLDERS)
+        self._found.mark_read(path)
+        return Target.at(path)
 
     def _audio(self, name: str | None, line: int) -> tuple[Path, ParquetCell | TarMember | None, str]:
         """The file, the place in it that holds the audio if it holds more, and an id for that audio."""
@@ -206,7 +235,7 @@ class _Rows:
         if not name:
             raise BadFile(self._listing, f"line {line} names no audio; fill it in, or remove the line")
         try:
-            path = locate(self._listing, line, name, _AUDIO_FOLDERS)
+            path = locate(self._listing, line, name, AUDIO_FOLDERS)
         except BadFile:
             if not self._tarred.tars:
                 raise

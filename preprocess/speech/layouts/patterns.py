@@ -1,5 +1,6 @@
-"""The layout that the user describes in `preprocess.source.audio` and `preprocess.source.transcripts`."""
+"""The layout that the user describes in `audio`, `transcripts` and `target` of `preprocess.source`."""
 
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -16,10 +17,12 @@ from feedline.preprocess.speech.advice import name_audio_passed_over
 from feedline.preprocess.speech.files import is_audio
 from feedline.preprocess.speech.layouts.corpus import id_from_path
 from feedline.preprocess.speech.pairing import Pair, Pairing, grouped, key_of
+from feedline.preprocess.speech.targets import TargetFiles
 from feedline.preprocess.speech.text_lists import read_any_list
 from feedline.preprocess.speech.transcripts import Transcript, reader_for
 from feedline.preprocess.speech.utterances import add_utterance
 
+KEYS = ("audio", "transcripts", "target")
 _ROLES = ("id", "split", "speaker", "text")
 # Among a match's values, where only its folder tells a file from its namesakes.
 _FOLDER = "own folder"
@@ -28,8 +31,11 @@ _FOLDER = "own folder"
 def discover(source: SourceSettings, files: list[Path], found: Discovery) -> None:
     _check(source, found)
     root = folder_of(source)
-    audio = _find_audio(source, root, files)
-    taken = {str(match.path) for match in audio}
+    audio, target_files = _audio_and_targets(source, root, files)
+    targets = TargetFiles(target_files, _names_of_a_target(source)) if target_files else None
+    if targets:
+        targets.account_for(audio, found)
+    taken = {str(match.path) for match in (*audio, *target_files)}
     passed_over = [path for path in files if str(path) not in taken and is_audio(path)]
     name = "{id}" if "id" in _common_names(source.patterns("audio")) else "*"
     cause = "they fit no pattern of `preprocess.source.audio`; to read them, add to it"
@@ -54,17 +60,18 @@ def discover(source: SourceSettings, files: list[Path], found: Discovery) -> Non
                 values.get("speaker") or transcript.speaker,
                 _split(values["split"], match.path) if "split" in values else splits.get(match.path),
                 fields={**transcript.fields, **fields},
+                target=targets.of(match) if targets else None,
             )
     if "id" in _common_names(source.patterns("audio")):
         found.reject_duplicates("rename one, or give {id} another name in the patterns, so that ids are paths")
 
 
 def _check(source: SourceSettings, found: Discovery) -> None:
-    for key in ("audio", "transcripts"):
+    for key in KEYS:
         for pattern in source.patterns(key):
             if source.layout:
                 raise ConfigError(f"`preprocess.source.layout` and `{key}` both say what the files are; keep one")
-            for name in (name for name in pattern.names if name not in _ROLES):
+            for name in (name for name in pattern.names if name not in _ROLES and key != "target"):
                 try:
                     check_field_name(name, found.columns.reserved)
                 except ValueError as error:
@@ -72,17 +79,51 @@ def _check(source: SourceSettings, found: Discovery) -> None:
                 found.columns.offer([name])
 
 
-def _find_audio(source: SourceSettings, root: Path, files: list[Path]) -> list[Match]:
+def _audio_and_targets(source: SourceSettings, root: Path, files: list[Path]) -> tuple[list[Match], list[Match]]:
+    """`a_clean.wav` fits both `{id}.wav` and `{id}_clean.wav`. It goes to the pattern that spells out more of it."""
+    audio = _find_audio(source, "audio", root, files)
+    if not source.patterns("target"):
+        return audio, []
+    targets = _find_audio(source, "target", root, files)
+
+    def letters(key: str, path: Path) -> int:
+        fitting = (each for each in source.patterns(key) if find_matches(each, root, [path]))
+        return max((len(re.sub(r"\{.*?\}|\*\*/|\*", "", each.text)) for each in fitting), default=-1)
+
+    both = {match.path for match in audio} & {match.path for match in targets}
+    lead = {path: letters("target", path) - letters("audio", path) for path in sorted(both)}
+    audio = [match for match in audio if lead.get(match.path, -1) < 0]
+    targets = [match for match in targets if lead.get(match.path, 1) > 0]
+    if not audio or not targets or 0 in lead.values():
+        path = min(lead, key=lambda path: abs(lead[path]))
+        raise ConfigError(
+            f"`preprocess.source`: {path} fits both `audio` and `target`. Write patterns that tell them apart, as in "
+            '`audio: "noisy/{id}.wav", target: "clean/{id}.wav"`.'
+        )
+    return audio, targets
+
+
+def _names_of_a_target(source: SourceSettings) -> list[str]:
+    """Those that pair it with its audio. Without one for the file itself, the stems must be the same."""
+    patterns = source.patterns("target")
+    names = [
+        name for name in _common_names(patterns) if name == "id" or name in _common_names(source.patterns("audio"))
+    ]
+    is_named = all(set(PathPattern(each.text.rpartition("/")[2]).names) & set(names) for each in patterns)
+    return names if is_named or _tells_examples_apart(tuple(names), source.patterns("audio")) else [*names, "id"]
+
+
+def _find_audio(source: SourceSettings, key: str, root: Path, files: list[Path]) -> list[Match]:
     sounds = list(filter(is_audio, files))
-    if not source.patterns("audio"):
+    if not source.patterns(key):
         if not sounds:
             raise ConfigError(f"{root} holds no audio; it has {describe_files(files)}. Check `preprocess.source.path`.")
         return [Match(path, {}) for path in sounds]
     matches: dict[Path, Match] = {}
-    for pattern in source.patterns("audio"):
+    for pattern in source.patterns(key):
         # An extension that is spelt out is trusted, since FFmpeg reads more than is listed.
         is_open = "." not in pattern.text or has_wildcard(pattern.text.rpartition(".")[2])
-        for match in _require("audio", pattern, root, sounds if is_open else files, sounds):
+        for match in _require(key, pattern, root, sounds if is_open else files, sounds):
             matches.setdefault(match.path, match)
     return list(matches.values())
 
