@@ -172,7 +172,9 @@ def log(values: Vector) -> Vector:
 
 @llvm_function(VECTOR(VECTOR))
 def _power_of_two(builder: Any, whole: Any) -> Any:
-    return builder.bitcast(builder.shl(builder.add(builder.fptosi(whole, INTEGERS), INTEGERS(127)), INTEGERS(23)), FLOATS)
+    return builder.bitcast(
+        builder.shl(builder.add(builder.fptosi(whole, INTEGERS), INTEGERS(127)), INTEGERS(23)), FLOATS
+    )
 
 
 @kernel(inner=True)

@@ -94,7 +94,11 @@ class SpeechCollator(Collator):
         )
         self._host_only = self._settings_for_the_host(settings)
         self.not_in_graph = self._host_only + [
-            *(f"spec_augment.{key}" for step in self.spec_augments for key in step.changed("time_total", "probability")),
+            *(
+                f"spec_augment.{key}"
+                for step in self.spec_augments
+                for key in step.changed("time_total", "probability")
+            ),
             *(["a padding id other than 0"] if self._pad_id else []),
         ]
         self._gathers = not self._host_only and speech.stored_as == ("pcm" if self.key == "audio" else "logmel")
@@ -108,7 +112,9 @@ class SpeechCollator(Collator):
                 "Preprocess with `store: pcm` or `store: flac`."
             )
         if self.speech.has_target and (keys := settings.changed("deltas", "stack", "processor")):
-            raise ConfigError(f"{self.store.folder} has targets, which cannot be served with `pipeline.{keys[0]}`. Remove either.")
+            raise ConfigError(
+                f"{self.store.folder} has targets, which cannot be served with `pipeline.{keys[0]}`. Remove either."
+            )
 
     def _settings_for_the_host(self, settings: SpeechPipelineSettings) -> list[str]:
         """Those in use that neither a graph nor a device stage can carry out."""
@@ -126,7 +132,9 @@ class SpeechCollator(Collator):
         enter("read")
         items = indices.items
         specs = self.specs[indices.bucket]
-        batch: Batch = {prefix + key: allocate(specs[prefix + key]) for key in self._outputs for prefix in self._prefixes}
+        batch: Batch = {
+            prefix + key: allocate(specs[prefix + key]) for key in self._outputs for prefix in self._prefixes
+        }
         if self.tokens:
             width = specs["tokens"].shape[1]
             batch["tokens"], batch["token_lengths"] = kernels.gather_tokens(self.tokens, items, width, self._pad_id)

@@ -54,7 +54,9 @@ class FeatureSettings(Section):
     mels: Positive = setting(80, "Mel bands in a frame.")
     window_ms: Annotated[float, Field(ge=1, le=1000)] = setting(25, "A frame's length.")
     hop_ms: Annotated[float, Field(ge=1, le=1000)] = setting(10, "From one frame's start to the next.")
-    window_samples: Annotated[Positive, Field(ge=2, le=_LONGEST_FRAME)] | None = setting(None, "Instead of `window_ms`.")
+    window_samples: Annotated[Positive, Field(ge=2, le=_LONGEST_FRAME)] | None = setting(
+        None, "Instead of `window_ms`."
+    )
     hop_samples: Annotated[Positive, Field(le=_LONGEST_FRAME)] | None = setting(None, "Instead of `hop_ms`.")
     fft_size: Annotated[Positive, Field(le=_LONGEST_FRAME)] | None = setting(
         None, "Any size that holds the window.", unset="the window, rounded up to a power of two"
@@ -215,7 +217,9 @@ class VocabularySettings(TextSettings):
         if len(given := self.changed("characters", "tokens", "file", "sentencepiece")) > 1:
             raise ValueError(f"`{given[0]}` and `{given[1]}` both say what the tokens are; keep one")
         if self.ids == "keep" and (not given or (self.sentencepiece and self.sentencepiece.size)):
-            raise ValueError("`ids: keep` needs ids to keep; give the model's `file`, `tokens` or `sentencepiece` model")
+            raise ValueError(
+                "`ids: keep` needs ids to keep; give the model's `file`, `tokens` or `sentencepiece` model"
+            )
         return self
 
 

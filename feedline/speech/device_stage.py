@@ -30,7 +30,9 @@ class DeviceFeatures(NamedTuple):
         if settings := self.log_mels:
             power = ops.spectrogram(values, hann_window(settings), settings.hop, settings.fft_length)
             band = (settings.min_hz, settings.top_hz)
-            values = ops.log(ops.mel_filter_bank(power, mel_filters(settings), settings.sample_rate, band), settings.floor)
+            values = ops.log(
+                ops.mel_filter_bank(power, mel_filters(settings), settings.sample_rate, band), settings.floor
+            )
         if len(self.mean):
             values = (values - ops.constant(self.mean)) * ops.constant(self.scale)
         return values

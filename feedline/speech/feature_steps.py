@@ -60,7 +60,9 @@ class FeatureSteps:
         self._masks_hold_mean = "utterance" in fills or bool(fills and width)
 
         # A step's position in the whole list seeds its random numbers.
-        self._warp = _only([(number, step.time_warp) for number, step in enumerate(augment) if step.time_warp], "time_warp")
+        self._warp = _only(
+            [(number, step.time_warp) for number, step in enumerate(augment) if step.time_warp], "time_warp"
+        )
         noises = [(number, step.noise) for number, step in enumerate(augment) if step.noise]
         noise = _only(noises, "noise") if speech.stored_as == "logmel" else None
         self._noise = noise and (noise[0], FeatureNoise(noise[1], speech))
@@ -77,7 +79,12 @@ class FeatureSteps:
         return RowSteps(_NOTHING, _NOTHING, False, steps.warps, self.sample_masks.none, False, True)
 
     def gather(
-        self, speech: StoredSpeech, stored: Excerpts, lengths: NDArray[np.int32], steps: RowSteps, out: NDArray[Any],
+        self,
+        speech: StoredSpeech,
+        stored: Excerpts,
+        lengths: NDArray[np.int32],
+        steps: RowSteps,
+        out: NDArray[Any],
         noisy: BatchIndices | None,
     ) -> None:
         """Fill `out` [rows, frames, mels] from stored features. They get noise only if `noisy` names the batch."""

@@ -65,7 +65,9 @@ def plan_speech(
         deciding |= {"crop": crop.samples}
 
     longest = np.full_like(rows, crop.samples) if crop else steps.longest(samples[rows])
-    frames = np.full_like(rows, model.frames) if model and model.frames else np.maximum(frame_count(longest, features), 1)
+    frames = (
+        np.full_like(rows, model.frames) if model and model.frames else np.maximum(frame_count(longest, features), 1)
+    )
     seconds = settings.batch.seconds
     frames_per_second = features.sample_rate / features.hop
     if seconds and (oversized := int((frames > round(seconds * frames_per_second)).sum())):

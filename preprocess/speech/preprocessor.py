@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from feedline.config.source import SourceSettings
+from feedline.config.splits import Splits
+from feedline.preprocess.output.splits import Cuts
 from feedline.preprocess.preprocessor import Converted, Fit, FitInput, Preprocessor
 from feedline.preprocess.sources.discovery import Discovery, Source, Unread, digest
 from feedline.preprocess.sources.fields import FieldValues
@@ -18,20 +20,22 @@ from feedline.preprocess.sources.walk import folder_of
 from feedline.preprocess.speech.advice import IF_TRANSCRIPTS, name_text_beside_audio
 from feedline.preprocess.speech.convert import convert
 from feedline.preprocess.speech.discover import discover
-from feedline.preprocess.speech.reading import read_unit
+from feedline.preprocess.speech.reading import TARGET_KEY, has_target, read_unit
+from feedline.preprocess.speech.speed_copies import with_speed_copies
 from feedline.preprocess.speech.tokens import fit_vocabulary, given_vocabulary
 from feedline.preprocess.speech.utterances import ParquetCell, Utterance
 from feedline.preprocess.transforms import Transforms
-from feedline.speech.config import SpeechPreprocessSettings
+from feedline.speech.config import NEWER_FEATURE_KEYS, SpeechPreprocessSettings
 from feedline.speech.features.extractor import feature_keys
 from feedline.speech.features.mel import MelTransform
 from feedline.speech.features.normalization import SMALLEST_STD
+from feedline.speech.stored import TARGET_PREFIX
 
 
 class SpeechPreprocessor(Preprocessor):
     kind = "speech"
     id_labels = ("text", "speaker")
-    transform_keys = ("audio", "sample_rate", "speaker", "text")
+    transform_keys = ("audio", "sample_rate", "speaker", "text", TARGET_KEY)
     own_names = ("audio", "sample_rate", "text", "features")
 
     def __init__(self, settings: SpeechPreprocessSettings) -> None:
@@ -40,8 +44,8 @@ class SpeechPreprocessor(Preprocessor):
         self._is_only_source = len(settings.source) == 1
         self._mel = MelTransform(settings.speech)
         given_vocabulary(settings.speech.vocabulary)  # A fault in it shows now, not after hours of converting.
-        # Shards hold text, not tokens, so a new vocabulary redoes none of them.
-        self.shard_settings = settings.speech.model_dump(exclude={"vocabulary"}, exclude_defaults=True)
+        # Shards hold text, not tokens, so a new vocabulary redoes none of them. Nor do new copies.
+        self.shard_settings = settings.speech.model_dump(exclude={"vocabulary", "speeds"}, exclude_defaults=True)
 
     def discover(self, source: SourceSettings, files: list[Path], found: Discovery) -> None:
         discover(source, files, found)
@@ -61,9 +65,12 @@ class SpeechPreprocessor(Preprocessor):
             if isinstance(text := example.values.get("text"), bytes):  # As HDF5 gives it.
                 example.values["text"] = text.decode(errors="surrogateescape")
             texts = [key for key in self.id_labels if isinstance(example.values.get(key), str)]
+            signals = ["audio"] if isinstance(example.values.get(TARGET_KEY), str | bytes) else ["audio", TARGET_KEY]
             spooled = example.spooled(
-                example.fields(("audio", "sample_rate", *texts), self.reserved_names, found.notes)
+                example.fields((*signals, "sample_rate", *texts), self.reserved_names, found.notes)
             )
+            if has_target(spooled):  # Earlier releases had it in the stamp, and yet not in the shard.
+                spooled = replace(spooled, content=digest([spooled.content, TARGET_KEY]), field_arrays=())
             return replace(spooled, labels={key: text for key in sorted(texts) if (text := tidy(spooled.labels[key]))})
 
         run(make)
@@ -88,6 +95,10 @@ class SpeechPreprocessor(Preprocessor):
             facts |= {"row_group": source.cell.group, "row": source.cell.row}
         elif source.cell:
             facts["member"] = source.cell.name
+        if target := source.target:
+            facts["target"] = target.path
+            if target.cell:
+                facts["target"] = target.cell.column if isinstance(target.cell, ParquetCell) else target.cell.name
         return {name: value for name, value in facts.items() if value is not None}
 
     def finish_source(self, source: SourceSettings, found: Discovery, transforms: Transforms) -> None:
@@ -95,9 +106,15 @@ class SpeechPreprocessor(Preprocessor):
 
     def unify_sources(self, found: Discovery) -> None:
         found.require_label("text", "has no transcript, unlike other examples; add one, or leave it out")
+        if any(map(has_target, found.sources)):
+            found.keep(has_target, "has no target, unlike other examples; add one, or leave it out")
         if any("speaker" in each.labels for each in found.sources):
             for each in found.take_sources():
                 found.sources.append(each if "speaker" in each.labels else each.with_labels(speaker=""))
+
+    def split(self, sources: list[Source], rules: Splits | None, earlier: Cuts) -> tuple[list[Source], Cuts]:
+        sources, cuts = super().split(sources, rules, earlier)
+        return with_speed_copies(sources, self._settings.speeds), cuts
 
     def read(self, source: Source) -> Any:
         return read_unit(source)
@@ -110,6 +127,9 @@ class SpeechPreprocessor(Preprocessor):
         return {} if isinstance(source, SpooledSource) else source.fields
 
     def fit(self, data: FitInput) -> Fit:
+        stores_target = any(name.startswith(TARGET_PREFIX) for name in data.table.column_names)
+        if stores_target or self._settings.changed(*NEWER_FEATURE_KEYS) or self._settings.vocabulary.ids == "keep":
+            self.format_version = 2
         features_digest = digest([feature_keys(self.shard_settings), self.transforms.digests()])
         if data.earlier.get("features_digest") == features_digest:
             statistics = {key: data.earlier[key] for key in ("mean", "std")}

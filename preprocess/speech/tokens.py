@@ -33,7 +33,9 @@ _START_OF_JSON = re.compile(r'\s*[\[{]\s*"(?:\\.|[^"\\\n])*"\s*[:,\]]')
 
 
 def _vocabulary_of(settings: VocabularySettings, tokens: dict[str, Any]) -> Vocabulary:
-    return Vocabulary(**tokens, **settings.model_dump(include={"unknown", "normalize", "replace", "ids", "blank", "pad"}))
+    return Vocabulary(
+        **tokens, **settings.model_dump(include={"unknown", "normalize", "replace", "ids", "blank", "pad"})
+    )
 
 
 def fit_vocabulary(settings: VocabularySettings, data: FitInput) -> Fit:

@@ -8,8 +8,9 @@ from feedline.plan.plan import BatchIndices
 from feedline.speech import kernels
 from feedline.speech.audio import decoders, recording
 from feedline.speech.audio.samples import decode_stored_flac
+from feedline.speech.augment.settings import SpecAugment
 from feedline.speech.augment.spec_augment import MaskSampler, apply_masks, kept
-from feedline.speech.config import FeatureSettings, SpecAugment
+from feedline.speech.config import FeatureSettings
 from feedline.speech.features.mel import MelTransform, hann_window, mel_filters
 from feedline.store.reader import Store
 from tests.support import build, noise, write_audio
@@ -19,7 +20,7 @@ def plain_log_mels(samples, settings):
     padded = np.pad(samples.astype(float), ((settings.window + 1) // 2, settings.window))
     starts = np.arange(1 + len(samples) // settings.hop) * settings.hop
     frames = padded[starts[:, None] + np.arange(settings.window)] * hann_window(settings)
-    power = np.abs(np.fft.rfft(frames, settings.fft_size)) ** 2
+    power = np.abs(np.fft.rfft(frames, settings.fft_length)) ** 2
     return np.log(np.maximum(power @ mel_filters(settings).T, 1e-10))
 
 
@@ -56,7 +57,9 @@ def test_the_gather_normalises_and_masks(tmp_path, monkeypatch, mels, mapped):
     masks = MaskSampler([SpecAugment(frequency_width=5), SpecAugment(frequency_width=3)], 0, fill)(
         BatchIndices(0, 0, rows, 3), lengths
     )
-    apply_masks(in_place := expected.copy(), lengths, masks)
+    in_place = expected.copy()
+    for slot, length in enumerate(lengths):
+        apply_masks(masks, slot, in_place[slot, :length])
     hidden = ~(kept(masks.spans, 3003)[:, :, None] & kept(masks.bands, mels)[:, None])
     hidden &= (np.arange(3003) < lengths[:, None])[:, :, None]
     assert 0 < hidden[0].mean() < 1

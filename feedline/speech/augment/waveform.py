@@ -53,7 +53,9 @@ class WaveformSteps:
         return functools.reduce(length_at_speed, map(max, self.speeds), samples)
 
     def draw(self, indices: BatchIndices) -> Draws:
-        return {number: uniforms((self._seed, indices.epoch, AUGMENT, number), indices.items, 4) for number in self._steps}
+        return {
+            number: uniforms((self._seed, indices.epoch, AUGMENT, number), indices.items, 4) for number in self._steps
+        }
 
     def lengths_after(self, samples: Integers, draws: Draws) -> Integers:
         return functools.reduce(length_at_speed, self._factors(draws), samples)

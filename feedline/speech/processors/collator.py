@@ -52,7 +52,9 @@ class ProcessorCollator(Collator):
         self.padded = {key: lengths for key, lengths in inner.padded.items() if key != inner.key}
         # As the model's own collator pads. One that takes no mask even hears how much padding there is.
         self.trimmed = trimmed = {} if processor.whisper else {name: inner.length_key}
-        for specs, bucket, labels in zip(self.specs, self.plan.buckets, self.plan.widest(self._label_lengths), strict=True):
+        for specs, bucket, labels in zip(
+            self.specs, self.plan.buckets, self.plan.widest(self._label_lengths), strict=True
+        ):
             if processor.has_attention_mask:
                 specs["attention_mask"] = ArraySpec((bucket.rows, specs[name].shape[-1]), np.dtype(np.int32))
             if self._labels:

@@ -17,7 +17,9 @@ class Wav2Vec2Processor(Processor):
     def __init__(self, settings: ProcessorSettings, config: Any, extractor: Any, stored: FeatureSettings) -> None:
         super().__init__(settings, config, extractor, stored)
         if keys := settings.changed("task", "language_field", "task_field"):
-            raise ConfigError(f"`pipeline.processor.{keys[0]}` is for Whisper, which {settings.name} is not. Remove it.")
+            raise ConfigError(
+                f"`pipeline.processor.{keys[0]}` is for Whisper, which {settings.name} is not. Remove it."
+            )
         if extractor.padding_value or extractor.padding_side != "right":
             raise ConfigError(
                 f"`pipeline.processor`: {settings.name} pads otherwise than with zeros at the end, which feedline does "
