@@ -112,8 +112,8 @@ class PipelineSettings(Section):
     normalize: Literal["none", "corpus", "utterance", "minmax", "series", "ct"] = setting(
         "none",
         "`corpus` (or `true`) subtracts each mel's or channel's mean and divides by its deviation, both from the "
-        "train split. `utterance` is for speech, and takes the example's own, of its waveform too; `minmax` is for series, and so is "
-        "`series`, which [scales each by its own train rows](series.md#scaling). `ct` is "
+        "train split. `utterance` is for speech, and takes the example's own, of its waveform too; `minmax` is for "
+        "series, and so is `series`, which [scales each by its own train rows](series.md#scaling). `ct` is "
         "[nnU-Net's scheme](segmentation.md#normalisation) for volumes.",
     )
     masks: bool = setting(

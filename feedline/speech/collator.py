@@ -93,14 +93,8 @@ class SpeechCollator(Collator):
             self._stores_audio, features if self._computes_mels else None, steps.mean, steps.scale, steps.fill
         )
         self._host_only = self._settings_for_the_host(settings)
-        self.not_in_graph = self._host_only + [
-            *(
-                f"spec_augment.{key}"
-                for step in self.spec_augments
-                for key in step.changed("time_total", "probability")
-            ),
-            *(["a padding id other than 0"] if self._pad_id else []),
-        ]
+        drawn_here = [key for step in self.spec_augments for key in step.changed("time_total", "probability")]
+        self.not_in_graph = [*self._host_only, *drawn_here, *(["ids: keep"] if self._pad_id else [])]
         self._gathers = not self._host_only and speech.stored_as == ("pcm" if self.key == "audio" else "logmel")
         self._as_stored = settings.dtype == "float16" and self._gathers and settings.normalize == "none"
         self.only_copies = self._as_stored and not self.spec_augments
@@ -108,8 +102,8 @@ class SpeechCollator(Collator):
     def _check(self, settings: SpeechPipelineSettings) -> None:
         if "audio" in self._outputs and not self._stores_audio:
             raise ConfigError(
-                f"{self.store.folder} stores log-mels, so `pipeline.output: {settings.output}` has no waveform to give. "
-                "Preprocess with `store: pcm` or `store: flac`."
+                f"{self.store.folder} stores log-mels, so `pipeline.output: {settings.output}` has no waveform to "
+                "give. Preprocess with `store: pcm` or `store: flac`."
             )
         if self.speech.has_target and (keys := settings.changed("deltas", "stack", "processor")):
             raise ConfigError(

@@ -174,7 +174,8 @@ class TextSettings(Section):
     )
     ids: Literal["keep", "renumber"] | None = setting(
         None,
-        "`keep` gives tokens [the ids of a pretrained model](speech.md#a-pretrained-models-ids). Otherwise they count from 3.",
+        "`keep` gives tokens [the ids of a pretrained model](speech.md#a-pretrained-models-ids). "
+        "Otherwise they count from 3.",
         unset="`renumber`, with a warning if a file's ids change",
     )
     blank: str | None = setting(None, "With `ids: keep`, the token that is CTC's blank.", unset="told by its name")

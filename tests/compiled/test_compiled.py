@@ -5,16 +5,15 @@ from hypothesis import strategies as st
 
 from feedline.compiled.floats import narrow_in_software, widen_in_software
 from feedline.compiled.memory import stream_copy
-from feedline.speech.kernels import write_row
+from feedline.speech.features.normalization import normalize
 
-NOTHING = np.empty(0, np.float32)
 ALL_HALVES = np.arange(2**16, dtype=np.uint16)
 FINITE_HALVES = ALL_HALVES[np.isfinite(ALL_HALVES.view(np.float16))]
 
 
 def in_kernel(values, dtype):
     out = np.empty(len(values), dtype)
-    write_row(values, NOTHING, NOTHING, out)
+    normalize(values, np.zeros(1, np.float32), np.ones(1, np.float32), None, out)
     return out
 
 

@@ -1,4 +1,4 @@
-"""Log-mels and MFCCs: as Kaldi or Whisper makes them, or with librosa's centred frames, Hann window and Slaney filters."""
+"""Log-mels and MFCCs: Kaldi's, Whisper's, or with librosa's centred frames, Hann window and Slaney filters."""
 
 import math
 from typing import Any, NamedTuple

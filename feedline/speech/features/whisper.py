@@ -1,4 +1,4 @@
-"""What Whisper's extractor does in its own way. Only the frames that hold audio are computed: the rest are one value."""
+"""What Whisper's extractor does in its own way. Only frames with audio are computed: the rest are one value."""
 
 from typing import Any
 

@@ -135,11 +135,11 @@ def _settings_for(given: SpeechPipelineSettings, processor: Processor, *, has_la
     if has_labels and "last" not in batch.model_fields_set:
         # CTC gives even a row without labels a loss, and the model knows no `weight`.
         batch = batch.model_copy(update={"last": "short"})
-    elif has_labels and batch.last == "pad":
-        if not processor.has_attention_mask or processor.config.ctc_loss_reduction != "sum":
-            warn(
-                f"the CTC loss of {name} counts filler rows. Remove `pipeline.batch.last: pad`, or give the model only "
-                "the rows whose `weight` is 1, as feedline's Trainer does."
-            )
+    ignores_filler = processor.has_attention_mask and processor.config.ctc_loss_reduction == "sum"
+    if has_labels and batch.last == "pad" and not ignores_filler:
+        warn(
+            f"the CTC loss of {name} counts filler rows. Remove `pipeline.batch.last: pad`, or give the model only "
+            "the rows whose `weight` is 1, as feedline's Trainer does."
+        )
     normalize = "utterance" if processor.normalizes_waveform else "none"
     return given.model_copy(update={"output": "audio", "normalize": normalize, "batch": batch})

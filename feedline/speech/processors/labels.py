@@ -70,6 +70,6 @@ def _warn_of_unknown(
 ) -> None:
     warn(
         f"{split.store.folder}: {by_text.total():,} of the {total:,} labels of {split.name} are {tokenizer.unk_token}, "
-        f"since the tokenizer of {name} lacks characters, as in {by_text.most_common(1)[0][0]!r:.80}. Bring the text to "
-        "its form with `preprocess.speech.vocabulary.normalize`, such as [upper, no_punctuation]."
+        f"since the tokenizer of {name} lacks characters, as in {by_text.most_common(1)[0][0]!r:.80}. Bring the text "
+        "to its form with `preprocess.speech.vocabulary.normalize`, such as [upper, no_punctuation]."
     )

@@ -20,8 +20,8 @@ _SPECIALS = ("<pad>", "<blank>", "<unk>")
 class Vocabulary:
     """Converts text to token ids and back. `builder.vocabulary()` gives the one that matches a dataset.
 
-    Ids 0 to 2 are special, and the given tokens follow in order, unless `ids` is `"keep"`. Text is compared in Unicode NFC. Give exactly one of
-    `characters`, `tokens` and `sentencepiece`.
+    Ids 0 to 2 are special, and the given tokens follow in order, unless `ids` is `"keep"`. Text is compared in
+    Unicode NFC. Give exactly one of `characters`, `tokens` and `sentencepiece`.
 
     Args:
         characters: One token for each character.
