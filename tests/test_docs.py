@@ -1,13 +1,16 @@
 import re
 import shlex
 import shutil
+from textwrap import indent
 
 import nibabel
 import numpy as np
 import pytest
 
+import feedline
 from feedline.doctor.checks import CHECKS
-from tests.support import ROOT, build, cli, cli_in_process, needs, python, python_in_process, write_audio
+from tests.pretrained import WHISPER, processor_of
+from tests.support import ROOT, build, cli, cli_in_process, epoch_of, needs, python, python_in_process, write_audio
 from tests.volumes import write_nifti, write_scans
 
 
@@ -128,6 +131,55 @@ def test_the_segmentation_page_runs(tmp_path):
     assert len(list(tmp_path.glob("predictions/s?.nii.gz"))) == 2
     saved = nibabel.load(tmp_path / "predictions/new_patient.nii.gz")
     assert saved.shape == nibabel.load(tmp_path / "new_patient.nii").shape[:3]
+
+
+@pytest.mark.slow
+def test_whisper_is_fine_tuned_and_resumes_with_the_same_weights_and_wav2vec2_trains(project):
+    page = "docs/pretrained.md"
+    load = needs("safetensors.numpy").load_file
+    processor_of(WHISPER)
+    for block in blocks(page, "yaml") + blocks(page, "python"):
+        (project / block.split()[1]).write_text(block)
+
+    def loss_after(script):
+        result = python_in_process(project / script, cwd=project)
+        assert result.returncode == 0, result.stderr
+        return float(re.findall(r"'eval_loss': '?([\d.]+)", result.stdout)[-1])
+
+    checkpoints = project / "whisper-run"
+    loss = loss_after("train_whisper.py")
+    (checkpoints / "checkpoint-4").rename(project / "unbroken")
+    assert loss_after("train_whisper.py") == loss
+    halfway, unbroken, resumed = (
+        load(folder / "model.safetensors")["model.decoder.layers.0.fc1.weight"]
+        for folder in (checkpoints / "checkpoint-2", project / "unbroken", checkpoints / "checkpoint-4")
+    )
+    np.testing.assert_array_equal(resumed, unbroken)
+    assert (halfway != unbroken).any()
+    assert loss_after("train_wav2vec2.py") > 0
+
+
+def test_the_icefall_page_runs_and_lists_the_presets_steps(project):
+    page = "docs/icefall.md"
+    write_audio(project / "musan/noise.wav")
+    (project / "config.yaml").write_text(blocks(page, "yaml")[0])
+    run_commands(page, project)
+    assert run_page(page, project, "print(features.shape[2])").endswith("80\n")
+    (project / "steps.yaml").write_text(
+        re.sub("augment:.*\n", "", blocks(page, "yaml")[0]) + indent(blocks(page, "yaml")[1], "  ")
+    )
+    preset, listed = (feedline.DatasetBuilder(project / name).pipeline() for name in ("config.yaml", "steps.yaml"))
+    assert epoch_of(preset) == epoch_of(listed)
+
+
+@pytest.mark.slow
+def test_the_keyword_model_learns(real_data, tmp_path):
+    needs("torch")
+    for path in (real_data / "spoken-digits").rglob("[0-3]_*_?.wav"):
+        (tmp_path / "keywords" / path.name[0]).mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, tmp_path / "keywords" / path.name[0])
+    (tmp_path / "config.yaml").write_text(blocks("docs/clips.md", "yaml")[0])
+    assert int(re.search(r"accuracy: (\d+)%", run_page("docs/clips.md", tmp_path, ""))[1]) > 60
 
 
 def test_the_dqn_page_runs(scans, tmp_path):

@@ -8,7 +8,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
-all=(core tensorflow keras torch jax dali lightning huggingface monai medical codecs sentencepiece ray s3
+all=(core tensorflow keras torch jax dali lightning transformers huggingface monai medical codecs sentencepiece ray s3
   tensorflow-cuda jax-cuda dali-cuda)
 root=$PWD/.venv-lowest
 python=${PYTHON:-3.11}  # The oldest versions have no wheels for the newest Pythons.
@@ -47,6 +47,9 @@ describe() {
     lightning)
       modules=lightning
       tests=(tests/integrations/test_lightning.py) ;;
+    transformers)
+      modules=transformers
+      tests=(tests/speech/test_processors.py -k "from_fields or left_out or librispeech or 128_mels") ;;
     huggingface)
       modules=accelerate,transformers
       tests=(tests/integrations/test_{huggingface,launchers}.py -k "huggingface or accelerate") ;;

@@ -17,6 +17,8 @@ MELS = 80
 FRAMES_PER_SECOND = 100
 BATCH_SECONDS = 400
 BUCKETS = 16
+WHISPER = "openai/whisper-tiny"
+WHISPER_ROWS = 16
 VOLUME_SHAPE = (182, 218, 182)
 PATCH = 96
 PATCHES = 4
@@ -32,6 +34,7 @@ WINDOW = 96
 HORIZON = 24
 WINDOWS = 128
 
+_NOISES = 100
 _SCAN_SHAPE = (256, 256, 150)
 _SCAN_AFFINE = np.diag([-0.9375, -0.9375, 1.2, 1])
 _TABLE_SHAPE = (17_420, 7)
@@ -76,6 +79,18 @@ class Inputs:
     def speech(self, store: str = "logmel", **pipeline: Any) -> "feedline.DatasetBuilder":
         settings = {"batch": {"seconds": BATCH_SECONDS, "buckets": BUCKETS}, "dtype": "float16"} | pipeline
         return self._builder(store, {"source": self.corpus(), "speech": {"store": store}}, pipeline=settings)
+
+    def whisper(self, store: str) -> "feedline.DatasetBuilder":
+        """`store` may also be `whisper`, for its own features."""
+        speech = {"whisper": True} if store == "whisper" else {"store": store}
+        settings = {"batch": {"size": WHISPER_ROWS}, "processor": WHISPER}
+        return self._builder(store, {"source": self.corpus(), "speech": speech}, pipeline=settings)
+
+    def noises(self) -> "feedline.DatasetBuilder":
+        """Pieces of 10 s, which is how icefall cuts MUSAN."""
+        random = np.random.default_rng(0)
+        clips = ({"audio": random.normal(0, 0.1, 160_000), "sample_rate": 16000} for _ in range(_NOISES))
+        return self._builder("noises", {"kind": "speech", "source": {"examples": list(clips)}})
 
     def utterances(self) -> Iterator[tuple[NDArray[np.float16], NDArray[np.int32]]]:
         """Features and tokens, for a peer to store in its own way. They are in the order of the corpus's files."""

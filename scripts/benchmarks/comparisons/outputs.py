@@ -18,6 +18,7 @@ from comparisons.inputs import (
     RECIPE_PATCH,
     RECIPE_PATCHES,
     TRANSITIONS,
+    WHISPER,
     WINDOW,
     WINDOWS,
     Inputs,
@@ -43,6 +44,10 @@ def seconds_of_audio(batch: Any) -> float:
     return float(lengths.sum(where=lengths > 1)) / FRAMES_PER_SECOND  # A filler row has the length 1.
 
 
+def utterances_in(batch: Any) -> float:
+    return int((batch["index"] >= 0).sum())
+
+
 def count_one(output: Any) -> float:
     return 1
 
@@ -62,6 +67,26 @@ def check_speech(inputs: Inputs, batch: Any) -> None:
 def check_masked_speech(inputs: Inputs, batch: Any) -> None:
     _require(np.asarray(batch["features"]).dtype == np.float32, "features that are not float32")
     _check_utterances(inputs, batch, min_equal=0.15, max_equal=0.95)
+
+
+def check_whisper(inputs: Inputs, batch: Any) -> None:
+    import soundfile
+    import transformers
+
+    processor = transformers.AutoProcessor.from_pretrained(WHISPER)
+    path = inputs.corpus() / f"{batch['index'][0]:07}.flac"
+    expected = processor(audio=soundfile.read(path)[0], text=path.with_suffix(".txt").read_text(), sampling_rate=16000)
+    labels = batch["labels"][0]
+    _require(np.abs(batch["input_features"][0] - expected["input_features"][0]).max() < 1e-3, "other features")
+    _require(labels[labels >= 0].tolist() == expected["labels"][1:], "other labels")
+
+
+def check_icefall(inputs: Inputs, batch: Any) -> None:
+    features = np.asarray(batch["features"])
+    rows = [row[:length] for row, length in zip(features, np.asarray(batch["feature_lengths"]), strict=True)]
+    _require(features.dtype == np.float32 and features.shape[2] == MELS, "another type or shape")
+    masked = np.mean([(np.ptp(row, axis=0) == 0).mean() for row in rows if len(row) > 1])
+    _require(0.1 < masked < 0.5, f"{masked:.0%} of the mels masked")
 
 
 def check_log_mels(inputs: Inputs, job: Job) -> None:

@@ -10,6 +10,7 @@ _TF_STEP = f"{_TF} in a tf.function"
 _TF_LOOP = f"{_TF} in an eager loop"
 _MASKED = {"dtype": "float32", "augment": ["spec_augment"]}
 _RESAMPLED = "feedline, compressed, resampled"
+_STORES = {"pcm": "feedline, pcm", "flac": "feedline, flac", "whisper": "feedline, stored features"}
 _WARP = {"augment": [{"affine": {"degrees": 15, "scale": "10%"}}]}
 
 COMPARISONS = {
@@ -44,6 +45,25 @@ COMPARISONS = {
             Contender("tf.data", "with_tfdata:stored_features", {"masked": True}),
         ],
         [(_TF, "tf.data")],
+    ),
+    "whisper": Comparison(
+        "Whisper's batches, on one core",
+        "utterances",
+        outputs.utterances_in,
+        outputs.check_whisper,
+        [
+            *(Contender(name, "with_feedline:whisper", {"store": store}, cores=1) for store, name in _STORES.items()),
+            Contender("its own extractor", "with_transformers:whisper", cores=1),
+        ],
+        [(name, "its own extractor") for name in _STORES.values()],
+    ),
+    "icefall": Comparison(
+        "icefall's recipe on stored features, on one core",
+        _AUDIO,
+        outputs.seconds_of_audio,
+        outputs.check_icefall,
+        [Contender("feedline", "with_feedline:icefall", cores=1), Contender("Lhotse", "with_lhotse:icefall", cores=1)],
+        [("feedline", "Lhotse")],
     ),
     "gil": Comparison(
         "Beside a thread that holds the GIL",

@@ -37,6 +37,15 @@ def speech(inputs: Inputs, through_tf: bool = False, **settings: Any) -> Variant
     return {"": lambda: pipeline.as_tf().repeat() if through_tf else endless(pipeline)}
 
 
+def whisper(inputs: Inputs, store: str) -> Variants:
+    pipeline = inputs.whisper(store).pipeline(world_size=1)
+    return {"": lambda: endless(pipeline)}
+
+
+def icefall(inputs: Inputs) -> Variants:
+    return speech(inputs, dtype="float32", augment=[{"icefall": {"noise": inputs.noises().config["dataset"]}}])
+
+
 def speech_for_tf_step(inputs: Inputs, compiled: bool) -> Variants:
     """`compiled` takes each batch inside a `tf.function` that returns one number, as Keras's `fit` does."""
     import tensorflow as tf

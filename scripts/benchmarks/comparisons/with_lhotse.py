@@ -4,14 +4,14 @@ import functools
 import itertools
 import multiprocessing
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import lhotse
 import torch
-from lhotse.dataset import DynamicBucketingSampler, K2SpeechRecognitionDataset
+from lhotse.dataset import CutMix, DynamicBucketingSampler, K2SpeechRecognitionDataset, SpecAugment
 from lhotse.dataset.collation import collate_features
 
 from comparisons.definitions import Variants
@@ -32,13 +32,10 @@ class _FeaturesOnly:
 
 
 def stored_features(inputs: Inputs) -> Variants:
-    cuts = lhotse.CutSet.from_file(inputs.cached("lhotse", functools.partial(_write, inputs)) / "cuts.jsonl").to_eager()
+    cuts = _stored(inputs, "lhotse", lambda: (values for values, _ in inputs.utterances()))
 
     def start(dataset: Any, workers: int) -> Iterator[Any]:
-        sampler = DynamicBucketingSampler(
-            cuts.repeat(), max_duration=BATCH_SECONDS, num_buckets=BUCKETS, shuffle=True, buffer_size=2000
-        )
-        for batch in torch.utils.data.DataLoader(dataset(), None, sampler=sampler, num_workers=workers):
+        for batch in torch.utils.data.DataLoader(dataset(), None, sampler=_sampler(cuts), num_workers=workers):
             yield {"features": batch["inputs"], "feature_lengths": batch["supervisions"]["num_frames"]}
 
     datasets = {"K2SpeechRecognitionDataset": K2SpeechRecognitionDataset, "collate_features alone": _FeaturesOnly}
@@ -46,6 +43,26 @@ def stored_features(inputs: Inputs) -> Variants:
         f"{name}, {workers} workers": functools.partial(start, datasets[name], workers)
         for name, workers in itertools.product(datasets, (0, 1, 2))
     }
+
+
+def icefall(inputs: Inputs) -> Variants:
+    """As icefall's data module sets it up. Its copies at other speeds are only further utterances."""
+    sources = {
+        "speech": lambda: (values.astype("f") for values, _ in inputs.utterances()),
+        "noises": lambda: (example["features"] for example in inputs.noises().prepare()),
+    }
+    cuts, noises = (_stored(inputs, f"lhotse-{name}-float32", features) for name, features in sources.items())
+
+    def start(pad_to_longest: bool) -> Iterator[Any]:
+        dataset = K2SpeechRecognitionDataset(
+            cut_transforms=[CutMix(noises, p=0.5, snr=(10, 20), preserve_id=True, pad_to_longest=pad_to_longest)],
+            input_transforms=[SpecAugment(time_warp_factor=80, num_frame_masks=10)],
+        )
+        for chosen in _sampler(cuts):
+            batch = dataset[chosen]
+            yield {"features": batch["inputs"], "feature_lengths": batch["supervisions"]["num_frames"]}
+
+    return {f"pad_to_longest={choice}": functools.partial(start, choice) for choice in (True, False)}
 
 
 def log_mels(inputs: Inputs) -> Variants:
@@ -75,15 +92,26 @@ def _recording_of(cut: Any) -> str:
     return str(cut.recording_id)
 
 
-def _write(inputs: Inputs, folder: Path) -> None:
+def _sampler(cuts: Any) -> Any:
+    return DynamicBucketingSampler(
+        cuts.repeat(), max_duration=BATCH_SECONDS, num_buckets=BUCKETS, shuffle=True, buffer_size=2000
+    )
+
+
+def _stored(inputs: Inputs, name: str, features: Callable[[], Iterable[Any]]) -> Any:
+    folder = inputs.cached(name, lambda path: _write(features(), path))
+    return lhotse.CutSet.from_file(folder / "cuts.jsonl").to_eager()
+
+
+def _write(utterances: Iterable[Any], folder: Path) -> None:
     cuts = []
     with lhotse.NumpyFilesWriter(folder) as writer:
-        for row, (values, _) in enumerate(inputs.utterances()):
+        for row, values in enumerate(utterances):
             name = f"{row:07}"
             seconds = len(values) / FRAMES_PER_SECOND
             place = (writer.name, str(folder), writer.write(name, values))
             features = lhotse.Features(
-                "fbank", len(values), MELS, 1 / FRAMES_PER_SECOND, 16000, 0, seconds, *place, name, 0
+                "kaldi-fbank", len(values), MELS, 1 / FRAMES_PER_SECOND, 16000, 0, seconds, *place, name, 0
             )
             text = lhotse.SupervisionSegment(name, name, 0, seconds, text="")
             cuts.append(lhotse.MonoCut(name, 0, seconds, 0, [text], features))
