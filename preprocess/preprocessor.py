@@ -93,7 +93,7 @@ class Preprocessor(ABC):
     surveys = False
     """Whether a setting depends on the data, so that the job must call `survey`."""
     format_version = 1
-    """The oldest that has all that it stores, so that earlier releases open whatever they can."""
+    """The oldest that has all that it stores, so that earlier releases open whatever they can. `fit` may raise it."""
     kind_by_suffix: Mapping[str, str] = {}
     """The kind of data that files with each suffix hold. The job fills this in."""
 

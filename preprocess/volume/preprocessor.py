@@ -51,7 +51,6 @@ class VolumePreprocessor(Preprocessor):
         super().__init__(settings)
         self._given = settings
         self._settings = settings.volume
-        self.format_version = 2 if settings.volume.compress else 1
         self.surveys = settings.volume.spacing == "median"
         self.shard_settings = settings.volume.model_dump(exclude_defaults=True)
         self._names_splits = bool(settings.splits and settings.splits.patterns)
@@ -114,7 +113,6 @@ class VolumePreprocessor(Preprocessor):
         self._has_targets = any(case.targets for case in cases)
         if self._has_targets:
             self.shard_settings["has_targets"] = True
-            self.format_version = 2
 
     def survey(self, sources: list[Source], earlier: Manifest | None, read_all: ReadAll) -> None:
         from feedline.preprocess.volume.median_spacing import GridReader, median_spacing
@@ -161,6 +159,8 @@ class VolumePreprocessor(Preprocessor):
         return is_field_value(key, value) or super().is_field(key, value)
 
     def fit(self, data: FitInput) -> Fit:
+        if self._settings.compress or "target_bytes" in data.table.column_names:
+            self.format_version = 2
         # Compression changes no value, so turning it on keeps the statistics.
         shaping = {key: value for key, value in self.shard_settings.items() if key != "compress"}
         settings_digest = digest([shaping, self.transforms.digests()])

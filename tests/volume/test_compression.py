@@ -1,4 +1,3 @@
-import itertools
 import json
 import shutil
 
@@ -113,10 +112,8 @@ def test_a_patch_decompresses_only_the_tiles_that_it_touches(cube):
     expected = [epoch_of(pipeline_for(dataset, **settings)) for settings in (slanted, middle)]
     (batch,) = pipeline_for(dataset, **slanted)
     line = nibabel.affines.apply_affine(batch["transform"][0], np.arange(30)[:, None] * [1, 0, 0])
-    in_box = itertools.product(*map(range, line.min(axis=0).astype(int) // 8, line.max(axis=0).astype(int) // 8 + 1))
-    far = [tile for tile in in_box if np.abs(line - (8 * np.array(tile) + 3.5)).max(axis=1).min() > 9]
-    far = [tile for tile in far if {0, 3} & set(tile)]  # The middle patch needs the others.
-    assert far
+    far = np.array([(2, 0, 2), (1, 3, 1)])
+    assert ((line.min(axis=0) // 8 <= far) & (far <= line.max(axis=0) // 8)).all()
     for tile in [(3, 0, 0), *far]:
         damage(*tile)
     assert [epoch_of(pipeline_for(dataset, **settings)) for settings in (slanted, middle)] == expected
