@@ -60,7 +60,7 @@ def _waiting_fraction(stream: Iterable[Any]) -> float:
 
 
 def sizes(inputs: Inputs) -> str:
-    """feedline's whole dataset folder, beside only the .b2nd files of nnU-Net's."""
+    """Shards beside .b2nd files, and in brackets each whole folder, which also has the samples of the foreground."""
     from comparisons import with_nnunet
 
     sources = {
@@ -79,9 +79,12 @@ def sizes(inputs: Inputs) -> str:
                 config = {"dataset": folder, "preprocess": {"source": source, "volume": volume}}
                 dataset = feedline.DatasetBuilder(config).prepare()
             with_nnunet.store(dataset, folders[2], [patch] * 3)
-            patterns = ("*.nii.gz", "*", "*", "*.b2nd")
+            patterns = ("*.nii.gz", "*.arrow", "*.arrow", "*.b2nd")
             found = [_megabytes(*each) for each in zip([source, *folders], patterns, strict=True)]
-        rows.append((name, *(f"{size:,.1f}" for size in found), f"{found[2] / found[3]:.2f}"))
+            cells = [
+                f"{size:,.1f} ({_megabytes(folder, '*'):,.1f})" for size, folder in zip(found[1:], folders, strict=True)
+            ]
+        rows.append((name, f"{found[0]:,.1f}", *cells, f"{found[2] / found[3]:.2f}"))
     header = ("MB", "source", "feedline", "feedline, compressed", "nnU-Net", "compressed / nnU-Net")
     return "## Volumes on disk\n\n" + markdown_table(header, rows)
 
