@@ -82,6 +82,8 @@ class Preprocessor(ABC):
     kind: str
     needs_workers = True
     """False if converting is quick, and calls nothing that could crash or hang."""
+    reads_globs = False
+    """Whether a source's `path` may be a glob or a brace range, whose files `discover` then gets."""
     id_labels: tuple[str, ...] = ("speaker", "subject")
     """The names in `id_pattern` that become labels, which shards hold. Any other name becomes a field."""
     transform_keys: tuple[str, ...] = ()

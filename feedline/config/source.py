@@ -8,7 +8,16 @@ from pydantic import BeforeValidator, field_validator, model_validator
 
 from feedline.config.code import Call, Code
 from feedline.config.path_pattern import PathPatterns
-from feedline.config.values import Name, Names, Section, SourcePath, SourcePathOrPatterns, SourcePatterns, setting
+from feedline.config.values import (
+    Name,
+    Names,
+    Positive,
+    Section,
+    SourcePath,
+    SourcePathOrPatterns,
+    SourcePatterns,
+    setting,
+)
 
 PATTERN_KEYS = ("images", "labels", "target", "landmarks", "audio", "transcripts")
 
@@ -16,7 +25,7 @@ PATTERN_KEYS = ("images", "labels", "target", "landmarks", "audio", "transcripts
 class Columns(Section):
     """What a speech manifest calls each of its columns, where the name is not a usual one."""
 
-    audio: str | None = setting(None, "The audio file, or in Parquet the sound itself.")
+    audio: str | None = setting(None, "The audio file, or in Parquet and packed data the sound itself.")
     text: str | None = setting(None, "The transcript.")
     speaker: str | None = setting(None, "The speaker.")
     id: str | None = setting(None, "The example's id.")
@@ -29,7 +38,10 @@ class Columns(Section):
 
 
 class SourceSettings(Call):
-    path: SourcePath | None = setting(None, "A folder, an archive, a manifest or one file.")
+    path: SourcePath | None = setting(
+        None,
+        "A folder, an archive, a manifest or one file. For speech, also a [glob](corpora.md#packed-data).",
+    )
     images: SourcePathOrPatterns | None = setting(
         None,
         "For volumes: [patterns](preprocessing.md#path-patterns) below `path`, one for each channel. "
@@ -61,6 +73,9 @@ class SourceSettings(Call):
     split: Name | None = setting(None, "The split that all of this source goes to.")
     columns: Columns = setting(
         Columns(), "A [manifest's](corpora.md#manifests) names for its columns.", unset="the usual names"
+    )
+    sample_rate: Positive | None = setting(
+        None, "The rate of [packed audio](corpora.md#packed-data) that is bare samples, and does not give its own."
     )
     fields: Names | None = setting(
         None, "Further columns of a table to store as [fields](preprocessing.md#fields), or `all`."
@@ -106,7 +121,7 @@ class SourceSettings(Call):
             raise ValueError("`path` is required; add it, or for volumes `images`, or for your own code `examples`")
         if self.args and not self.examples:
             raise ValueError("`args` go to the function in `examples`; name one, or remove them")
-        if self.examples and (for_files := self.changed("layout", "columns", *PATTERN_KEYS)):
+        if self.examples and (for_files := self.changed("layout", "columns", "sample_rate", *PATTERN_KEYS)):
             raise ValueError(f"`{for_files[0]}` is for files, not for `examples`; remove it")
         return self
 
@@ -128,8 +143,8 @@ def _is_example(item: Any) -> bool:
     return any(
         hasattr(value, "__array__")
         or (key not in SourceSettings.model_fields and isinstance(value, list | int | float))
-        # A source's `target` holds patterns, and an example's holds numbers.
-        or (key == "target" and isinstance(_first_of(value), list | int | float))
+        # A source's `audio` and `target` hold patterns, and an example's hold numbers.
+        or (key in ("audio", "target") and isinstance(_first_of(value), list | int | float))
         for key, value in item.items()
     )
 

@@ -21,7 +21,7 @@ class SpeechKind(Kind):
         "dtype: float16",
     )
     identifying_keys = tuple(
-        f"preprocess.source.{key}" for key in ("text_map", "columns", "audio", "transcripts", "target")
+        f"preprocess.source.{key}" for key in ("text_map", "columns", "audio", "transcripts", "target", "sample_rate")
     )
     readable_files = imported("feedline.preprocess.speech.discover:WHAT_IS_READ")
     layouts = imported("feedline.preprocess.speech.discover:LAYOUTS")

@@ -51,7 +51,7 @@ class TFRecordWriter:
 
     def _write_record(self, message: bytes) -> None:
         length = struct.pack("<Q", len(message))
-        parts = (length, _masked_crc(length), message, _masked_crc(message))
+        parts = (length, masked_crc(length), message, masked_crc(message))
         self._file.writelines(parts)
         written = sum(map(len, parts))
         self._index_lines.append(f"{self.size} {written}\n")
@@ -65,7 +65,7 @@ class TFRecordWriter:
         self._file.close()
 
 
-def _masked_crc(data: bytes) -> bytes:
+def masked_crc(data: bytes) -> bytes:
     crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 

@@ -28,6 +28,11 @@ def read_text(path: Path, *, most_bytes: int | None = None) -> str:
         raise BadFile(path, f"cannot be read ({error.strerror}); check the path and its permissions") from None
     if most_bytes is not None and len(data) > most_bytes:
         raise BadFile(path, f"is larger than {byte_size(most_bytes)}, the limit for such a file; is it the right one?")
+    return decode_text(data, path)
+
+
+def decode_text(data: bytes | bytearray, path: Path) -> str:
+    """As `read_text` gives it, for the content of a file that is at hand."""
     encoding = _encoding_of(data)
     try:
         text = data.decode(encoding)

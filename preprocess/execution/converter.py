@@ -73,5 +73,6 @@ def _rejection(error: Exception, source: Source, unit: Unit) -> Rejection:
     if isinstance(error, MemoryError):
         error = BadFile(source.path, "is too large to convert in this machine's memory; split it")
     fault = error if isinstance(error, BadFile) else BadFile(source.path, str(error))
-    named = len(unit) == 1 or repr(source.id) in fault.reason
+    is_alone = len(unit) == 1 and not (source.shares_its_file and fault.path == source.path)
+    named = is_alone or repr(source.id) in fault.reason
     return Rejection(fault.path, fault.reason if named else f"{fault.reason} (for {source.id!r})")

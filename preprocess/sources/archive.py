@@ -107,13 +107,17 @@ def _tar_members(archive: Path, folder: Path) -> Iterator[_Member]:
             elif not entry.isdir():
                 extract = partial(tar.extract, entry, folder, set_attrs=False)
                 yield _Member(entry.name, entry.size, extract if entry.isfile() else None)
-        # tarfile takes a damaged or missing header for the end, and stops short of gzip's checksum.
-        stream: Any = tar.fileobj
-        if stream.tell() - tar.offset != tarfile.BLOCKSIZE:
-            raise tarfile.ReadError("it has no end mark")
-        while rest := stream.read(_CHUNK_BYTES):
-            if rest.strip(b"\0"):
-                raise tarfile.ReadError("a header is invalid")
+        check_end_mark(tar)
+
+
+def check_end_mark(tar: tarfile.TarFile) -> None:
+    """tarfile takes a damaged or missing header for the end, and stops short of gzip's checksum."""
+    stream: Any = tar.fileobj
+    if stream.tell() - tar.offset != tarfile.BLOCKSIZE:
+        raise tarfile.ReadError("it has no end mark")
+    while rest := stream.read(_CHUNK_BYTES):
+        if rest.strip(b"\0"):
+            raise tarfile.ReadError("a header is invalid")
 
 
 def _zip_members(archive: Path, folder: Path) -> Iterator[_Member]:

@@ -11,6 +11,7 @@ from feedline.config.values import PORTABLE
 from feedline.errors import ConfigError, DataError
 from feedline.kind import Kind, all_kinds
 from feedline.preprocess.preprocessor import Preprocessor
+from feedline.preprocess.sources.packs import refuse_if_remote
 from feedline.preprocess.sources.walk import Listing, describe_files
 
 _ONE_KIND = "A dataset holds one kind, so remove one of them."
@@ -44,6 +45,7 @@ def recorded_settings(settings: PreprocessSettings, kind: str) -> dict[str, Any]
     )
     left_out = {"kind", "max_rejected", "max_seconds_per_file", "source", *others}
     paths = {"path", "images", "labels", "target", "landmarks", "examples"}
+    paths -= {"target"} if kind == "speech" else set()  # Released datasets of volumes do not record that pattern.
     sources = [source.model_dump(mode="json", exclude=paths, exclude_defaults=True) for source in settings.source]
     recorded = settings.model_dump(mode="json", exclude=left_out, context=PORTABLE)
     if settings.splits and not settings.splits.stratify:  # Datasets from before that key must compare equal.
@@ -98,6 +100,7 @@ def _detected_kind(source: SourceSettings, files: list[Path]) -> str:
         raise ConfigError(f"{source.root} holds both {clash}. Choose with `preprocess.kind: {'` or `'.join(found)}`.")
     for name in found or (kind.name for kind in kinds if kind.recognizes(source, files)):
         return name
+    refuse_if_remote(files)
     readable = "; ".join(filter(None, (kind.readable_files for kind in kinds)))
     raise DataError(
         f"{source.root} holds no corpus. It has {describe_files(files)}. Looked for: {readable}. "

@@ -69,6 +69,11 @@ class Source:
         """Sources of one unit, such as the segments of a recording, are read once for all. `size` is the unit's."""
         return self.id
 
+    @property
+    def shares_its_file(self) -> bool:
+        """Whether its file holds other units too, so that a message must name more than `path`."""
+        return False
+
     def files(self) -> list[Path]:
         """Every file that reading the example opens."""
         return [Path(self.path)]

@@ -16,6 +16,7 @@ from feedline.preprocess.sources import archive
 from feedline.preprocess.sources.detection import preprocessor_for
 from feedline.preprocess.sources.discovery import CHECK, Discovery, digest, size_and_time
 from feedline.preprocess.sources.field_columns import Cell, FieldColumns, column_types
+from feedline.preprocess.sources.globs import glob_folder
 from feedline.preprocess.sources.labels import add_labels, compile_id_pattern, with_name_and_split
 from feedline.preprocess.sources.mirror import Mirror, listing_digest
 from feedline.preprocess.sources.python_source import python_examples
@@ -123,6 +124,8 @@ def _discover(preprocessor: Preprocessor, listing: Listing, spool: Path, enter: 
     """The examples of one source, with their labels. What a Python source yields is kept in the file `spool`."""
     source = listing.source
     reserved = preprocessor.reserved_names
+    if source.path and not preprocessor.reads_globs and glob_folder(source.root):
+        raise ConfigError(f"the source {source} is a glob, which {preprocessor.kind} data cannot be. Give its folder.")
     pattern = None
     if source.id_pattern is not None:
         pattern = compile_id_pattern(source.id_pattern, set(reserved) - set(preprocessor.id_labels))

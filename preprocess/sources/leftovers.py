@@ -39,6 +39,11 @@ def general_advice(files: list[Path], kind: str, kind_by_suffix: Mapping[str, st
         # A download is often kept beside the folder that it was unpacked to.
         are_unpacked = all(path.with_name(path.name[: -len(extension)]).is_dir() for path in files)
         how = "list each in `preprocess.source`, or unpack them" if extension in ARCHIVE_SUFFIXES else "unpack them"
+        how += (
+            ". WebDataset's tars can be given as a glob, such as *.tar"
+            if (kind, extension) == ("speech", ".tar")
+            else ""
+        )
         return Unread(f"archives inside a source are not opened; {how}", not are_unpacked)
     if extension in _VIDEO:
         return Unread("video is not read; save its sound as audio files", True)

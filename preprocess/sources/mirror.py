@@ -7,26 +7,42 @@ size, and a worker downloads each only while it converts it.
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from feedline.errors import BadFile, ConfigError
 from feedline.kind import all_kinds
-from feedline.preprocess.sources.archive import ARCHIVE_SUFFIXES, SANDBOX_SUFFIX
+from feedline.preprocess.sources.archive import ARCHIVE_SUFFIXES, SANDBOX_SUFFIX, sandbox_of
 from feedline.preprocess.sources.discovery import Rejection, Source, digest
+from feedline.preprocess.sources.globs import has_glob
 from feedline.preprocess.sources.locate import url_as_path
+from feedline.preprocess.sources.tf_examples import is_named_like_tfrecord
 from feedline.utils.textfile import read_head
 from feedline.utils.url import Entry, Url
 
-_NEVER_READ = (*ARCHIVE_SUFFIXES, ".arrow", ".tfrecord", ".feather")
+_NEVER_READ = (*ARCHIVE_SUFFIXES, ".arrow", ".feather")
+_FOLDER = f"remote{SANDBOX_SUFFIX}"
 _SIGNS_OF_A_LIST = (".txt", '"recording_id"', "data file")
 _DOWNLOADS_AT_ONCE = 16
 
 
 def _self_contained_suffixes() -> tuple[str, ...]:
     return tuple(suffix for kind in all_kinds().values() for suffix in kind.self_contained_suffixes)
+
+
+def _is_packed(name: str) -> bool:
+    return name.lower().endswith(_NEVER_READ) or is_named_like_tfrecord(name)
+
+
+def is_placeholder(path: Path) -> bool:
+    """Whether it stands for a file behind a URL that is never downloaded."""
+    sandbox = sandbox_of(path) if _is_packed(path.name) else None
+    if not sandbox or sandbox.name != _FOLDER or not path.is_file():
+        return False
+    with path.open("rb") as file:  # One that is the source itself has been downloaded.
+        return not any(file.read(512))
 
 
 @dataclass
@@ -41,17 +57,17 @@ class Mirror:
 
     def add(self, url: Url) -> Path:
         """The local path that stands for the URL."""
-        path = self.scratch / f"remote{SANDBOX_SUFFIX}" / url_as_path(url.text)
+        path = self.scratch / _FOLDER / url_as_path(url.text)
         if entry := url.entry():
             self.origins[path.parent] = url.parent
-            _copy(url.parent, {url.name: entry}, path.parent, self.on_demand)
+            _copy(url.parent, {url.name: entry}, path.parent, self._is_on_demand)
             head = "" if path.name.lower().endswith(self.on_demand + ARCHIVE_SUFFIXES) else read_head(path).lower()
             suffixes = (suffix for kind in all_kinds().values() for suffix in kind.suffixes)
             if any(sign in head for sign in (*suffixes, *_SIGNS_OF_A_LIST)):  # A list, whose files lie beside it.
-                _copy(url.parent, url.parent.files(), path.parent, self.on_demand + _NEVER_READ)
+                _copy(url.parent, url.parent.files(), path.parent, self._is_bulk)
         elif files := url.files():
             self.origins[path] = url
-            _copy(url, files, path, self.on_demand + _NEVER_READ)
+            _copy(url, files, path, self._is_bulk)
         else:
             raise _absent(url)
         return path
@@ -92,15 +108,21 @@ class Mirror:
                 {str(copy): str(path) for path, copy in copies.items()},
             )
 
+    def _is_on_demand(self, name: str) -> bool:
+        return name.lower().endswith(self.on_demand)
+
+    def _is_bulk(self, name: str) -> bool:
+        return self._is_on_demand(name) or _is_packed(name)
+
     def _origin_of(self, path: Path) -> Url | None:
-        if not path.name.lower().endswith(self.on_demand):
+        if not self._is_on_demand(path.name):
             return None
         home = next(filter(path.is_relative_to, self.origins), None)
         return self.origins[home] / path.relative_to(home).as_posix() if home else None
 
 
-def _copy(url: Url, files: dict[str, Entry], folder: Path, skipped: tuple[str, ...]) -> None:
-    """Download the files, or make placeholders for those whose names end in one of `skipped`."""
+def _copy(url: Url, files: dict[str, Entry], folder: Path, is_skipped: Callable[[str], bool]) -> None:
+    """Download the files, or make placeholders for those that are skipped."""
 
     def copy(name: str) -> None:
         path = folder / name
@@ -108,7 +130,7 @@ def _copy(url: Url, files: dict[str, Entry], folder: Path, skipped: tuple[str, .
         if any(part.startswith(".") or not part for part in name.split("/")) or path.exists():
             return
         path.parent.mkdir(parents=True, exist_ok=True)
-        if name.lower().endswith(skipped):
+        if is_skipped(name):
             path.touch()
             os.truncate(path, entry.size)
         else:
@@ -133,4 +155,8 @@ def listing_digest(url: Url) -> str:
 
 
 def _absent(url: Url) -> ConfigError:
+    if has_glob(url.text.partition("?")[0]):
+        return ConfigError(
+            f"the source {url} is a glob, which a URL cannot be. Copy or mount its folder, and give that."
+        )
     return ConfigError(f"the source {url} does not exist. Check `preprocess.source`, or --source.")

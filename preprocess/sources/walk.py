@@ -9,6 +9,7 @@ from pathlib import Path
 from feedline.config.source import SourceSettings
 from feedline.errors import ConfigError
 from feedline.preprocess.sources.discovery import Discovery
+from feedline.preprocess.sources.globs import expand, glob_folder
 
 # Beside hidden files, which include ._*, .DS_Store and .ipynb_checkpoints.
 _IGNORED = ("__MACOSX", "$RECYCLE.BIN", "@eaDir", "lost+found")
@@ -27,8 +28,17 @@ class Listing:
         """A source that is a file lists itself."""
         if self._files is None:
             root = self.source.root
-            self._files = [root] if root.is_file() else list_files(root, self.found)
+            if folder := glob_folder(root):
+                self._files = self.found.listed[folder] = list(dict.fromkeys(walk_source(root, self.found)))
+            else:
+                self._files = [root] if root.is_file() else list_files(root, self.found)
         return self._files
+
+
+def walk_source(root: Path, found: Discovery) -> Iterator[Path]:
+    """The files of a folder, a file or a glob, each as it is reached."""
+    for path in expand(root, folder) if (folder := glob_folder(root)) else [root]:
+        yield from _walk(path, found, frozenset()) if path.is_dir() else [path]
 
 
 def list_files(root: Path, found: Discovery) -> list[Path]:
@@ -41,8 +51,8 @@ def list_files(root: Path, found: Discovery) -> list[Path]:
 
 
 def folder_of(source: SourceSettings) -> Path:
-    """The source itself, or the folder that holds it if it is a file."""
-    return source.root if source.root.is_dir() else source.root.parent
+    """The source itself, or the folder that holds it if it is a file, or the one in which its glob starts."""
+    return source.root if source.root.is_dir() else glob_folder(source.root) or source.root.parent
 
 
 def describe_files(files: list[Path]) -> str:

@@ -13,11 +13,12 @@ from feedline.utils.formatting import column_name
 
 Unit = Literal["seconds", "milliseconds", "samples"]
 
+AUDIO_NAMES = (
+    *("audio_filepath", "audio", "audio_path", "audio_file", "wav_filename", "wav_path", "wav"),
+    *("file_path", "filepath", "file_name", "filename", "path", "file"),
+)
 _USUAL_NAMES = {
-    "audio": (
-        *("audio_filepath", "audio", "audio_path", "audio_file", "wav_filename", "wav_path", "wav"),
-        *("file_path", "filepath", "file_name", "filename", "path", "file"),
-    ),
+    "audio": AUDIO_NAMES,
     "text": ("text", "transcript", "transcription", "sentence", "normalized_text", "wrd"),
     "speaker": ("speaker", "speaker_id", "spk_id", "spk", "client_id"),
     "id": ("id", "utt_id", "utterance_id", "audio_id"),
@@ -30,6 +31,7 @@ _USUAL_NAMES = {
     "target": (),
 }
 TARGET_NAMES = ("target", "target_audio")
+USUAL_NAMES = frozenset(TARGET_NAMES).union(*_USUAL_NAMES.values())
 _UNITS: dict[Unit, str] = {"seconds": "s|secs?|seconds", "milliseconds": "ms|msec|milliseconds", "samples": "samples?"}
 _UNIT = rf"(_?[(\[]?({'|'.join(_UNITS.values())})[)\]]?)?"
 _OTHER_NAMES = {

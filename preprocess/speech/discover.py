@@ -1,17 +1,21 @@
 """Detects the layout of a speech corpus, and lists its utterances."""
 
+import contextlib
 from pathlib import Path
 from types import ModuleType
 
 from feedline.config.source import SourceSettings
-from feedline.errors import ConfigError, DataError
-from feedline.preprocess.sources.discovery import Discovery
-from feedline.preprocess.sources.table import is_parquet
-from feedline.preprocess.sources.walk import describe_files, list_files
-from feedline.preprocess.speech.files import AUDIO_SUFFIXES
+from feedline.errors import BadFile, ConfigError, DataError
+from feedline.preprocess.sources.archive import sandbox_of
+from feedline.preprocess.sources.discovery import Discovery, digest, size_and_time
+from feedline.preprocess.sources.packs import refuse_if_remote
+from feedline.preprocess.sources.table import is_parquet, table_suffix
+from feedline.preprocess.sources.walk import describe_files, folder_of, list_files, walk_source
+from feedline.preprocess.speech.files import AUDIO_SUFFIXES, is_audio
 from feedline.preprocess.speech.layouts import (
     common_voice,
     folder,
+    huggingface,
     kaldi,
     known,
     lhotse,
@@ -19,16 +23,25 @@ from feedline.preprocess.speech.layouts import (
     patterns,
     shtooka,
     tedlium,
+    tfrecord,
+    webdataset,
 )
 from feedline.preprocess.speech.layouts.corpus import Corpus
+from feedline.preprocess.speech.utterances import Packed, Utterance
 from feedline.utils.textfile import read_head
 
+_PACKED: list[Corpus | ModuleType] = [huggingface, tfrecord, webdataset]
+_ONE_TAR = "A single tar is unpacked; to read it as WebDataset does, give its folder or a glob such as *.tar."
+_READ_WHOLE = (tfrecord, webdataset)
+# They describe packed data, with keys such as "audio" and "text" that would make them pass for manifests.
+_DESCRIPTIONS = (*huggingface.OWN_NAMES, "features.json")
 # Tried in this order, so the most general comes last. A table or a .txt file that the user has added to a corpus
 # counts for more than the corpus's own transcripts.
 _DETECTED: list[Corpus | ModuleType] = [
     *(known.LIBRISPEECH, kaldi, common_voice, lhotse, tedlium, known.VYSTADIAL, shtooka, manifest),
     *(known.TIMIT, known.TEXT_BESIDE_AUDIO),
     *(known.LIBRITTS, known.VCTK, known.LJSPEECH, known.MLS, known.AISHELL, known.WEBDATASET, folder),
+    *_PACKED,
 ]
 
 
@@ -53,12 +66,35 @@ def names_audio(source: SourceSettings, files: list[Path]) -> bool:
             return "audio" in manifest.peek_roles(path, source.columns)
         return manifest.is_manifest(path) and any(suffix in read_head(path).lower() for suffix in AUDIO_SUFFIXES)
 
+    has_tables = any(table_suffix(path) in (".csv", ".tsv") or is_parquet(path) for path in files)
     layouts = (LAYOUTS[name] for name in ("librispeech", "kaldi", "lhotse", "tedlium", "shtooka", "aishell"))
     return (
         any(layout.recognises(source, files) for layout in layouts)
         or any(map(is_list, files))
         or bool(_ljspeech_files(source, Discovery()))
+        # Beside tables, which may be time series, only a tar shows what it holds.
+        or any(layout.recognises(source, files) for layout in ([webdataset] if has_tables else _PACKED))
     )
+
+
+def packs_digest(source: SourceSettings) -> str | None:
+    """Of the files of a source of tars or TFRecords, whose examples it takes a pass over all their bytes to list."""
+    files = []
+    for path in walk_source(source.root, Discovery()):
+        if is_audio(path):
+            return None
+        files.append(path)
+    if any(map(source.patterns, patterns.KEYS)) or not any(each.recognises(source, files) for each in _READ_WHOLE):
+        return None
+    if _choose_layout(source, files) not in _READ_WHOLE:
+        return None
+    facts = {}
+    root = folder_of(source)
+    for path in files:
+        if webdataset.is_tar(path) or tfrecord.recognises(source, [path]):
+            with contextlib.suppress(BadFile):
+                facts[path.relative_to(root).as_posix()] = size_and_time(path)
+    return digest(facts) if facts else None  # A source that is not there is no changed one.
 
 
 def discover(source: SourceSettings, files: list[Path], found: Discovery) -> None:
@@ -72,18 +108,22 @@ def discover(source: SourceSettings, files: list[Path], found: Discovery) -> Non
         layout = _choose_layout(source, files)
     found.layout = _name_of(layout)
     layout.discover(source, files, found)
-    _refuse_unused_columns(source, found)
+    _refuse_unused_settings(source, layout, found)
 
 
-def _refuse_unused_columns(source: SourceSettings, found: Discovery) -> None:
-    """Lists of transcripts have columns too, and take no notice of these."""
-    for role in source.columns.changed("channel", "target"):
-        if found.layout != "manifest":
-            advice = "give a table as the source" + (", or a pattern in `target`" if role == "target" else "")
-            raise ConfigError(
-                f"`preprocess.source.columns.{role}` does not apply to {source}, which has the layout {found.layout}. "
-                f"Remove it, and {advice}."
-            )
+def _refuse_unused_settings(source: SourceSettings, layout: Corpus | ModuleType, found: Discovery) -> None:
+    # Lists of transcripts have columns too, and take no notice of these.
+    for role in source.columns.changed("channel", "target") if layout not in (manifest, lhotse, *_PACKED) else ():
+        raise ConfigError(
+            f"`preprocess.source.columns.{role}` does not apply to {source}, which is read as loose files. "
+            f"Give a table as the source{', or a pattern in `target`' if role == 'target' else ''}. {_ONE_TAR}"
+        )
+    cells = (example.cell for example in found.sources if isinstance(example, Utterance))
+    if source.sample_rate and found.sources and not any(isinstance(cell, Packed) and cell.rate for cell in cells):
+        raise ConfigError(
+            f"`preprocess.source.sample_rate` is for packed samples that have no header, and {source} has none. "
+            "Remove it. To resample, set `preprocess.speech.sample_rate`."
+        )
 
 
 def _ljspeech_files(source: SourceSettings, found: Discovery) -> list[Path]:
@@ -101,14 +141,20 @@ def _choose_layout(source: SourceSettings, files: list[Path]) -> Corpus | Module
     """The layout that the source names, or else the first that recognises its files."""
     layouts = _DETECTED
     if source.layout:
-        layouts = [LAYOUTS[source.layout.lower()]]
+        named = LAYOUTS[source.layout.lower()]
+        layouts = [known.WEBDATASET, webdataset] if named is webdataset else [named]
     elif source.changed("columns"):
-        layouts = [manifest] if source.columns.audio else [manifest, known.LJSPEECH, known.WEBDATASET]
+        loose = [] if source.columns.audio else [known.LJSPEECH, known.WEBDATASET]
+        layouts = [lhotse, manifest, *loose, *_PACKED]
+    others = files
+    if not source.layout and any(layout.recognises(source, files) for layout in (huggingface, tfrecord)):
+        others = [path for path in files if path.name not in _DESCRIPTIONS and not source.root.is_file()]
     for layout in layouts:
-        if layout.recognises(source, files):
+        if layout.recognises(source, files if layout in _PACKED else others):
             return layout
+    refuse_if_remote(files)
     raise DataError(
         f"{source.root} holds no corpus of the layouts looked for: {_describe(layouts)}. "
         f"It has {describe_files(files)}. Check the path, name a table's columns in `preprocess.source.columns`, "
-        "or give patterns in `audio` and `transcripts`."
+        "or give patterns in `audio` and `transcripts`." + (f" {_ONE_TAR}" if sandbox_of(source.root / "_") else "")
     )

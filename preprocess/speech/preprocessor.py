@@ -17,7 +17,7 @@ from feedline.preprocess.sources.split_names import split_in_name
 from feedline.preprocess.sources.walk import folder_of
 from feedline.preprocess.speech.advice import IF_TRANSCRIPTS, name_text_beside_audio
 from feedline.preprocess.speech.convert import convert
-from feedline.preprocess.speech.discover import discover
+from feedline.preprocess.speech.discover import discover, packs_digest
 from feedline.preprocess.speech.reading import TARGET_KEY, has_target, read_unit
 from feedline.preprocess.speech.tokens import fit_vocabulary, given_vocabulary
 from feedline.preprocess.speech.utterances import ParquetCell, Utterance
@@ -30,6 +30,7 @@ from feedline.speech.features.normalization import SMALLEST_STD
 
 class SpeechPreprocessor(Preprocessor):
     kind = "speech"
+    reads_globs = True
     id_labels = ("text", "speaker")
     transform_keys = ("audio", "sample_rate", "speaker", "text")
     own_names = ("audio", "sample_rate", "text", "features")
@@ -99,6 +100,9 @@ class SpeechPreprocessor(Preprocessor):
 
     def finish_source(self, source: SourceSettings, found: Discovery, transforms: Transforms) -> None:
         found.reject_duplicates()  # Lists often repeat an utterance, and a source's digest counts it once.
+
+    def quick_digest(self, source: SourceSettings) -> str | None:
+        return packs_digest(source)
 
     def unify_sources(self, found: Discovery) -> None:
         found.require_label("text", "has no transcript, unlike other examples; add one, or leave it out")

@@ -9,8 +9,9 @@ from feedline.preprocess.sources.discovery import CHECK, Source
 from feedline.preprocess.sources.locate import locate
 from feedline.preprocess.sources.python_source import SpooledSource
 from feedline.preprocess.sources.table import open_parquet
+from feedline.preprocess.speech.packed_audio import Block, read_block, read_bytes, samples_in
 from feedline.preprocess.speech.tarred import read_member
-from feedline.preprocess.speech.utterances import Cell, ParquetCell, Span, TarMember, Utterance
+from feedline.preprocess.speech.utterances import Cell, Packed, ParquetCell, Span, TarMember, Utterance
 from feedline.speech.audio.recording import LOWEST_RATE, DecodedAudio, read_recording
 from feedline.speech.audio.samples import as_frames
 
@@ -30,6 +31,9 @@ def read_unit(source: Source) -> Any:
         return source.arrays()
     assert isinstance(source, Utterance)
     target = source.target
+    if isinstance(source.cell, Packed) and source.cell.is_gzipped:
+        block = read_block(Path(source.path), source.cell)
+        return _Unit(block, block if target and target.path == source.path else Block())
     return _Unit(_read(Path(source.path), source.cell), target and _read(Path(target.path), target.cell))
 
 
@@ -66,6 +70,8 @@ def _read(path: Path, cell: Cell | None) -> Any:
     if isinstance(cell, ParquetCell):
         with open_parquet(path) as file:
             return file.read_row_group(cell.group, [cell.column], use_threads=False).column(0)
+    if isinstance(cell, Packed):
+        return _from_pack(path, cell, Block())
     if isinstance(cell, TarMember):
         return read_recording(read_member(path, cell), f"{path}/{cell.name}")
     return read_recording(path)
@@ -74,8 +80,18 @@ def _read(path: Path, cell: Cell | None) -> Any:
 def _recording(content: Any, path: Path, cell: Cell | None) -> DecodedAudio:
     if isinstance(cell, ParquetCell):
         return _from_cell(content[cell.row].as_py(), path, cell.row)
+    if isinstance(cell, Packed) and isinstance(content, Block):
+        return _from_pack(path, cell, content)
     assert isinstance(content, DecodedAudio)
     return content
+
+
+def _from_pack(path: Path, cell: Packed, block: Block) -> DecodedAudio:
+    name = f"{path}/{cell.name}"
+    data = read_bytes(path, cell, block)
+    if cell.encoding == "file":
+        return read_recording(data, name)
+    return from_samples(samples_in(data, cell.encoding, name), cell.rate, name)
 
 
 def from_samples(audio: Any, rate: Any, name: object, key: str = "audio") -> DecodedAudio:

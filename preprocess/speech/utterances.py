@@ -1,6 +1,7 @@
-"""An utterance as a layout finds it: a file, a span of one, a cell of a Parquet table, or a member of a tar."""
+"""An utterance as a layout finds it: a file, a span of one, a cell of a Parquet table, or part of a pack."""
 
 import math
+import os
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -52,7 +53,24 @@ class TarMember(NamedTuple):
     size: int
 
 
-Cell = ParquetCell | TarMember
+class Packed(NamedTuple):
+    """Audio that takes a range of the bytes of a pack: a tar, a TFRecord or an Arrow stream."""
+
+    name: str
+    offset: int
+    """In a gzipped pack, once that is decompressed."""
+    size: int
+    is_gzipped: bool = False
+    encoding: str = "file"
+    """Or for bare samples `npy`, `float_list`, `int64_list` or a NumPy type."""
+    rate: int = 0
+    """Of bare samples."""
+
+
+BLOCK_BYTES = 1 << 24
+"""A gzipped pack can only be read from its start, so the examples in each block of this size are read together."""
+
+Cell = ParquetCell | TarMember | Packed
 """The place of a recording in a file that holds many."""
 
 
@@ -80,13 +98,20 @@ class Utterance(Source):
     def stamp(self) -> str:
         # Stored stamps cover the first four values of a span.
         span = [*self.span[:4], "samples"] if self.span.in_samples else self.span[:4]
-        # An archive's members all have its time, and may have one size, so only the name shows another target.
-        target = [Path(self.target.path).name, *self.target[1:]] if self.target else []
+        target = []
+        if self.target:  # An archive's members all have its time, and may have one size, so only paths tell them apart.
+            target = [os.path.relpath(self.target.path, self.path), *self.target[1:]]
         return digest([self.id, self.labels, self.size, self.modified, span, self.cell, *target])
 
     @property
     def unit(self) -> Hashable:
+        if isinstance(self.cell, Packed) and self.cell.is_gzipped:
+            return self.path, self.cell.offset // BLOCK_BYTES
         return _unit(self.path, self.cell), self.target and _unit(self.target.path, self.target.cell)
+
+    @property
+    def shares_its_file(self) -> bool:
+        return self.cell is not None
 
     def files(self) -> list[Path]:
         return [Path(self.path), *([Path(self.target.path)] if self.target and self.target.path != self.path else [])]
@@ -106,6 +131,8 @@ def _unit(path: str, cell: Cell | None) -> Hashable:
 def _size_and_time(path: Path, cell: Cell | None) -> tuple[int, int]:
     """The size is that of all that is read at once."""
     size, modified = size_and_time(path)
+    if isinstance(cell, Packed) and cell.is_gzipped:
+        return min(size, BLOCK_BYTES), modified
     return cell.group_bytes if isinstance(cell, ParquetCell) else cell.size if cell else size, modified
 
 

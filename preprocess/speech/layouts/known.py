@@ -138,7 +138,7 @@ AISHELL = Corpus(
 
 WEBDATASET = Corpus(
     "webdataset",
-    "x.json with a text beside x.flac; give each tar as a source",
+    "x.json with a text beside x.flac",
     audio=("{id}",),
     transcripts=("{id}.json",),
     without_text=_WRITE_IT_IN + "<stem>.json",

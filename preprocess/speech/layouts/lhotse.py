@@ -1,4 +1,4 @@
-"""Lhotse's manifests: recordings with supervisions, or cuts. An example is a supervision."""
+"""Lhotse's manifests: recordings with supervisions, or cuts, which may be a Shar's. An example is a supervision."""
 
 from collections.abc import Hashable
 from dataclasses import replace
@@ -14,11 +14,12 @@ from feedline.preprocess.sources.split_names import split_of
 from feedline.preprocess.sources.walk import folder_of
 from feedline.preprocess.speech.pipes import read_pipe
 from feedline.preprocess.speech.records import is_json, read_records
-from feedline.preprocess.speech.utterances import Span, Utterance, add_utterance, parse_seconds
+from feedline.preprocess.speech.shar import Shard, files_by_shard, is_shar
+from feedline.preprocess.speech.utterances import Span, Target, Utterance, add_utterance, parse_seconds
 from feedline.utils.formatting import column_name
 from feedline.utils.textfile import read_head
 
-MARKER = "recordings and supervisions, or cuts"
+MARKER = "recordings and supervisions, cuts, or a Shar"
 Record = dict[str, Any]
 Located = tuple[Path, int, Record]
 """A record, with its manifest and line."""
@@ -30,6 +31,7 @@ class _Part(NamedTuple):
     supervision: Record
     offset: float
     """The time that the supervision counts from."""
+    cut_id: str = ""
 
 
 # A cut holds the keys of the others, and features those of a supervision, so they are tried in this order.
@@ -46,8 +48,12 @@ _TAKEN = {key: key for key in ("id", "recording_id", "start", "duration", "chann
 
 
 def recognises(source: SourceSettings, files: list[Path]) -> bool:
+    if any(name for role, name in source.columns if role != "target"):
+        return False
     manifests = _manifests(source.root, files)
-    return not source.changed("columns") and bool(manifests["cuts"] or manifests["recordings"])
+    if source.columns.target:  # Only a Shar has a column to name.
+        return any('"shar"' in read_head(path) for path in manifests["cuts"])
+    return bool(manifests["cuts"] or manifests["recordings"])
 
 
 def discover(source: SourceSettings, files: list[Path], found: Discovery) -> None:
@@ -62,13 +68,17 @@ def discover(source: SourceSettings, files: list[Path], found: Discovery) -> Non
     # Cuts are made from the others, often with perturbed copies added.
     role = "supervisions" if recordings and manifests["supervisions"] else "cuts" if manifests["cuts"] else "recordings"
     supervised: dict[Hashable, int] = {}
+    folders = {folder: files_by_shard(folder) for folder in {path.parent for path in manifests[role]}}
     for path in manifests[role]:
         split = split_of(path, root)
+        shard = Shard(path, folders[path.parent], found)
         for line, record in read_records(path, found):
             try:
+                if role == "cuts" and is_shar(record):
+                    record["custom"] = (record.get("custom") or {}) | shard.custom(record["id"])
                 for part in _parts(role, (path, line, record), recordings):
                     count = len(found.sources)
-                    _add(found, part, split, path, line)
+                    _add(found, part, split, (path, line), shard, source.columns.target)
                     if role == "cuts" and "id" in part.supervision and len(found.sources) > count:
                         _merge_repeat(found, str(part.supervision["id"]), supervised)
             except BadFile as error:
@@ -76,6 +86,7 @@ def discover(source: SourceSettings, files: list[Path], found: Discovery) -> Non
             except (KeyError, TypeError, ValueError, AttributeError) as error:
                 cause = f"is not a valid record of {role}, or its recording is not valid ({error!r:.80})"
                 found.reject(path, f"line {line} {cause}; write it again")
+        shard.account_for_tars()
     found.mark_read(*manifests[role], *manifests["recordings"])
     found.mark_clutter([*manifests["features"], *(path for path in files if path.suffix in _STORED_FEATURES)])
     unknown = set(filter(is_json, files)).difference(*manifests.values())
@@ -95,7 +106,7 @@ def _merge_repeat(found: Discovery, supervision_id: str, supervised: dict[Hashab
     """
     last = found.sources[-1]
     assert isinstance(last, Utterance)
-    key = supervision_id, last.path, last.span.channel, last.labels.get("text")
+    key = supervision_id, last.path, last.cell, last.span.channel, last.labels.get("text")
     place = supervised.setdefault(key, len(found.sources) - 1)
     first = found.sources[place]
     assert isinstance(first, Utterance)
@@ -145,12 +156,17 @@ def _parts(role: str, located: Located, recordings: dict[str, Located]) -> list[
     home = (path, line, record["recording"])
     # A cut's own custom values hold for each of its supervisions.
     merged = [each | {"custom": (record.get("custom") or {}) | (each.get("custom") or {})} for each in supervisions]
-    return [_Part((record if len(merged) == 1 else each)["id"], home, each, offset) for each in merged]
+    return [
+        _Part((record if len(merged) == 1 else each)["id"], home, each, offset, record.get("id", "")) for each in merged
+    ]
 
 
-def _add(found: Discovery, part: _Part, split: str | None, own_listing: Path, own_line: int) -> None:
-    """`own_listing` has the supervision, while its recording may lie in another manifest."""
-    example_id, (listing, line, recording), supervision, offset = part
+def _add(
+    found: Discovery, part: _Part, split: str | None, place: tuple[Path, int], shard: Shard, target_field: str | None
+) -> None:
+    """`place` is the manifest and line of the supervision, while its recording may lie in another."""
+    example_id, (listing, line, recording), supervision, offset, cut_id = part
+    own_listing, own_line = place
     subject = f"line {line}: {example_id!r}"
     if changes := [step["name"] for step in recording.get("transforms") or () if step["name"] != "Resample"]:
         raise BadFile(listing, f"{subject} is changed by {changes[0]}; use `pipeline.augment` instead")
@@ -162,7 +178,7 @@ def _add(found: Discovery, part: _Part, split: str | None, own_listing: Path, ow
         raise BadFile(own_listing, f"line {own_line}: {example_id!r} {cause}; correct it")
     channel = origin["channels"].index(channels[0]) if len(channels) < len(origin["channels"]) else None
     name = origin["source"]
-    if origin["type"] != "file":
+    if origin["type"] not in ("file", "shar"):
         if not (conversion := read_pipe(name) if origin["type"] == "command" else None):
             raise BadFile(listing, f"{subject} has a source of the type {origin['type']!r}; save it as a file")
         name = conversion[0]
@@ -178,12 +194,17 @@ def _add(found: Discovery, part: _Part, split: str | None, own_listing: Path, ow
         span = Span(0, None, channel, whole)
     text = str(supervision.get("text") or "")
     speaker = str(supervision.get("speaker") or "")
-    fields = _fields(found, supervision)
-    add_utterance(found, str(example_id), locate(listing, line, str(name)), text, speaker, split, span, fields=fields)
+    path, cell = (
+        shard.audio("recording", cut_id) if origin["type"] == "shar" else (locate(listing, line, str(name)), None)
+    )
+    target = Target.at(*shard.audio(target_field, cut_id)) if target_field else None
+    fields = _fields(found, supervision, target_field)
+    add_utterance(found, str(example_id), path, text, speaker, split, span, cell, fields, target)
 
 
-def _fields(found: Discovery, supervision: Record) -> FieldValues:
+def _fields(found: Discovery, supervision: Record, target_field: str | None) -> FieldValues:
     """Of its own keys, such as gender and language, and of those under `custom`."""
     values = (supervision.get("custom") or {}) | supervision
     row = {column_name(key): value for key, value in values.items() if key != "custom"}
-    return found.columns.of_row(found.columns.choose(row, _TAKEN), row)
+    taken = _TAKEN | {"target": column_name(target_field)} if target_field else _TAKEN
+    return found.columns.of_row(found.columns.choose(row, taken), row)

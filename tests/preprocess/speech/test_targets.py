@@ -156,6 +156,9 @@ def test_the_stamp_follows_the_target_and_is_the_released_one_without(tmp_path):
     assert stamp("audio,target\na.wav,c.wav\n") == first
     os.utime(tmp_path / "c.wav", (2, 2))
     assert stamp("audio,target\na.wav,c.wav\n") != first
+    twin = tmp_path / "other" / "c.wav"
+    os.utime(write_audio(twin, CLEAN[::-1]), (2, 2))
+    assert stamp("audio,target\na.wav,other/c.wav\n") != stamp("audio,target\na.wav,c.wav\n")
     assert stamp("audio\na.wav\n") == "6ee97f425e041930"
 
 
