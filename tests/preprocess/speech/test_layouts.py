@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import feedline
-from feedline.preprocess.speech import convert
+from feedline.preprocess.speech import reading
 from feedline.preprocess.speech.pipes import read_pipe
 from tests import corpora
 from tests.corpora import SAID, TALKS, append, contents, expected, write
@@ -146,8 +146,8 @@ def test_a_recording_is_decoded_once_even_for_segments_of_different_splits(tmp_p
     corpora.kaldi(tmp_path / "in")
     append(tmp_path / "in/data/train/segments", "z9 a 1 -1")
     append(tmp_path / "in/data/train/text", "z9 end")
-    decoded, decode = [], convert.read_recording
-    monkeypatch.setattr(convert, "read_recording", lambda path: decoded.append(path.name) or decode(path))
+    decoded, decode = [], reading.read_recording
+    monkeypatch.setattr(reading, "read_recording", lambda path: decoded.append(path.name) or decode(path))
     dataset = build(tmp_path / "in", tmp_path / "out", 0, splits={"validation": ["a2"]}, **PCM)
     assert sorted(decoded) == ["a.wav", "b.wav"]
     assert dataset.splits == {"train": 2, "test": 1, "validation": 1}

@@ -308,6 +308,7 @@ def test_times_and_channels_of_packed_audio_apply_when_they_are_named(tmp_path):
     assert frames(start="start", channel="channel") == [stereo[2000:4000, [side]].tolist() for side in (0, 1)]
 
 
+@pytest.mark.slow
 def test_a_gzipped_pack_is_read_a_block_at_a_time(tmp_path, monkeypatch):
     for module in (utterances, packed_audio):
         monkeypatch.setattr(module, "BLOCK_BYTES", 100_000)
