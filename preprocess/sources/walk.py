@@ -29,7 +29,8 @@ class Listing:
         if self._files is None:
             root = self.source.root
             if folder := glob_folder(root):
-                self._files = self.found.listed[folder] = list(dict.fromkeys(walk_source(root, self.found)))
+                self._files = list(dict.fromkeys(walk_source(root, self.found)))
+                self.found.listed[folder] = self._files
             else:
                 self._files = [root] if root.is_file() else list_files(root, self.found)
         return self._files

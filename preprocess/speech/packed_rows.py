@@ -26,7 +26,7 @@ from feedline.preprocess.speech.columns import (
 from feedline.preprocess.speech.files import AUDIO_FOLDERS
 from feedline.preprocess.speech.reading import audio_of, read_unit
 from feedline.preprocess.speech.segment_times import span_of
-from feedline.preprocess.speech.utterances import Packed, Span, Target, Utterance, add_utterance
+from feedline.preprocess.speech.utterances import Packed, Span, TargetAudio, Utterance, add_utterance
 from feedline.utils.formatting import column_name
 
 OPAQUE = {"opaque": True}
@@ -114,7 +114,7 @@ class PackedRows:
         if "text" in cells and not cells["text"]:
             raise BadFile(pack, f"{record.place} has no transcript; add it, or remove the record")
         path, cell = self._audio(pack, record, "audio", roles, cells)
-        target = Target.at(*self._audio(pack, record, "target", roles, cells)) if "target" in roles else None
+        target = TargetAudio.at(*self._audio(pack, record, "target", roles, cells)) if "target" in roles else None
         span = Span()
         if self._cuts:
             unit = unit_in_name(roles.get("start", "")) or unit_in_name(roles.get("end", "")) or "seconds"

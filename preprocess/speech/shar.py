@@ -29,7 +29,7 @@ def files_by_shard(folder: Path) -> dict[str, list[Path]]:
     return files
 
 
-class Shard:
+class SharShard:
     """The files that go with one manifest of cuts. Each is read when it is first asked for."""
 
     def __init__(self, cuts: Path, files: dict[str, list[Path]], found: Discovery) -> None:

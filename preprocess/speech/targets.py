@@ -7,7 +7,7 @@ from feedline.errors import BadFile
 from feedline.preprocess.sources.discovery import Discovery
 from feedline.preprocess.sources.patterns import Match
 from feedline.preprocess.speech.pairing import grouped, key_of
-from feedline.preprocess.speech.utterances import Target
+from feedline.preprocess.speech.utterances import TargetAudio
 
 
 class TargetFiles:
@@ -18,7 +18,7 @@ class TargetFiles:
         self._names = names
         self._matches = grouped(matches, names)
 
-    def of(self, audio: Match) -> Target:
+    def of(self, audio: Match) -> TargetAudio:
         matches = self._matches.get(key_of(audio, self._names), [])
         if len(matches) > 1:
             both = " and ".join(str(match.path) for match in matches[:2])
@@ -28,7 +28,7 @@ class TargetFiles:
             values = zip(self._names, key_of(audio, self._names), strict=True)
             wanted = " and ".join(f"the {name} {value!r}" for name, value in values)
             raise BadFile(audio.path, f"has no target: no file that fits `target` has {wanted}; add it")
-        return Target.at(matches[0].path)
+        return TargetAudio.at(matches[0].path)
 
     def account_for(self, audio: list[Match], found: Discovery) -> None:
         """Reject the targets that no audio file has."""

@@ -74,7 +74,7 @@ Cell = ParquetCell | TarMember | Packed
 """The place of a recording in a file that holds many."""
 
 
-class Target(NamedTuple):
+class TargetAudio(NamedTuple):
     """A second recording that is aligned with an utterance's own, such as the clean one beside the noisy."""
 
     path: str
@@ -92,7 +92,7 @@ class Target(NamedTuple):
 class Utterance(Source):
     span: Span = _WHOLE
     cell: Cell | None = None
-    target: Target | None = None
+    target: TargetAudio | None = None
 
     @property
     def stamp(self) -> str:
@@ -146,7 +146,7 @@ def add_utterance(
     span: Span = _WHOLE,
     cell: Cell | None = None,
     fields: FieldValues = NO_FIELDS,
-    target: Target | None = None,
+    target: TargetAudio | None = None,
 ) -> None:
     """Add it to `found`, or reject it if its file, its text or its times are unusable."""
     labels = {key: tidy(value) for key, value in (("speaker", speaker), ("text", text)) if value and value.strip()}

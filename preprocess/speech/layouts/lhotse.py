@@ -14,8 +14,8 @@ from feedline.preprocess.sources.split_names import split_of
 from feedline.preprocess.sources.walk import folder_of
 from feedline.preprocess.speech.pipes import read_pipe
 from feedline.preprocess.speech.records import is_json, read_records
-from feedline.preprocess.speech.shar import Shard, files_by_shard, is_shar
-from feedline.preprocess.speech.utterances import Span, Target, Utterance, add_utterance, parse_seconds
+from feedline.preprocess.speech.shar import SharShard, files_by_shard, is_shar
+from feedline.preprocess.speech.utterances import Span, TargetAudio, Utterance, add_utterance, parse_seconds
 from feedline.utils.formatting import column_name
 from feedline.utils.textfile import read_head
 
@@ -71,7 +71,7 @@ def discover(source: SourceSettings, files: list[Path], found: Discovery) -> Non
     folders = {folder: files_by_shard(folder) for folder in {path.parent for path in manifests[role]}}
     for path in manifests[role]:
         split = split_of(path, root)
-        shard = Shard(path, folders[path.parent], found)
+        shard = SharShard(path, folders[path.parent], found)
         for line, record in read_records(path, found):
             try:
                 if role == "cuts" and is_shar(record):
@@ -162,7 +162,12 @@ def _parts(role: str, located: Located, recordings: dict[str, Located]) -> list[
 
 
 def _add(
-    found: Discovery, part: _Part, split: str | None, place: tuple[Path, int], shard: Shard, target_field: str | None
+    found: Discovery,
+    part: _Part,
+    split: str | None,
+    place: tuple[Path, int],
+    shard: SharShard,
+    target_field: str | None,
 ) -> None:
     """`place` is the manifest and line of the supervision, while its recording may lie in another."""
     example_id, (listing, line, recording), supervision, offset, cut_id = part
@@ -197,7 +202,7 @@ def _add(
     path, cell = (
         shard.audio("recording", cut_id) if origin["type"] == "shar" else (locate(listing, line, str(name)), None)
     )
-    target = Target.at(*shard.audio(target_field, cut_id)) if target_field else None
+    target = TargetAudio.at(*shard.audio(target_field, cut_id)) if target_field else None
     fields = _fields(found, supervision, target_field)
     add_utterance(found, str(example_id), path, text, speaker, split, span, cell, fields, target)
 

@@ -23,7 +23,7 @@ from feedline.preprocess.speech.tarred import SHARDED_MANIFESTS, TarredAudio, fo
 from feedline.preprocess.speech.utterances import (
     ParquetCell,
     Span,
-    Target,
+    TargetAudio,
     TarMember,
     add_utterance,
     segment_id,
@@ -217,14 +217,14 @@ class _Rows:
     def _part_of(self, row: Row) -> Hashable:
         return tuple(row.cells.get(self._roles[role]) for role in ("audio", "start") if role in self._roles)
 
-    def _target(self, name: str | None, line: int) -> Target | None:
+    def _target(self, name: str | None, line: int) -> TargetAudio | None:
         if column := self._manifest.embedded_target:
-            return Target.at(self._listing, self._manifest.embedded[line]._replace(column=column))
+            return TargetAudio.at(self._listing, self._manifest.embedded[line]._replace(column=column))
         if not name:
             return None
         path = locate(self._listing, line, name, AUDIO_FOLDERS)
         self._found.mark_read(path)
-        return Target.at(path)
+        return TargetAudio.at(path)
 
     def _audio(self, name: str | None, line: int) -> tuple[Path, ParquetCell | TarMember | None, str]:
         """The file, the place in it that holds the audio if it holds more, and an id for that audio."""

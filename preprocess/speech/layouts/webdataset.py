@@ -35,7 +35,7 @@ _TARS_LOOKED_AT = 5
 _MEMBERS_LOOKED_AT = 50
 
 
-class _Member(NamedTuple):
+class _SamplePart(NamedTuple):
     cell: Packed
     content: bytes | None
     """If it may be text."""
@@ -83,7 +83,7 @@ def _records(tar: Path, mapped: dict[str, str], found: Discovery) -> Iterator[Re
                 yield _record(tar, own_key, own, mapped)
 
 
-def _samples(tar: Path, found: Discovery) -> dict[str, list[_Member]]:
+def _samples(tar: Path, found: Discovery) -> dict[str, list[_SamplePart]]:
     """By key. The members of one need not follow each other, as they do not after a plain `tar -c`."""
     samples = defaultdict(list)
     with open_pack(tar) as stream:
@@ -100,13 +100,13 @@ def _samples(tar: Path, found: Discovery) -> dict[str, list[_Member]]:
             content = stream.read(entry.size) if is_text else None
             if content and b"\0" in content and not name.lower().endswith((".txt", ".json")):  # Those may be UTF-16.
                 content = None
-            samples[folder + slash + name.partition(".")[0]].append(_Member(cell, content))
+            samples[folder + slash + name.partition(".")[0]].append(_SamplePart(cell, content))
     if not samples:
         raise BadFile(tar, "holds no files; remove it")
     return samples
 
 
-def _apart(key: str, members: list[_Member], mapped: dict[str, str]) -> dict[str, list[_Member]]:
+def _apart(key: str, members: list[_SamplePart], mapped: dict[str, str]) -> dict[str, list[_SamplePart]]:
     """`a.1.flac` with `a.1.txt` has a dot in its key, which the format forbids and yet is common."""
     by_stem = defaultdict(list)
     for member in members:
@@ -122,7 +122,7 @@ def _short_names(mapped: dict[str, str]) -> Collection[str]:
     return {*USUAL_NAMES, *mapped.values()}
 
 
-def _record(tar: Path, key: str, members: list[_Member], mapped: dict[str, str]) -> Record:
+def _record(tar: Path, key: str, members: list[_SamplePart], mapped: dict[str, str]) -> Record:
     """A member's column is its name after the key. `clean.flac` may be called `clean`. JSON gives one for each key."""
     values: dict[str, Any] = {}
     of_json: dict[str, Any] = {}
