@@ -1,23 +1,23 @@
 """Which column of a manifest holds the audio, the text, the times and so on."""
 
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from typing import Literal
 
 from feedline.config.source import Columns
 from feedline.preprocess.sources.discovery import Discovery
 from feedline.preprocess.sources.split_names import is_split_name
 from feedline.preprocess.sources.table import Table
-from feedline.preprocess.speech.files import AUDIO_SUFFIXES
 from feedline.utils.formatting import column_name
 
 Unit = Literal["seconds", "milliseconds", "samples"]
 
+AUDIO_NAMES = (
+    *("audio_filepath", "audio", "audio_path", "audio_file", "wav_filename", "wav_path", "wav"),
+    *("file_path", "filepath", "file_name", "filename", "path", "file"),
+)
 _USUAL_NAMES = {
-    "audio": (
-        *("audio_filepath", "audio", "audio_path", "audio_file", "wav_filename", "wav_path", "wav"),
-        *("file_path", "filepath", "file_name", "filename", "path", "file"),
-    ),
+    "audio": AUDIO_NAMES,
     "text": ("text", "transcript", "transcription", "sentence", "normalized_text", "wrd"),
     "speaker": ("speaker", "speaker_id", "spk_id", "spk", "client_id"),
     "id": ("id", "utt_id", "utterance_id", "audio_id"),
@@ -25,11 +25,12 @@ _USUAL_NAMES = {
     "start": ("start", "offset", "start_time"),
     "end": ("end", "end_time"),
     "duration": ("duration",),
-    # Columns of these names often hold something else, so their rows decide.
+    # Columns of these names often hold something else, so their rows or the config decide.
     "channel": (),
     "target": (),
 }
 TARGET_NAMES = ("target", "target_audio")
+USUAL_NAMES = frozenset(TARGET_NAMES).union(*_USUAL_NAMES.values())
 _UNITS: dict[Unit, str] = {"seconds": "s|secs?|seconds", "milliseconds": "ms|msec|milliseconds", "samples": "samples?"}
 _UNIT = rf"(_?[(\[]?({'|'.join(_UNITS.values())})[)\]]?)?"
 _OTHER_NAMES = {
@@ -56,9 +57,7 @@ def roles_by_name(columns: list[str], mapped: Columns) -> dict[str, str]:
     return roles
 
 
-def roles_by_content(
-    table: Table, roles: dict[str, str], mapped: Columns, as_fields: Container[str], *, can_cut: bool
-) -> dict[str, str]:
+def roles_by_content(table: Table, roles: dict[str, str], mapped: Columns, *, can_cut: bool) -> dict[str, str]:
     """`roles`, and those of columns whose names leave a doubt that the rows settle."""
     roles = dict(roles)
     free = [name for name in table.columns if name not in roles.values()]
@@ -66,10 +65,6 @@ def roles_by_content(
         values = {row.cells.get(name, "") for row in table.rows}
         if len(values) > 1 and all(map(is_split_name, values)):
             roles.setdefault("split", name)
-    for name in (name for name in TARGET_NAMES if name in free and name not in as_fields):
-        cells = [row.cells[name] for row in table.rows if name in row.cells]
-        if 2 * sum(cell.lower().endswith(AUDIO_SUFFIXES) for cell in cells) > len(cells):
-            roles.setdefault("target", name)
     if not can_cut:
         return roles
     if "onset" in free and roles.get("start") == "offset" and "end" not in roles and not mapped.start:
@@ -98,7 +93,7 @@ def _differs_within_a_file(table: Table, audio: str, column: str) -> bool:
 def may_have_role(column: str) -> bool:
     """Whether `roles_by_content` looks at its cells."""
     is_time = any(pattern.fullmatch(column) for pattern in _OTHER_NAMES.values())
-    return is_time or column in (*_OTHER_NAMES_OF_A_SPLIT, *TARGET_NAMES, "channel")
+    return is_time or column in (*_OTHER_NAMES_OF_A_SPLIT, "channel")
 
 
 def named_fields(found: Discovery) -> list[str]:

@@ -1,19 +1,17 @@
 """Reads a manifest of any format as a table, with the role of each column and the fields of each row."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from feedline.config.source import Columns
 from feedline.errors import BadFile, ConfigError
 from feedline.preprocess.sources.discovery import Discovery
-from feedline.preprocess.sources.field_columns import FieldColumns
 from feedline.preprocess.sources.fields import FieldValues
 from feedline.preprocess.sources.table import UNNAMED, Row, Table, is_parquet, open_parquet, read_table, table_of
 from feedline.preprocess.speech.channels import ChannelColumn, Numbering
 from feedline.preprocess.speech.columns import (
-    TARGET_NAMES,
     as_clutter,
     is_clutter,
     may_have_role,
@@ -21,7 +19,6 @@ from feedline.preprocess.speech.columns import (
     roles_by_content,
     roles_by_name,
 )
-from feedline.preprocess.speech.files import starts_like_audio
 from feedline.preprocess.speech.records import is_json, read_records
 from feedline.preprocess.speech.utterances import ParquetCell
 from feedline.utils.formatting import column_name
@@ -65,9 +62,7 @@ def read_manifest(path: Path, mapped: Columns, found: Discovery) -> ManifestTabl
         first_line = re.split(r"[,;\t|]", read_head(path).strip().partition("\n")[0])  # To show if it is no header.
         table = read_table(path, lambda columns: "audio" in roles_by_name(columns, mapped)) or Table(first_line, [])
     roles = _checked_roles(path, table.columns, mapped) | nested
-    if embedded_target:
-        roles["target"] = column_name(embedded_target)
-    roles = roles_by_content(table, roles, mapped, named_fields(found), can_cut=not embedded)
+    roles = roles_by_content(table, roles, mapped, can_cut=not embedded)
     channels = ChannelColumn(path, table, roles, is_embedded=bool(embedded))
     # `fields: all` goes on storing a column of channels that the config does not name.
     taken = dict(roles)
@@ -132,18 +127,14 @@ def _parquet_table(path: Path, mapped: Columns, embedded: dict[int, ParquetCell]
         audio = spelt[roles["audio"]]
         parts = _parts_of(kind := file.schema_arrow.field(audio).type)
         holds_audio = _holds_audio(kind)
-        targets = [spelt[name] for name in ([roles["target"]] if "target" in roles else TARGET_NAMES) if name in spelt]
-        targets = [name for name in targets if name != audio or "target" in roles]
-        target = next((name for name in targets if _holds_audio(file.schema_arrow.field(name).type)), None)
-        left_out = {name for name in targets if _holds_audio(file.schema_arrow.field(name).type)}
-        if target and "target" not in roles and not (holds_audio and _starts_with_audio(file, target)):
-            target = None
+        target = spelt.get(roles.get("target", ""))
+        target = target if target and _holds_audio(file.schema_arrow.field(target).type) else None
         if target and not holds_audio:
             raise ConfigError(
                 f"{path} holds its targets itself, and only the names of its audio files. Store both in the same way."
             )
         wanted = {spelt[name] for name in spelt if name in roles.values() or may_have_role(name) or UNNAMED in name}
-        wanted -= left_out | ({audio} if holds_audio else set())
+        wanted -= {target, audio if holds_audio else None}
         wanted |= {f"{audio}.path"} if holds_audio and "path" in parts else set()
         rows: list[Row] = []
         for group in range(file.num_row_groups):
@@ -162,27 +153,3 @@ def _parts_of(kind: Any) -> list[str]:
 
 def _holds_audio(kind: Any) -> bool:
     return "binary" in str(kind) or "array" in _parts_of(kind)
-
-
-def _starts_with_audio(file: Any, column: str) -> bool:
-    """Hugging Face stores a picture in the same form as a sound."""
-    for batch in file.iter_batches(1, columns=[column]):
-        value = batch.column(0)[0].as_py()
-        parts = value if isinstance(value, dict) else {"bytes": value}
-        if parts.get("array") or parts.get("bytes"):
-            return "sampling_rate" in parts or starts_like_audio(parts.get("bytes") or b"")
-    return False
-
-
-def _parquet_records(path: Path, chosen: dict[str, str], columns: FieldColumns) -> Iterator[dict[str, Any]]:
-    """The chosen columns of each row. One that holds files or records is not read."""
-    with open_parquet(path) as file:
-        wanted = []
-        for column in file.schema_arrow:
-            if (name := column_name(column.name)) in chosen.values():
-                if re.search("binary|struct|map<", str(column.type)):
-                    columns.leave_out(name, f"it holds {column.type!s:.60}")
-                else:
-                    wanted.append(column.name)
-        for batch in file.iter_batches(columns=wanted) if wanted else ():
-            yield from batch.to_pylist()

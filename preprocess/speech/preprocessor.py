@@ -8,6 +8,7 @@ import numpy as np
 
 from feedline.config.source import SourceSettings
 from feedline.config.splits import Splits
+from feedline.errors import BadFile
 from feedline.preprocess.output.splits import Cuts
 from feedline.preprocess.preprocessor import Converted, Fit, FitInput, Preprocessor
 from feedline.preprocess.sources.discovery import Discovery, Source, Unread, digest
@@ -19,8 +20,8 @@ from feedline.preprocess.sources.split_names import split_in_name
 from feedline.preprocess.sources.walk import folder_of
 from feedline.preprocess.speech.advice import IF_TRANSCRIPTS, name_text_beside_audio
 from feedline.preprocess.speech.convert import convert
-from feedline.preprocess.speech.discover import discover
-from feedline.preprocess.speech.reading import TARGET_KEY, has_target, read_unit
+from feedline.preprocess.speech.discover import discover, packs_digest
+from feedline.preprocess.speech.reading import SPOOLED_TARGET, TARGET_KEY, has_target, read_unit
 from feedline.preprocess.speech.speed_copies import with_speed_copies
 from feedline.preprocess.speech.tokens import fit_vocabulary, given_vocabulary
 from feedline.preprocess.speech.utterances import ParquetCell, Utterance
@@ -34,6 +35,7 @@ from feedline.speech.stored import TARGET_PREFIX
 
 class SpeechPreprocessor(Preprocessor):
     kind = "speech"
+    reads_globs = True
     id_labels = ("text", "speaker")
     transform_keys = ("audio", "sample_rate", "speaker", "text", TARGET_KEY)
     own_names = ("audio", "sample_rate", "text", "features")
@@ -65,12 +67,12 @@ class SpeechPreprocessor(Preprocessor):
             if isinstance(text := example.values.get("text"), bytes):  # As HDF5 gives it.
                 example.values["text"] = text.decode(errors="surrogateescape")
             texts = [key for key in self.id_labels if isinstance(example.values.get(key), str)]
-            signals = ["audio"] if isinstance(example.values.get(TARGET_KEY), str | bytes) else ["audio", TARGET_KEY]
-            spooled = example.spooled(
-                example.fields((*signals, "sample_rate", *texts), self.reserved_names, found.notes)
-            )
-            if has_target(spooled):  # Earlier releases had it in the stamp, and yet not in the shard.
-                spooled = replace(spooled, content=digest([spooled.content, TARGET_KEY]), field_arrays=())
+            if key := source.columns.target:
+                if example.values.get(key) is None or isinstance(example.values[key], str | bytes):
+                    raise BadFile(example.name, f"has no samples in {key!r}, which `columns.target` names; add them")
+                example.values[SPOOLED_TARGET] = example.values.pop(key)
+            own_keys = ("audio", "sample_rate", SPOOLED_TARGET, *texts)
+            spooled = example.spooled(example.fields(own_keys, self.reserved_names, found.notes))
             return replace(spooled, labels={key: text for key in sorted(texts) if (text := tidy(spooled.labels[key]))})
 
         run(make)
@@ -103,6 +105,9 @@ class SpeechPreprocessor(Preprocessor):
 
     def finish_source(self, source: SourceSettings, found: Discovery, transforms: Transforms) -> None:
         found.reject_duplicates()  # Lists often repeat an utterance, and a source's digest counts it once.
+
+    def quick_digest(self, source: SourceSettings) -> str | None:
+        return packs_digest(source)
 
     def unify_sources(self, found: Discovery) -> None:
         found.require_label("text", "has no transcript, unlike other examples; add one, or leave it out")

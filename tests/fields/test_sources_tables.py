@@ -12,7 +12,19 @@ import feedline
 from tests.support import build, manifest_of, needs, noise, rejections, write_audio
 
 pytestmark = pytest.mark.filterwarnings("ignore::feedline.FeedlineWarning")
-NOT_FIELDS = {"id", "split", "features", "audio", "image", "affine", "source_affine", "values", "times", "columns"}
+NOT_FIELDS = {
+    "id",
+    "split",
+    "features",
+    "audio",
+    "image",
+    "affine",
+    "source_affine",
+    "source_shape",
+    "values",
+    "times",
+    "columns",
+}
 
 
 def fields_of(dataset):

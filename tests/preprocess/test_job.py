@@ -189,10 +189,10 @@ def test_a_damaged_manifest_or_receipt_is_replaced_but_a_newer_manifest_never(co
     next(out.rglob("*.receipt")).write_text("x")
     run(config)
     assert files_in(out) == before
-    (out / "manifest.json").write_text(json.dumps(manifest_of(out) | {"format_version": 2}))
+    (out / "manifest.json").write_text(json.dumps(manifest_of(out) | {"format_version": 99}))
     with pytest.raises(feedline.DataError, match="Upgrade"):
         run(config)
-    assert manifest_of(out)["format_version"] == 2
+    assert manifest_of(out)["format_version"] == 99
 
 
 @pytest.mark.parametrize("name", ["thesis.tex", "manifest.json"])

@@ -116,7 +116,9 @@ def test_a_target_of_nearly_the_same_length_is_fitted_and_another_rejected(tmp_p
     ]
     settings = {"speech": {"store": "pcm"}, "max_rejected": "50%", "transforms": [halved]}
     with pytest.warns(feedline.FeedlineWarning, match="rejected"):
-        dataset = build({"examples": clips}, tmp_path / "out", workers=0, **settings)
+        dataset = build(
+            {"examples": clips, "columns": {"target": "target_audio"}}, tmp_path / "out", workers=0, **settings
+        )
     for example, more in zip(dataset, (-3, 3), strict=True):
         np.testing.assert_array_equal(example["target_audio"][:7997] * 32768, noise(8000 + more)[:7997] // 2)
         assert len(example["target_audio"]) == 8000

@@ -116,7 +116,7 @@ def test_a_damaged_index_is_refused(own_copy):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "format version 2.*Upgrade"),
+        ({"format_version": 99}, "format version 99.*Upgrade"),
         ({"kind": "video"}, "'video' data.*Upgrade"),
         ({"shards": 3}, "damaged"),
         ({"index": {"name": "../index.feather", "bytes": 1, "sha256": ""}}, "damaged"),

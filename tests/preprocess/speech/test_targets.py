@@ -83,13 +83,13 @@ def test_audio_without_a_target_a_target_without_audio_and_two_targets_are_named
         listed(tmp_path / "in", audio="noisy/{id}.wav", columns={"target": "clean"})
 
 
-@pytest.mark.parametrize(("column", "source"), [("target", {}), ("Clean", {"columns": {"target": "clean"}})])
-def test_a_tables_target_is_cut_to_the_same_span_and_channel(tmp_path, column, source):
+@pytest.mark.parametrize(("column", "named"), [("target", "target"), ("Clean", "clean")])
+def test_a_tables_target_is_cut_to_the_same_span_and_channel(tmp_path, column, named):
     folder = tmp_path / "in"
     table(folder, f"audio,text,start,end,channel,{column}\na.wav,x,0.25,0.5,B,c.wav\nb.wav,y,0,0.5,B,m.wav\n")
     write_audio(folder / "c.wav", CLEAN)
     write_audio(folder / "m.wav", CLEAN[:, 0])
-    listing = listed(folder, **source)
+    listing = listed(folder, columns={"target": named})
     assert list(map(signals, listing.examples.values())) == [
         (STEREO[4000:8000, 1:].tolist(), CLEAN[4000:8000, 1:].tolist()),
         (STEREO[::-1][:8000, 1:].tolist(), CLEAN[:8000, :1].tolist()),
@@ -101,11 +101,16 @@ def test_a_tables_target_is_cut_to_the_same_span_and_channel(tmp_path, column, s
 def test_times_in_samples_count_at_the_rate_of_the_audio(tmp_path):
     path = table(tmp_path, "audio,start_sample,stop_sample,target\na.wav,4000,8000,c.wav\n")
     write_audio(tmp_path / "c.wav", CLEAN[:8000], 8000)
-    (example,) = listed(path, columns={"start": "start_sample", "end": "stop_sample"}).examples.values()
+    (example,) = listed(
+        path, columns={"start": "start_sample", "end": "stop_sample", "target": "target"}
+    ).examples.values()
     assert signals(example)[1] == CLEAN[2000:4000].tolist()
 
 
-def test_a_target_of_classes_or_one_that_is_named_as_a_field_is_no_signal(tmp_path):
+def test_a_column_called_target_is_no_signal_unless_the_config_says_so(tmp_path):
+    unnamed = listed(table(tmp_path, "audio,target\na.wav,b.wav\n"))
+    assert not has_target(unnamed.examples["a"])
+    assert "target" in str(unnamed.unread)
     classes = listed(table(tmp_path, "audio,target\na.wav,3\n"), fields="all").examples["a"]
     files = listed(table(tmp_path, "audio,target\na.wav,b.wav\n"), fields=["target"]).examples["a"]
     assert [(each.fields, has_target(each)) for each in (classes, files)] == [
@@ -115,7 +120,7 @@ def test_a_target_of_classes_or_one_that_is_named_as_a_field_is_no_signal(tmp_pa
 
 
 def test_a_row_whose_target_is_missing_is_named(tmp_path):
-    listing = listed(table(tmp_path, "audio,target\na.wav,gone.wav\nb.wav,\n"))
+    listing = listed(table(tmp_path, "audio,target\na.wav,gone.wav\nb.wav,\n"), columns={"target": "target"})
     assert "gone.wav" in listing.reasons()["a.wav"]
     assert "has no target in line 3" in listing.reasons()["b.wav"]
 
@@ -127,7 +132,7 @@ def test_parquet_may_hold_the_target(tmp_path):
 
     columns = {"audio": [embedded(0), embedded(1)], "target": [embedded(10), embedded(11)]}
     pyarrow.parquet.write_table(pa.table(columns), tmp_path / "pairs.parquet")
-    examples = listed(tmp_path / "pairs.parquet").examples.values()
+    examples = listed(tmp_path / "pairs.parquet", columns={"target": "target"}).examples.values()
     assert list(map(signals, examples)) == [(mono(n).tolist(), mono(n + 10).tolist()) for n in (0, 1)]
 
 
@@ -136,26 +141,34 @@ def test_a_python_source_gives_target_audio_and_an_example_without_it_is_rejecte
         {"id": "a", "audio": mono(0), "target_audio": mono(1), "target": 3, "sample_rate": 8000},
         {"id": "b", "audio": mono(2), "target": 4, "sample_rate": 8000},
     ]
-    config = load_config({"dataset": tmp_path / "out", "preprocess": {"kind": "speech", "source": {"examples": given}}})
-    found = gather(config, tmp_path, lambda stage: None).found
+
+    def found_in(**source):
+        preprocess = {"kind": "speech", "source": {"examples": given, **source}}
+        return gather(load_config({"dataset": tmp_path / "out", "preprocess": preprocess}), tmp_path, id).found
+
+    assert list(map(has_target, found_in().sources)) == [False, False]
+    found = found_in(columns={"target": "target_audio"})
     (example,) = found.sources
     assert signals(example) == (mono(0).tolist(), mono(1).tolist())
     assert target_of(example, read_unit(example), []).rate == 8000
     assert example.fields == {"target": 3}
-    assert [reason.partition(";")[0] for _, reason in found.rejected] == ["has no target, unlike other examples"]
+    assert [reason.partition(",")[0] for _, reason in found.rejected] == ["has no samples in 'target_audio'"]
 
 
 def test_the_stamp_follows_the_target_and_is_the_released_one_without(tmp_path):
     def stamp(text):
         path = table(tmp_path, text)
         os.utime(tmp_path / "a.wav", (1, 1))
-        return listed(path).examples["a"].stamp
+        return listed(path, columns={"target": "target" if "target" in text else None}).examples["a"].stamp
 
     write_audio(tmp_path / "c.wav", CLEAN)
     first = stamp("audio,target\na.wav,c.wav\n")
     assert stamp("audio,target\na.wav,c.wav\n") == first
     os.utime(tmp_path / "c.wav", (2, 2))
     assert stamp("audio,target\na.wav,c.wav\n") != first
+    twin = tmp_path / "other" / "c.wav"
+    os.utime(write_audio(twin, CLEAN[::-1]), (2, 2))
+    assert stamp("audio,target\na.wav,other/c.wav\n") != stamp("audio,target\na.wav,c.wav\n")
     assert stamp("audio\na.wav\n") == "6ee97f425e041930"
 
 
