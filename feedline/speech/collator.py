@@ -69,7 +69,7 @@ class SpeechCollator(Collator):
         self._crop = Crop(split, features.sample_rate)
         self._waveform_steps = WaveformSteps(speech, self._augment, settings.seed)
         self._steps = steps = FeatureSteps(
-            speech, self._augment, settings.normalize, settings.seed, whisper and whisper.width
+            speech, self._augment, settings.normalize, settings.seed, whisper.width if whisper else None
         )
         self._layout = WhisperLayout(whisper) if whisper else DeltasAndStacking(settings.deltas, settings.stack)
         self._scratch = threading.local() if self._layout.changes_shape else None

@@ -203,5 +203,5 @@ def _mean(frames: Floats) -> float:
             sums[mel] += frames[frame, mel]
     total = 0.0
     for each in sums:
-        total += each
+        total += float(each)
     return total / frames.size

@@ -153,3 +153,17 @@ def _parts_of(kind: Any) -> list[str]:
 
 def _holds_audio(kind: Any) -> bool:
     return "binary" in str(kind) or "array" in _parts_of(kind)
+
+
+def _parquet_records(path: Path, chosen: dict[str, str], columns: FieldColumns) -> Iterator[dict[str, Any]]:
+    """The chosen columns of each row. One that holds files or records is not read."""
+    with open_parquet(path) as file:
+        wanted = []
+        for column in file.schema_arrow:
+            if (name := column_name(column.name)) in chosen.values():
+                if re.search("binary|struct|map<", str(column.type)):
+                    columns.leave_out(name, f"it holds {column.type!s:.60}")
+                else:
+                    wanted.append(column.name)
+        for batch in file.iter_batches(columns=wanted) if wanted else ():
+            yield from batch.to_pylist()

@@ -62,7 +62,7 @@ def _statistics(values: Floats) -> tuple[float, float, float, float]:
         low = min(low, blocks[0, place])
         high = max(high, blocks[1, place])
     mean = total / len(values)
-    return low, high, centre + mean, np.sqrt(max(squares / len(values) - mean * mean, 0.0))
+    return low, high, float(centre) + mean, np.sqrt(max(squares / len(values) - mean * mean, 0.0))
 
 
 @kernel(inner=True, counts_references=False)
