@@ -1,13 +1,14 @@
 """Reads a manifest of any format as a table, with the role of each column and the fields of each row."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from feedline.config.source import Columns
 from feedline.errors import BadFile, ConfigError
 from feedline.preprocess.sources.discovery import Discovery
+from feedline.preprocess.sources.field_columns import FieldColumns
 from feedline.preprocess.sources.fields import FieldValues
 from feedline.preprocess.sources.table import UNNAMED, Row, Table, is_parquet, open_parquet, read_table, table_of
 from feedline.preprocess.speech.channels import ChannelColumn, Numbering
