@@ -119,3 +119,8 @@ def write_source(kind, folder, count):
     for path in folder.rglob("*"):
         os.utime(path, (_MODIFIED, _MODIFIED))
     return source
+
+
+def further_keys(dataset):
+    """Of the source of the dataset with this name."""
+    return {"columns": {"audio": "audio", "target": "audio"}} if "pairs" in dataset else {}

@@ -37,6 +37,8 @@ def expected(folder, added=0):
     examples = sources.examples(kind_of(folder), sources.COUNTS[kind_of(folder)] + added)
     if "tiles" in folder.name:
         examples = [each | {"image": each["image"].astype(folder.name.split("-")[2])} for each in examples]
+    if "pairs" in folder.name:
+        examples = [each | {"target_audio": each["audio"]} for each in examples]
     if "logmel" in folder.name:
         features = log_mels(folder)
         for example in examples:
@@ -75,7 +77,8 @@ def config_with_source(folder, copy, added=0):
     source = sources.write_source(kind, copy.with_name("source"), sources.COUNTS[kind] + added)
     return {
         "dataset": copy,
-        "preprocess": read_json(folder.parent / "preprocess.json")[folder.name] | {"source": source},
+        "preprocess": read_json(folder.parent / "preprocess.json")[folder.name]
+        | {"source": source | sources.further_keys(folder.name)},
     }
 
 

@@ -22,11 +22,13 @@ from tests.support import manifest_of
 
 HELD_OUT = {"validation": ["e1"]}
 SPEECH = {"sample_rate": sources.RATE, "mels": 8}
+OWN_IDS = {"tokens": ["<pad>", "<blk>", "<unk>", *" 'ABÉ"], "ids": "keep"}
 DATASETS = {
     **{
         f"speech-{store}": {"speech": SPEECH | {"store": store}, "splits": HELD_OUT}
         for store in ("logmel", "pcm", "flac")
     },
+    "speech-pairs": {"speech": SPEECH | {"store": "pcm", "fft_size": 256, "vocabulary": OWN_IDS}, "splits": HELD_OUT},
     "volume": {"volume": {"dtype": "uint8"}, "splits": HELD_OUT},
     **{
         f"volume-tiles-{dtype}": {"volume": {"dtype": dtype, "compress": {"tile": [3, 4, 8]}}, "splits": HELD_OUT}
@@ -78,7 +80,7 @@ def write_datasets(out, scratch):
     settings, builders = {}, {}
     for name, preprocess in DATASETS.items():
         kind = name.split("-")[0]
-        source = sources.write_source(kind, scratch / name, sources.COUNTS[kind])
+        source = sources.write_source(kind, scratch / name, sources.COUNTS[kind]) | sources.further_keys(name)
         for shard_format in ("arrow", "tfrecord"):
             folder = out / f"{name}-{shard_format}"
             settings[folder.name] = preprocess | {"format": shard_format}
