@@ -69,7 +69,9 @@ class Collator(ABC):
     padded: Mapping[str, str] = {}
     """The arrays whose rows end in padding, each with the key of their true lengths."""
     trimmed: Mapping[str, str] = {}
-    """The same for those that the loader cuts to the batch's longest row, so that they are narrower than `specs`."""
+    """The same for those that the loader cuts to the global batch's longest row, and so are narrower than `specs`."""
+    pad_values: Mapping[str, int] = {}
+    """What the padding and the filler rows of an array hold, if that is not 0."""
     first_stage = "plan"
     """What the meters call the time before `collate`."""
     only_copies = False
@@ -86,6 +88,10 @@ class Collator(ABC):
     def for_device(self, *, spectrograms: bool) -> "Collator":
         """A collator whose batches are cheaper to send to an accelerator, which may be able to compute spectrograms."""
         return self
+
+    def longest(self, indices: BatchIndices) -> Mapping[str, int]:
+        """For each key of lengths in `trimmed`, the largest among these items. It reads no shard."""
+        return {}
 
     def dataset_rows(self, items: NDArray[np.int64]) -> NDArray[np.int64]:
         """The example behind each of the plan's items. They differ where an item is a patch or a window."""

@@ -35,7 +35,7 @@ from feedline.preprocess.output.staleness import changed_settings
 from feedline.preprocess.output.summary import Summary, check_rejected
 from feedline.preprocess.preprocessor import Converted, Preprocessor
 from feedline.preprocess.sources.detection import recorded_settings
-from feedline.preprocess.sources.discovery import CHECK, Source, digest
+from feedline.preprocess.sources.discovery import CHECK, Discovery, Source, digest
 from feedline.preprocess.sources.gather import Gathered, gather, needs_scratch
 from feedline.preprocess.sources.mirror import Mirror
 from feedline.store.example import Example
@@ -191,11 +191,26 @@ class Job:
         earlier = Cuts()
         if published and published.settings.get("splits") == recorded_settings(settings, preprocessor.kind)["splits"]:
             earlier = self._published_cuts(published) | ({GROUPED_BY: published.split_by} if published.split_by else {})
+            self._check_ids_stay(found, published)
         sources, cuts = preprocessor.split(found.sources, settings.splits if found.sources else None, earlier)
         if GROUPED_BY in cuts and (subjects := subjects_in_several_splits(sources)):
             advice = "set `preprocess.splits.by` to subject to divide them anew, or to id if that is meant"
             found.notes[f"{CHECK}subjects in more than one split, such as {subjects[0]!r}; {advice}"] = len(subjects)
         return sources, cuts
+
+    def _check_ids_stay(self, found: Discovery, published: Manifest) -> None:
+        """Splits by id hash it, so an example with a new one may move from validation to training."""
+        splits = self.config.preprocess.splits
+        if not (found.other_ids and splits and splits.fractions and splits.by in (None, "id")):
+            return
+        index = self._output.published_index(published)
+        gone = set(index.columns["id"].to_pylist() if index else ()).difference(each.id for each in found.sources)
+        if renamed := gone.intersection(found.other_ids):
+            raise ConfigError(
+                f"{self._output.folder}: examples such as {min(renamed)!r} would get new ids, since other ids repeat "
+                "now, and so could move to another split. Give new packs as a further source with a `name`, or build "
+                "the dataset in a new folder."
+            )
 
     def _published_cuts(self, published: Manifest) -> Cuts:
         splits = self.config.preprocess.splits

@@ -166,7 +166,7 @@ def test_the_icefall_page_runs_and_lists_the_presets_steps(project):
     run_commands(page, project)
     assert run_page(page, project, "print(features.shape[2])").endswith("80\n")
     (project / "steps.yaml").write_text(
-        re.sub("augment:.*\n", "", blocks(page, "yaml")[0]) + indent(blocks(page, "yaml")[1], "  ")
+        re.sub(" *augment:.*\n", "", blocks(page, "yaml")[0]) + indent(blocks(page, "yaml")[1], "  ")
     )
     preset, listed = (feedline.DatasetBuilder(project / name).pipeline() for name in ("config.yaml", "steps.yaml"))
     assert epoch_of(preset) == epoch_of(listed)

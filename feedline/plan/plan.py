@@ -103,7 +103,7 @@ class Plan:
         """Items in an epoch."""
         return sum(bucket.count for bucket in self.buckets)
 
-    def indices(self, step: int) -> BatchIndices:
+    def indices(self, step: int, *, of_all_ranks: bool = False) -> BatchIndices:
         """`step` counts on through all epochs."""
         epoch, batch = divmod(step, self.steps)
         by_length = self.order.shortest_first and epoch == 0
@@ -117,13 +117,15 @@ class Plan:
         bucket = self.buckets[number]
         stop = min(start + bucket.global_rows, bucket.count)
         # Round-robin among the ranks, so that a short batch's real rows spread evenly.
-        positions = (start + self.rank.number, stop, self.rank.world_size)
+        rank = Rank() if of_all_ranks else self.rank
+        rows = bucket.global_rows if of_all_ranks else bucket.rows
+        positions = (start + rank.number, stop, rank.world_size)
         if self.groups:
-            items = self.groups.deal(epoch, number, positions, bucket.rows)
+            items = self.groups.deal(epoch, number, positions, rows)
             # With weights an item may come several times in an epoch, and should be augmented anew each time.
             return BatchIndices(step if self.groups.weighted else epoch, number, items, stop - start)
         members = bucket.by_length if by_length else bucket.members
-        items = deal(members, positions, bucket.rows, shuffle, (self.order.seed, epoch, number))
+        items = deal(members, positions, rows, shuffle, (self.order.seed, epoch, number))
         return BatchIndices(epoch, number, items, stop - start)
 
     def rows_at(self, indices: BatchIndices) -> int:

@@ -222,8 +222,10 @@ def _make_batch(
     enter(collator.first_stage)
     indices = collator.plan.indices(step)
     batch = ahead.collate(collator, step, indices, pool.allocate, enter)
+    longest = collator.longest(collator.plan.indices(step, of_all_ranks=True)) if collator.trimmed else {}
     for key, lengths in collator.trimmed.items():
-        batch[key] = np.ascontiguousarray(batch[key][:, : max(int(batch[lengths].max()), 1)])
+        width = max(longest[lengths], int(batch[lengths].max()), 1)  # A transform may have lengthened a row.
+        batch[key] = np.ascontiguousarray(batch[key][:, :width])
     if "index" not in batch:
         batch["index"] = collator.dataset_rows(indices.items)
     batch.setdefault("weight", (indices.items >= 0).astype(np.float32))

@@ -50,8 +50,9 @@ class _Transformed(CollatorWrapper):
                 f"`pipeline.transforms`: the `inputs` of `{function.name}` name {unknown[0]!r}, which batches lack. "
                 f"Choose among: {', '.join(inner.specs[0])}."
             )
-        # An array and its lengths go together.
-        pairs = [pair for pair in inner.padded.items() if set(pair) & set(inputs or ())]
+        # An array, its lengths, and the arrays that share those go together.
+        named = {lengths for key, lengths in inner.padded.items() if {key, lengths} & set(inputs or ())}
+        pairs = [pair for pair in inner.padded.items() if pair[1] in named]
         self._inputs = [key for key in inner.specs[0] if not inputs or key in set(inputs).union(*pairs)]
         self._padded = {key: lengths for key, lengths in inner.padded.items() if key in self._inputs}
         """Of the function's own outputs, once it has been tried."""
@@ -180,7 +181,8 @@ class _PerExample(_Transformed):
         out = {}
         for key, spec in self._specs[indices.bucket].items():
             out[key] = allocate(spec) if len(spec.shape) > 1 and all(spec.shape) else np.empty(*spec)
-            out[key][...] = batch.get(key, 1) if key in self._padded.values() else 0  # As filler rows have it.
+            # As filler rows have it.
+            out[key][...] = batch.get(key, 1) if key in self._padded.values() else self.pad_values.get(key, 0)
         rows = self.dataset_rows(indices.items)
         for slot, row in enumerate(rows[rows >= 0].tolist()):
             subject, result = self._run(indices, batch, slot, row)
@@ -188,6 +190,7 @@ class _PerExample(_Transformed):
                 raise self._error(
                     f"gave {subject} the keys {sorted(result)}, and others {sorted(self._keys)}; give all the same"
                 )
+            self._check_shared_lengths(result, subject)
             for key, array in result.items():
                 target = out[key][slot, ...]
                 if key in self._padded and array.ndim:
@@ -200,6 +203,16 @@ class _PerExample(_Transformed):
                     )
                 target[...] = array
         return out
+
+    def _check_shared_lengths(self, result: Batch, subject: str) -> None:
+        first_with: dict[str, str] = {}
+        for key, lengths in self._padded.items():
+            other = first_with.setdefault(lengths, key)
+            if result[other].shape[:1] != result[key].shape[:1]:
+                raise self._error(
+                    f"gave {subject} a {key!r} and a {other!r} of different lengths, and they share {lengths!r}; "
+                    "shorten both alike"
+                )
 
     def _run(self, indices: BatchIndices, batch: Batch, slot: int, row: int) -> tuple[str, Batch]:
         padded = self.inner.padded
@@ -224,7 +237,7 @@ class _PerBatch(_Transformed):
     def _apply(self, indices: BatchIndices, batch: Batch, allocate: Allocate) -> Batch:
         specs = self._specs[indices.bucket]
         if indices.items[0] < 0:
-            blank = {key: np.zeros(*spec) for key, spec in specs.items()}
+            blank = {key: np.full(spec.shape, self.pad_values.get(key, 0), spec.dtype) for key, spec in specs.items()}
             return blank | {lengths: batch[lengths] for lengths in self._padded.values()}
         subject, result = self._run(indices, batch)
         for key in specs | result:

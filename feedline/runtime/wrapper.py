@@ -1,5 +1,6 @@
 """The base of collators that add to another collator's batches, for any kind of data."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,10 @@ class CollatorWrapper(Collator):
         self.store = inner.store
         self.plan = inner.plan
         self.trimmed = inner.trimmed
+        self.pad_values = inner.pad_values
+
+    def longest(self, indices: BatchIndices) -> Mapping[str, int]:
+        return self.inner.longest(indices)
 
     def dataset_rows(self, items: NDArray[np.int64]) -> NDArray[np.int64]:
         return self.inner.dataset_rows(items)

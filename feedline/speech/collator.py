@@ -85,6 +85,7 @@ class SpeechCollator(Collator):
         self._pad_id = speech.pad_id() if self.tokens else 0
         self.padded = {prefix + key: LENGTH_KEYS[key] for key in self._outputs for prefix in self._prefixes}
         self.padded |= {"tokens": "token_lengths"} if self.tokens else {}
+        self.pad_values = {"tokens": self._pad_id}
         self.specs = self._make_specs(np.dtype(settings.dtype))
 
         self.spec_augments = steps.spec_augments
@@ -123,6 +124,10 @@ class SpeechCollator(Collator):
         ]
 
     def collate(self, indices: BatchIndices, allocate: Allocate, enter: EnterStage) -> Batch:
+        batch = self._arrays(indices, allocate, enter)
+        return {key: batch[key] for key in self.specs[0]} | batch  # Loops unpack a batch's values in this order.
+
+    def _arrays(self, indices: BatchIndices, allocate: Allocate, enter: EnterStage) -> Batch:
         enter("read")
         items = indices.items
         specs = self.specs[indices.bucket]

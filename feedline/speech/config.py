@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_serializer, model_validator
 
 from feedline.config.pipeline import PipelineSettings
 from feedline.config.schema import PreprocessSettings
@@ -63,8 +63,10 @@ class FeatureSettings(Section):
     )
     edges: Literal["zeros", "reflect"] = setting("zeros", "What lies beyond the ends of the audio.")
     spectrum: Literal["power", "magnitude"] = setting("power", "What the mel filters sum.")
-    log: Literal["natural", "log10"] = setting("natural", "The logarithm of those sums.")
-    floor: Annotated[float, Field(ge=1e-30, le=1)] = setting(1e-10, "The least value that it is taken of.")
+    log: Literal["natural", "log10"] = setting("natural", "The logarithm that is taken of the filters' sums.")
+    floor: Annotated[float, Field(ge=1e-30, le=1)] = setting(
+        1e-10, "Smaller sums are raised to this before the logarithm."
+    )
     min_hz: Annotated[float, Field(ge=0)] = setting(
         0, f"The bottom of the band that the mels span. With `kaldi` the default is `{_KALDI_MIN_HZ}`."
     )
@@ -314,12 +316,22 @@ class SpeechPipelineSettings(PipelineSettings):
         0, "Training leaves out shorter examples. `feedline inspect` counts them."
     )
     max_seconds: Annotated[float, Field(gt=0)] | None = setting(None, "The same for longer examples.")
-    max_tokens: Positive | None = setting(None, "The same for examples with more tokens.")
+    max_tokens: Positive | None = setting(
+        None, "The same for examples with more tokens, or with `processor` more labels."
+    )
     ctc_stride: Positive = setting(
         1,
         "How much the model shortens time, after `stack`. Training leaves out text that CTC then cannot align, "
         "with a warning.",
     )
+
+    @model_serializer(mode="wrap")
+    def _leave_last_to_the_processor(self, serialize: Any) -> Any:
+        """Its default depends on the model, and a config that is written out must load as the same one."""
+        dumped = serialize(self)
+        if self.processor and "batch" in dumped and "last" not in self.batch.model_fields_set:
+            dumped["batch"]["last"] = None
+        return dumped
 
     @model_validator(mode="after")
     def _check_speech_keys(self) -> Self:

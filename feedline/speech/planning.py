@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from feedline.compiled import Integers
 from feedline.errors import ConfigError, warn
+from feedline.plan.buckets import BatchLimit
 from feedline.plan.grouping import digest_of
 from feedline.plan.plan import Plan
 from feedline.plan.split import Split
@@ -26,6 +27,8 @@ class ModelLimits(Protocol):
 
     frames: int | None
     """What it pads every row to."""
+    label_lengths: Integers
+    """For every row of the dataset."""
 
     def unfit(self, rows: Integers, shortest: Integers, longest: Integers) -> dict[str, NDArray[np.bool_]]:
         """For each cause, which of these rows it cannot take, given their fewest and their most samples."""
@@ -53,7 +56,7 @@ def plan_speech(
     if split.is_train:
         deciding = {key: getattr(settings, key) for key in settings.changed(*_FILTERS)}
         deciding |= {"speed": [min(factors) for factors in steps.speeds]} if steps.speeds else {}
-        rows = _filtered(speech, rows, settings, left_out)
+        rows = _filtered(speech, rows, settings, model, left_out)
         if speech.transcribed and not (model or crop):
             fewest = np.maximum(frame_count(steps.shortest(samples[rows]), features), 1)
             rows = _alignable(speech, rows, -(-fewest // settings.stack.step), settings.ctc_stride, left_out)
@@ -70,7 +73,8 @@ def plan_speech(
     )
     seconds = settings.batch.seconds
     frames_per_second = features.sample_rate / features.hop
-    if seconds and (oversized := int((frames > round(seconds * frames_per_second)).sum())):
+    cost = BatchLimit(None, seconds, frames_per_second, quadratic_seconds=settings.batch.quadratic_seconds).cost
+    if seconds and (oversized := int((cost(frames) > round(seconds * frames_per_second)).sum())):
         warn(
             f"{split.store.folder}: {counted(oversized, 'example')} of {split.name} exceed `pipeline.batch.seconds` "
             f"({seconds:g}), and each gets a batch to itself. "
@@ -102,7 +106,11 @@ def _fit_for_model(
 
 
 def _filtered(
-    speech: StoredSpeech, rows: Integers, settings: SpeechPipelineSettings, left_out: dict[str, int]
+    speech: StoredSpeech,
+    rows: Integers,
+    settings: SpeechPipelineSettings,
+    model: ModelLimits | None,
+    left_out: dict[str, int],
 ) -> Integers:
     index = speech.store.index
     for key in settings.changed(*_FILTERS):
@@ -110,7 +118,7 @@ def _filtered(
         if key != "max_tokens":
             values = index.numbers("samples")[rows] / speech.feature_settings.sample_rate
         elif speech.transcribed:
-            values = np.diff(index.ragged("tokens").bounds)[rows]
+            values = (model.label_lengths if model else np.diff(index.ragged("tokens").bounds))[rows]
         else:
             raise ConfigError(f"{speech.store.folder} has no transcripts, so remove `pipeline.max_tokens`.")
         kept = values >= limit if key == "min_seconds" else values <= limit

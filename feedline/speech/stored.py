@@ -145,6 +145,11 @@ def prepare_mixture(store: Store) -> None:
         if manifest.fitted.get("vocabulary") != store.manifest.fitted.get("vocabulary"):
             columns, unknown = token_columns(index.columns["text"], StoredSpeech(store).vocabulary())
             index.columns |= columns
+            if manifest.fitted["vocabulary"].get("ids") == "keep":
+                warn(
+                    f"{folder} keeps a model's token ids, and in this mixture gets the other ids of {store.folder}. "
+                    "List it first, or give both one `vocabulary`."
+                )
             if unknown:
                 warn(
                     f"{folder} has {unknown.total():,} characters outside the vocabulary of {store.folder}, "

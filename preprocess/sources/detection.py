@@ -44,8 +44,7 @@ def recorded_settings(settings: PreprocessSettings, kind: str) -> dict[str, Any]
         key for other in all_kinds().values() if other.name != kind for key in added_keys(other.preprocess_settings)
     )
     left_out = {"kind", "max_rejected", "max_seconds_per_file", "source", *others}
-    paths = {"path", "images", "labels", "target", "landmarks", "examples"}
-    paths -= {"target"} if kind == "speech" else set()  # Released datasets of volumes do not record that pattern.
+    paths = {"path", "images", "labels", "landmarks", "examples"}
     sources = [source.model_dump(mode="json", exclude=paths, exclude_defaults=True) for source in settings.source]
     recorded = settings.model_dump(mode="json", exclude=left_out, context=PORTABLE)
     if settings.splits and not settings.splits.stratify:  # Datasets from before that key must compare equal.
@@ -72,9 +71,11 @@ def _configured_kind(config: Config, listings: Sequence[Listing]) -> str | None:
             keys.setdefault(owners[0], "preprocess.source.layout")
     for key, kinds in kinds_by_key.items():
         if not any(kind.name in keys for kind in kinds):  # Several kinds have the key, so the files decide.
-            files = [path for listing in listings if not listing.source.examples for path in listing.files()]
+            of_files = [(listing.source, listing.files()) for listing in listings if not listing.source.examples]
+            fitting = [kind for kind in kinds if any(kind.find_data_file(files) for _, files in of_files)]
+            fitting = fitting or [kind for kind in kinds if any(kind.recognizes(*each) for each in of_files)][:1]
             # The last is the volumes, whose DICOM files need have no suffix.
-            keys[([kind for kind in kinds if kind.find_data_file(files)] or kinds)[-1].name] = key
+            keys[(fitting or kinds)[-1].name] = key
     if len(keys) > 1:
         clash = " and ".join(f"`{key}` is for {kind} data" for kind, key in keys.items())
         raise ConfigError(f"{clash}. {_ONE_KIND}")

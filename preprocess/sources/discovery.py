@@ -106,6 +106,8 @@ class Discovery:
     notes: Counter[str] = field(default_factory=Counter)
     columns: FieldColumns = field(default_factory=FieldColumns)
     """A layout that reads a table takes each row's fields through this."""
+    other_ids: list[str] = field(default_factory=list)
+    """What examples would be called if more or fewer of their ids repeated."""
     layout: str = ""
     """What the source was read as, such as `librispeech` or `brats`."""
     accounted_for: set[str] = field(default_factory=set)

@@ -107,6 +107,7 @@ def _gather(config: Config, mirror: Mirror, enter: EnterStage) -> Gathered:
         digests.append(_quick_digest(preprocessor, source) or part.digest() + of_fields)
         examples = (with_name_and_split(example, source) for example in part.take_sources())
         found.sources += (replace(example, source_number=number) for example in examples) if number else examples
+        found.other_ids += (f"{source.name}/{each}" if source.name else each for each in part.other_ids)
         found.rejected += part.rejected
         found.notes.update(part.notes)
 

@@ -41,7 +41,7 @@ def convert(
     recording = audio_of(source, content, notes)
     notes += header_notes(recording)
     recordings = {"audio": recording}
-    if target := target_of(source, content, notes):
+    if target := target_of(source, content):
         recordings[TARGET_KEY] = target
     signals = {key: _conform(each, source, settings, notes) for key, each in recordings.items()}
     if transforms:

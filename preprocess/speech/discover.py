@@ -66,7 +66,9 @@ def names_audio(source: SourceSettings, files: list[Path]) -> bool:
             return "audio" in manifest.peek_roles(path, source.columns)
         return manifest.is_manifest(path) and any(suffix in read_head(path).lower() for suffix in AUDIO_SUFFIXES)
 
-    has_tables = any(table_suffix(path) in (".csv", ".tsv") or is_parquet(path) for path in files)
+    has_tables = any(
+        table_suffix(path) in (".csv", ".tsv") or path.suffix.lower() == ".npy" or is_parquet(path) for path in files
+    )
     layouts = (LAYOUTS[name] for name in ("librispeech", "kaldi", "lhotse", "tedlium", "shtooka", "aishell"))
     return (
         any(layout.recognises(source, files) for layout in layouts)
@@ -99,6 +101,11 @@ def packs_digest(source: SourceSettings) -> str | None:
 
 def discover(source: SourceSettings, files: list[Path], found: Discovery) -> None:
     layout: Corpus | ModuleType
+    if source.target and source.root.is_file():
+        raise ConfigError(
+            f"`preprocess.source.target` takes a pattern of files, and {source} is no folder. "
+            "Name a table's column of targets in `preprocess.source.columns.target`."
+        )
     if any(map(source.patterns, patterns.KEYS)):
         layout = patterns
     elif with_audio := _ljspeech_files(source, found):
@@ -121,8 +128,9 @@ def _refuse_unused_settings(source: SourceSettings, layout: Corpus | ModuleType,
     cells = (example.cell for example in found.sources if isinstance(example, Utterance))
     if source.sample_rate and found.sources and not any(isinstance(cell, Packed) and cell.rate for cell in cells):
         raise ConfigError(
-            f"`preprocess.source.sample_rate` is for packed samples that have no header, and {source} has none. "
-            "Remove it. To resample, set `preprocess.speech.sample_rate`."
+            f"`preprocess.source.sample_rate` is for packed lists of numbers, and the audio of {source} is bytes or "
+            "files. Remove it. To resample, set `preprocess.speech.sample_rate`. Bytes without a header do not tell "
+            "their type, so read those in a Python source."
         )
 
 

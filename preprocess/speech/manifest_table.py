@@ -69,6 +69,7 @@ def read_manifest(path: Path, mapped: Columns, found: Discovery) -> ManifestTabl
     taken = dict(roles)
     if not mapped.channel and "channel" not in named_fields(found) and channels.picks_channels(found):
         roles["channel"] = "channel"
+        found.notes["rows that take the one channel that their column `channel` names"] += len(table.rows)
         taken |= as_clutter(["channel"], found)
 
     # Hugging Face's datasets repeat the name of embedded audio in a column of its own.

@@ -33,7 +33,8 @@ OPAQUE = {"opaque": True}
 """Stands for a value that can be neither a text nor a field, such as a file or a long list."""
 
 _SUFFIX = re.compile(r"\.(tar|tgz|arrow|tfrec\w*|records?)(\.gz)?$")
-_RATE = re.compile(r"(.*[/_.])?(sampl(e|ing)_?rate|sr)|rate|fs")
+# Not `original_sample_rate` or the like, which tells where the audio came from.
+_RATE = re.compile(r"(.*/|audio[_.])?(sampl(e|ing)_?rate|sr)|rate|fs")
 _CHANNEL_COUNT = re.compile(r"(.*/)?(num_|n_)?channels")
 _FACTS = ("sample_rate", "sampling_rate")
 _UNREAD_AUDIO = "they hold audio; name one as `audio` or `target` in `preprocess.source.columns`"
@@ -152,7 +153,7 @@ class PackedRows:
         if blob.encoding != "npy" and cells.get("channel_count") not in (None, "1"):
             cause = f"{record.place} has the samples of several channels in one list, in an unknown order"
             raise BadFile(pack, f"{cause}; store the bytes of audio files instead")
-        rate = str(blob.rate or cells.get("rate") or self._source.sample_rate)
+        rate = str(blob.rate or self._source.sample_rate or cells.get("rate"))
         if not re.fullmatch(r"\d+(\.0*)?", rate):
             raise BadFile(pack, f"{record.place} has samples, and no rate; set `preprocess.source.sample_rate`")
         return pack, blob._replace(rate=int(float(rate)))
@@ -223,6 +224,7 @@ class PackedRows:
             elif given or (own and own_uses[own] > 1):
                 example_id = f"{given}-{example_id}" if given else example_id
                 self._found.notes["records whose id repeats, and got one that also tells where they lie"] += 1
+            self._found.other_ids += (each for each in (given, own, unique) if each and each != example_id)
             self._found.sources[place] = replace(self._found.sources[place], id=example_id)
 
     def _settle_splits(self) -> None:

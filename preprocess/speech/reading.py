@@ -52,7 +52,7 @@ def has_target(source: Source) -> bool:
     return isinstance(source, Utterance) and source.target is not None
 
 
-def target_of(source: Source, content: Any, notes: list[str]) -> DecodedAudio | None:
+def target_of(source: Source, content: Any) -> DecodedAudio | None:
     """The second signal that is aligned with an example's audio, cut to the same span and channel."""
     if isinstance(source, SpooledSource) and has_target(source):
         return from_samples(content[SPOOLED_TARGET], content.get("sample_rate"), source.path, "columns.target")

@@ -71,18 +71,12 @@ def renumbering_note(old: int, new: int) -> str:
     return f"label maps in which {old} became {new}"
 
 
-def shared_ignore_label(cases: Sequence[VolumeSource], settings: VolumeSettings) -> int | None:
-    """A loss takes one ignore label, so all sources that declare one must agree."""
+def shared_ignore_label(cases: Sequence[VolumeSource], settings: VolumeSettings, found: Discovery) -> int | None:
+    """A loss takes one ignore label, so there is none unless all sources with label maps have the same."""
     first_with = {case.stored_ignore_label(settings): case.path for case in reversed(cases) if case.has_label_map}
-    values = sorted(value for value in first_with if value is not None)
-    if len(values) > 1:
-        raise ConfigError(
-            f"the ignore label is {values[0]} for {first_with[values[0]]}, and {values[1]} for "
-            f"{first_with[values[1]]}. Make them one with `preprocess.volume.label_map`."
-        )
-    if values and None in first_with:
-        raise ConfigError(
-            f"the ignore label is {values[0]} for {first_with[values[0]]}, and {first_with[None]} has none, so there "
-            f"it may be a class. If it is not, set `preprocess.volume.ignore_label: {values[0]}`."
-        )
-    return values[0] if values else settings.ignore_label
+    if len(first_with) <= 1:
+        return next(iter(first_with), settings.ignore_label)
+    each = ", and ".join(sorted(f"{value or 'none'} for {path}" for value, path in first_with.items()))
+    advice = "make them one with `preprocess.volume.label_map`, and name it in `ignore_label`"
+    found.notes[f"{CHECK}sources whose ignore labels differ, so that the dataset has none: {each}; {advice}"] += 1
+    return None

@@ -109,7 +109,7 @@ class VolumePreprocessor(Preprocessor):
         _refuse_field_beside(cases, "target", "target volume", lambda case: bool(case.targets))
         new_values = self._settings.label_map
         self._label_values = {name: new_values.get(value, value) for name, value in label_values(cases).items()}
-        self._ignore_label = shared_ignore_label(cases, self._settings)
+        self._ignore_label = shared_ignore_label(cases, self._settings, found)
         self._has_targets = any(case.targets for case in cases)
         if self._has_targets:
             self.shard_settings["has_targets"] = True

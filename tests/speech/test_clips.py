@@ -155,6 +155,18 @@ def test_masks_are_true_within_the_final_lengths(stored, settings):
         assert not settings or batch["audio_mask"].sum(1).max() == 100
 
 
+def test_a_transform_must_shorten_a_target_with_its_audio(pairs):
+    with pytest.raises(feedline.FeedlineError, match="share 'audio_lengths'; shorten both alike"):
+        list(pipeline_for(pairs / "pcm", output="audio", transforms=[{"function": shortened, "inputs": ["audio"]}]))
+
+
+@pytest.mark.parametrize(("output", "lengths"), [("features", "feature_lengths"), ("audio", "audio_lengths")])
+@pytest.mark.parametrize("augment", [[], ["gain"]])
+def test_a_batchs_keys_keep_their_order(stored, output, lengths, augment):
+    batch = next(iter(pipeline_for(stored("pcm"), output=output, augment=augment)))
+    assert list(batch) == [output, lengths, "tokens", "token_lengths", "index", "weight", "global_weight"]
+
+
 def test_cropped_pairs_resume_on_another_world_size_and_have_no_tokens(pairs, stored):
     settings = {"output": "both", "crop": {"seconds": 0.3, "short": "repeat"}, "augment": ["icefall"], "masks": True}
     whole = pipeline_for(pairs / "flac", **settings)

@@ -51,6 +51,19 @@ def test_the_blank_and_the_padding_are_the_files_own(tmp_path, content, settings
     assert vocabulary.blank_id not in vocabulary.encode(f"a{vocabulary.tokens[vocabulary.blank_id]}?")
 
 
+def test_a_transform_keeps_the_padding_and_a_mixture_that_changes_ids_says_so(tmp_path):
+    for name, ids in {"kept": "keep", "own": "renumber"}.items():
+        stored_with(tmp_path / name, "ab", "b", tokens=["a", "b", "<pad>"], ids=ids)
+    (batch,) = pipeline_for(
+        tmp_path / "kept/out", transforms=[lambda example: example], shuffle=False, batch={"size": 3}
+    )
+    assert batch["tokens"].tolist() == [[0, 1], [1, 2], [2, 2]]
+    with pytest.warns(feedline.FeedlineWarning, match="keeps a model's token ids"):
+        feedline.DatasetBuilder(
+            {"dataset": tmp_path / "own/out", "pipeline": {"mix": [tmp_path / "own/out", tmp_path / "kept/out"]}}
+        ).pipeline()
+
+
 def test_a_sentencepiece_models_ids_are_kept_or_their_change_is_named(tmp_path):
     sentencepiece = needs("sentencepiece")
     texts = ["the cat sat", "a hat that sat", "cats chat"]

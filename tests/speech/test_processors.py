@@ -89,10 +89,8 @@ def test_the_loss_and_the_transcripts_are_those_from_its_own_collator(real_data,
     kind = transformers.WhisperForConditionalGeneration if is_whisper else transformers.Wav2Vec2ForCTC
     model = kind.from_pretrained(settings["name"]).eval()
     dataset = librispeech(store="pcm")
-    *_, batch = sorted(
-        pipeline_for(dataset, processor=settings, max_seconds=2.9, batch={"size": 4, "buckets": 1}),
-        key=lambda batch: batch["weight"].sum() == 3 or batch["weight"].sum() < 4,
-    )
+    pipeline = pipeline_for(dataset, processor=settings, max_seconds=2.9, batch={"size": 4, "buckets": 1})
+    batch = min(pipeline, key=lambda batch: batch["weight"].sum())
     examples = list(originals(real_data, dataset, batch))
     assert 1 < len(examples) < 4  # Not full, so that filler rows would show.
     results = []
@@ -193,11 +191,54 @@ def test_filler_rows_change_no_ctc_loss(stored, masked_model, tmp_path):
         pipeline_for(stored("pcm"), processor=WAV2VEC2, batch={"size": 9, "last": "pad"})
 
 
-def test_a_model_without_a_tokenizer_gets_the_datasets_tokens(stored, masked_model, tmp_path):
+def test_the_datasets_tokens_stand_in_for_a_tokenizer_only_where_that_can_be_meant(
+    stored, corpus, masked_model, tmp_path
+):
     (tmp_path / "model/vocab.json").unlink()
-    batch = next(iter(pipeline_for(stored("pcm"), processor=tmp_path / "model")))
+    with pytest.raises(feedline.ConfigError, match="its CTC head has ids of its own"):
+        pipeline_for(stored("pcm"), processor=tmp_path / "model")
+    build(corpus, tmp_path / "out", workers=0, speech={"store": "pcm", "vocabulary": {"ids": "renumber"}})
+    batch = next(iter(pipeline_for(tmp_path / "out", processor=tmp_path / "model")))
     labels = np.where(batch["tokens"] > 0, batch["tokens"], -100)
     np.testing.assert_array_equal(batch["labels"], labels[:, : batch["token_lengths"].max()])
+    needs("transformers").Wav2Vec2Config(architectures=["Wav2Vec2ForPreTraining"]).save_pretrained(tmp_path / "model")
+    with pytest.warns(feedline.FeedlineWarning, match="the labels are the dataset's own tokens"):
+        pipeline_for(stored("pcm"), processor=tmp_path / "model")
+
+
+def unchanged(values):
+    return values
+
+
+@pytest.mark.parametrize("model", [WHISPER, WAV2VEC2])
+@pytest.mark.parametrize("per", ["example", "batch"])
+def test_ranks_get_the_rows_of_the_global_batch_through_a_transform_and_a_config_written_out(stored, model, per):
+    processor_of(model)
+    settings = {"processor": model, "augment": ["speed"], "batch": {"size": 9, "buckets": 1}, "masks": True}
+    config = builder_for(
+        stored("pcm"), transforms=[{"function": f"{__name__}:unchanged", "per": per}], **settings
+    ).config
+    ranks = [feedline.DatasetBuilder(config).pipeline(rank=rank, world_size=3) for rank in range(3)]
+    for whole, *parts in zip(pipeline_for(stored("pcm"), **settings), *ranks, strict=True):
+        for rank, part in enumerate(parts):
+            real = part["index"] >= 0
+            assert len(real) == -(-len(whole["index"]) // 3)
+            assert (part["labels"][~real] == -100).all()
+            for key in whole.keys() - {"global_weight"}:
+                np.testing.assert_array_equal(part[key][real], whole[key][rank::3][: real.sum()], err_msg=key)
+
+
+def test_whisper_in_float16_has_a_mask_of_frames_and_counts_labels_for_max_tokens(stored):
+    tokenizer = processor_of(WHISPER).tokenizer
+    settings = {"processor": WHISPER, "max_tokens": 5, "masks": True, "augment": [{"time_warp": {"window": 9}}]}
+    pipelines = (pipeline_for(stored("pcm"), dtype=dtype, **settings) for dtype in ("float32", "float16"))
+    served = 0
+    for wide, narrow in zip(*pipelines, strict=True):
+        np.testing.assert_array_equal(narrow["input_features"], wide["input_features"].astype(np.float16), strict=True)
+        np.testing.assert_array_equal(wide["feature_mask"], np.arange(3000) < wide["feature_lengths"][:, None])
+        served += wide["weight"].sum()
+    texts = [each["text"] for each in feedline.Dataset.open(stored("pcm")) if each["split"] == "train"]
+    assert 0 < served == sum(len(ids) - 1 <= 5 for ids in tokenizer(texts).input_ids) < len(texts)
 
 
 def test_text_that_the_tokenizer_lacks_is_named_and_can_be_normalised(tmp_path):
@@ -235,7 +276,11 @@ def test_models_and_datasets_that_do_not_fit_are_explained(stored, corpus, tmp_p
     build(corpus, tmp_path / "slow", speech={"sample_rate": 8000, "store": "pcm"})
     for dataset, settings, cause in [
         (stored("pcm"), {"processor": tmp_path / "bert"}, "of the type 'wav2vec2-bert', which is not supported"),
-        (stored("pcm"), {"processor": tmp_path / "ast"}, "has a ASTFeatureExtractor, which is not supported"),
+        (
+            stored("pcm"),
+            {"processor": tmp_path / "ast"},
+            "has the extractor ASTFeatureExtractor, which is not supported",
+        ),
         (stored("pcm"), {"processor": tmp_path / "absent"}, "absent is not a folder"),
         (stored("pcm"), {"processor": corpus}, "cannot be read"),
         (stored("pcm"), {"processor": "not a name"}, "is no folder, and cannot be loaded"),

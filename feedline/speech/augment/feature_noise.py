@@ -43,11 +43,13 @@ class FeatureNoise:
         self.store = noise.store
         self._places = noise.store.index.byte_ranges("features")
         self._frames = noise.store.index.numbers("frames")
+        self._ends = self._frames.cumsum(dtype=float)
 
     def draw(self, draws: Doubles, lengths: Integers) -> tuple[Excerpts, Doubles]:
         """The excerpts, and each row's ratio of the noise's energy to its own."""
         step = self._step
-        rows = (draws[:, 2] * len(self._frames)).astype(np.int64)
+        # By duration, as when icefall cuts its noise into pieces of one length.
+        rows = np.searchsorted(self._ends, draws[:, 2] * self._ends[-1], side="right")
         available = self._frames[rows]
         starts = (draws[:, 3] * np.where(available < lengths, available, available - lengths + 1)).astype(np.int64)
         shard, offset, size = (column[rows] for column in self._places)

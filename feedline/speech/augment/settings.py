@@ -59,7 +59,7 @@ class Reverb(Section):
 
 class TimeWarp(Section):
     window: Annotated[Positive, Field(le=100_000)] = setting(
-        80, "The most frames that a point moves. An example of at most twice as many is left as it is."
+        80, "The most frames that a point moves. An example with no room for that on both sides is left as it is."
     )
     probability: Probability = setting(1, "That an example gets it.")
 

@@ -13,9 +13,9 @@ from feedline.plan.order import AUGMENT, below, epoch_key, mix
 from feedline.plan.plan import BatchIndices
 from feedline.speech.augment.settings import SpecAugment
 
-# Beyond the numbers that the masks of a step hash.
-_CHANCE = 1 << 32
-_CHANCES = 1 << 40
+# What is hashed to decide whether a step fires. Its masks hash smaller numbers.
+_FIRING_SALT = 1 << 32
+_RESOLUTION = 1 << 40
 
 
 class Masks(NamedTuple):
@@ -92,7 +92,7 @@ def _draw(
         span = 0
         for step in range(len(limits) if row >= 0 else 0):
             example_key = mix(mix(epoch_key(key[0], key[1], AUGMENT), step), row)
-            if not below(mix(example_key, _CHANCE), _CHANCES) < fractions[step, 2] * _CHANCES:
+            if not below(mix(example_key, _FIRING_SALT), _RESOLUTION) < fractions[step, 2] * _RESOLUTION:
                 continue
             for mask in range(limits[step, 0]):
                 _draw_range(mix(example_key, 2 * mask), mels, limits[step, 1], bands[slot, band])

@@ -41,7 +41,7 @@ class ProcessorCollator(Collator):
         self._processor = processor = load_processor(settings, speech.feature_settings)
         _check_dataset(speech, processor)
         self._labels = labels_of(speech, split, processor) if speech.transcribed and not split.settings.crop else None
-        self._label_lengths = np.diff(self._labels.ids.bounds) if self._labels else np.zeros(len(self.store.index), int)
+        self.label_lengths = np.diff(self._labels.ids.bounds) if self._labels else np.zeros(len(self.store.index), int)
         self.frames = processor.frames
         inner_settings = _settings_for(split.settings, processor, has_labels=bool(self._labels))
         self._inner = inner = SpeechCollator(replace(split, settings=inner_settings), self, processor.whisper)
@@ -52,11 +52,16 @@ class ProcessorCollator(Collator):
         self.padded = {key: lengths for key, lengths in inner.padded.items() if key != inner.key}
         # As the model's own collator pads. One that takes no mask even hears how much padding there is.
         self.trimmed = trimmed = {} if processor.whisper else {name: inner.length_key}
+        self.pad_values = {**inner.pad_values, "labels": IGNORED_LABEL}
+        # The general masks take time for the second axis, which in Whisper's features it is not.
+        self._masks_frames = bool(processor.whisper and split.settings.masks)
         for specs, bucket, labels in zip(
-            self.specs, self.plan.buckets, self.plan.widest(self._label_lengths), strict=True
+            self.specs, self.plan.buckets, self.plan.widest(self.label_lengths), strict=True
         ):
             if processor.has_attention_mask:
                 specs["attention_mask"] = ArraySpec((bucket.rows, specs[name].shape[-1]), np.dtype(np.int32))
+            if self._masks_frames:
+                specs["feature_mask"] = ArraySpec((bucket.rows, specs[name].shape[-1]), np.dtype(bool))
             if self._labels:
                 specs["labels"] = ArraySpec((bucket.rows, labels), np.dtype(np.int64))
                 specs["label_lengths"] = ArraySpec((bucket.rows,), np.dtype(np.int32))
@@ -68,7 +73,7 @@ class ProcessorCollator(Collator):
 
     def unfit(self, rows: Integers, shortest: Integers, longest: Integers) -> dict[str, NDArray[np.bool_]]:
         ctc_frames = self._labels.ctc_frames[rows] if self._labels else np.zeros_like(rows)
-        return self._processor.unfit(shortest, longest, self._label_lengths[rows], ctc_frames)
+        return self._processor.unfit(shortest, longest, self.label_lengths[rows], ctc_frames)
 
     def collate(self, indices: BatchIndices, allocate: Allocate, enter: EnterStage) -> Batch:
         processor = self._processor
@@ -82,11 +87,21 @@ class ProcessorCollator(Collator):
             if processor.has_attention_mask:
                 positions = np.arange(specs["attention_mask"].shape[1], dtype=np.int32)
                 batch["attention_mask"] = np.less(positions, attended[:, None], allocate(specs["attention_mask"]))
+        if self._masks_frames:
+            batch["feature_mask"] = np.arange(specs["feature_mask"].shape[1]) < batch["feature_lengths"][:, None]
         if self._labels:
             width = specs["labels"].shape[1]
             labels, batch["label_lengths"] = gather_tokens(self._labels.ids, indices.items, width, IGNORED_LABEL)
             batch["labels"] = labels.astype(np.int64)
-        return batch
+        return {key: batch[key] for key in specs}
+
+    def longest(self, indices: BatchIndices) -> dict[str, int]:
+        real = indices.items >= 0
+        lengths = {
+            "audio_lengths": self._inner.rows_of(indices).samples,
+            "label_lengths": self.label_lengths[indices.items],
+        }
+        return {key: int(each.max(initial=1, where=real)) for key, each in lengths.items()}
 
     def byte_ranges(self, indices: BatchIndices) -> ByteRanges:
         return self._inner.byte_ranges(indices)

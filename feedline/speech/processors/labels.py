@@ -32,8 +32,7 @@ def labels_of(speech: StoredSpeech, split: Split[SpeechPipelineSettings], proces
     index = speech.store.index
     name = processor.settings.name
     if (tokenizer := load_tokenizer(name)) is None:
-        if processor.whisper:
-            raise ConfigError(f"`pipeline.processor`: {name} has no tokenizer. Save the model's whole processor there.")
+        _check_own_tokens(speech, processor)
         return Labels(index.ragged("tokens"), index.numbers("ctc_frames"))
     clean = speech.text_cleaner()
     lengths = np.zeros(len(index), np.int64)
@@ -56,6 +55,22 @@ def labels_of(speech: StoredSpeech, split: Split[SpeechPipelineSettings], proces
     if unknown:
         _warn_of_unknown(split, name, tokenizer, unknown, int(lengths.sum()))
     return Labels(Ragged(np.concatenate([[0], lengths.cumsum()]), np.concatenate(parts)), ctc_frames)
+
+
+def _check_own_tokens(speech: StoredSpeech, processor: Processor) -> None:
+    """Whether the dataset's tokens may stand in for a tokenizer. They may if its config says which ids are meant."""
+    missing = f"`pipeline.processor`: no tokenizer was found for {processor.settings.name}"
+    advice = "If it has one, save it there, or check the network"
+    if processor.whisper or processor.settings.language:
+        raise ConfigError(f"{missing}. {advice}.")
+    if speech.store.manifest.settings["speech"]["vocabulary"].get("ids"):
+        return
+    own = "set `ids: renumber` or `ids: keep` in `preprocess.speech.vocabulary`"
+    if any(name.endswith("ForCTC") for name in processor.config.architectures or ()):
+        raise ConfigError(
+            f"{missing}, and its CTC head has ids of its own. {advice}. To use the dataset's tokens, {own}."
+        )
+    warn(f"{missing}, so the labels are the dataset's own tokens. {advice}. If that is meant, {own}.")
 
 
 def _field_values(split: Split[SpeechPipelineSettings], rows: Integers, name: str, key: str) -> Sequence[str]:

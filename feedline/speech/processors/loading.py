@@ -36,7 +36,9 @@ def load_processor(settings: ProcessorSettings, stored: FeatureSettings) -> Proc
         extractor = _loaded(name, transformers.AutoFeatureExtractor.from_pretrained, trust_remote_code=False)
     usual = _MODEL_OF_EXTRACTOR.get(type(extractor).__name__)
     if usual is None or _PROCESSORS[usual] is not _PROCESSORS[model_type or usual]:
-        found = f"has a {type(extractor).__name__}" if extractor else f"is a model of the type {model_type!r}"
+        found = (
+            f"has the extractor {type(extractor).__name__}" if extractor else f"is a model of the type {model_type!r}"
+        )
         raise ConfigError(
             f"`pipeline.processor`: {name} {found}, which is not supported. The supported types are: "
             f"{', '.join(_PROCESSORS)}. For another, set `output: audio`, and call its processor in `transforms`."
@@ -54,12 +56,17 @@ def load_tokenizer(name: str) -> Any:
 
     if not _loaded(name, find):
         return None
-    return _loaded(name, transformers.AutoTokenizer.from_pretrained, trust_remote_code=False)
+    tokenizer = _loaded(name, transformers.AutoTokenizer.from_pretrained, trust_remote_code=False)
+    _loaded(name, lambda _: tokenizer("a"))  # One for phonemes imports its phonemizer only now.
+    return tokenizer
 
 
 def _loaded(name: str, load: Any, **options: Any) -> Any:
     try:
         return load(name, **options)
+    except ImportError as error:
+        cause = " ".join(str(error).split())[:300]
+        raise SetupError(f"`pipeline.processor`: {name} needs a package that is not installed. {cause}") from None
     except (OSError, ValueError, TypeError, KeyError) as error:
         cause = " ".join(str(error).partition("\n")[0].split())[:300]
         if os.path.isdir(name):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from feedline.config.source import SourceSettings
-from feedline.errors import BadFile
+from feedline.errors import BadFile, ConfigError
 from feedline.preprocess.sources.discovery import Discovery
 from feedline.preprocess.sources.leftovers import is_clutter
 from feedline.preprocess.sources.mirror import is_placeholder
@@ -31,6 +31,7 @@ _MOST_TEXT_BYTES = 1 << 24
 _BINARY = (*AUDIO_SUFFIXES, ".npy", ".npz", ".pth", ".pyd", ".pickle", ".jpg", ".jpeg", ".png", ".mp4")
 _IGNORED = re.compile(r"(^|/)(\.|__MACOSX/)|^__[^/]*__($|/)")
 _CLUTTER = re.compile(r"sizes\.json|.*\.(idx|index)")
+_CORPUS_LIST = re.compile(r".*(\.(trans\.txt|tsv|csv|stm|scp|jsonl)|transcripts?\.txt)", re.IGNORECASE)
 _TARS_LOOKED_AT = 5
 _MEMBERS_LOOKED_AT = 50
 
@@ -76,6 +77,12 @@ def _has_audio(tar: Path) -> bool:
 def _records(tar: Path, mapped: dict[str, str], found: Discovery) -> Iterator[Record]:
     """None comes from a damaged tar, since its members have no checksums that would show which are sound."""
     for key, members in _samples(tar, found).items():
+        names = [member.cell.name for member in members]
+        if not any(map(_is_audio, names)) and (listing := next(filter(_CORPUS_LIST.fullmatch, names), None)):
+            raise ConfigError(
+                f"{tar} holds {listing}, and so is an archive of a corpus, not a part of a WebDataset. "
+                "Give the archive itself as a source."
+            )
         if len(members) == 1 and is_clutter(members[0].cell.name.rpartition("/")[2]):
             continue
         for own_key, own in _apart(key, members, mapped).items():
@@ -111,9 +118,8 @@ def _apart(key: str, members: list[_SamplePart], mapped: dict[str, str]) -> dict
     by_stem = defaultdict(list)
     for member in members:
         by_stem[member.cell.name.rpartition(".")[0]].append(member)
-    are_examples = all(
-        len(group) > 1 and any(_is_audio(member.cell.name) for member in group) for group in by_stem.values()
-    )
+    whole = sum(len(group) > 1 and any(_is_audio(each.cell.name) for each in group) for group in by_stem.values())
+    are_examples = 2 * whole > len(by_stem)
     are_named = any(column_name(stem[len(key) + 1 :]) in _short_names(mapped) for stem in by_stem)
     return by_stem if are_examples and not are_named else {key: members}
 

@@ -208,7 +208,7 @@ def test_each_format_may_hold_a_target(tmp_path, plain, clean, write, options, c
     for row in ROWS:
         content = read_unit(example := listing.examples[row["id"]])
         np.testing.assert_array_equal(audio_of(example, content, []).frames[:, 0], samples_of(row))
-        np.testing.assert_array_equal(target_of(example, content, []).frames[:, 0], samples_of(row, True))
+        np.testing.assert_array_equal(target_of(example, content).frames[:, 0], samples_of(row, True))
 
 
 @pytest.fixture
@@ -495,3 +495,47 @@ def test_parts_and_workers_read_all_formats_without_their_libraries(tmp_path, pl
         "print(len(dataset), {'tensorflow', 'datasets', 'webdataset', 'lhotse'} & set(sys.modules))"
     )
     assert python("-c", script, cwd=tmp_path).stdout.strip() == "24 set()"
+
+
+def test_an_update_that_would_rename_examples_and_so_move_them_is_refused(tmp_path, plain):
+    def write(name):
+        write_tar(tmp_path / "in" / name, [{"__key__": str(n), "flac": flac(plain, ROWS[n])} for n in range(6)])
+
+    def update(*names):
+        source = [{"path": tmp_path / f"in/{each}.ta?", "name": each if each != "a" else None} for each in names]
+        settings = {"source": source or tmp_path / "in", "splits": {"validation": "34%"}}
+        builder = feedline.DatasetBuilder({"dataset": tmp_path / "out", "preprocess": settings})
+        return {(each["id"], each["split"]) for each in builder.prepare(update=True, workers=0)}
+
+    write("a.tar")
+    before = update()
+    write("b.tar")
+    with pytest.raises(feedline.ConfigError, match="such as '0' would get new ids"):
+        update()
+    assert before < update("a", "b")
+
+
+def test_the_rate_that_the_audio_once_had_is_not_taken_for_its_own(tmp_path):
+    rates = {"original_sample_rate": 48000, "sample_rate": 16000}
+    write_tar(tmp_path / "in/a.tar", [{"__key__": "a", "audio.npy": noise(16000), "json": rates | {"text": "a"}}])
+    assert len(build(tmp_path / "in", tmp_path / "out", 0, speech={"store": "pcm"})[0]["audio"]) == 16000
+
+
+def test_an_archive_of_a_corpus_in_a_folder_is_not_taken_for_a_webdataset(tmp_path, corpus):
+    shutil.make_archive(tmp_path / "downloads/corpus", "gztar", corpus)
+    with pytest.raises(feedline.ConfigError, match="Give the archive itself"):
+        build(tmp_path / "downloads", tmp_path / "out", 0)
+
+
+def test_one_missing_text_among_dotted_keys_costs_one_example(tmp_path, plain):
+    samples = [{"__key__": f"talk.{n}", "flac": flac(plain, ROWS[n]), "txt": "a"} for n in range(4)]
+    del samples[0]["txt"]
+    write_tar(tmp_path / "in/a.tar", samples)
+    with pytest.warns(feedline.FeedlineWarning, match="1 rejected"):
+        assert len(build(tmp_path / "in", tmp_path / "out", 0, max_rejected="30%")) == 3
+
+
+def test_an_array_beside_a_tfrecord_is_still_a_time_series(tmp_path, plain):
+    write_records(tmp_path / "in/export.tfrecord", [{"audio": flac(plain, ROWS[0])}])
+    np.save(tmp_path / "in/x.npy", np.arange(20.0).reshape(10, 2))
+    assert "values" in build(tmp_path / "in", tmp_path / "out", 0)[0]

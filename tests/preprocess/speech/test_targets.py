@@ -22,7 +22,7 @@ CLEAN = noise(16000, 2, (2,))
 
 def signals(example):
     content = read_unit(example)
-    target = target_of(example, content, [])
+    target = target_of(example, content)
     assert has_target(example) == (target is not None)
     return audio_of(example, content, []).frames.tolist(), target and target.frames.tolist()
 
@@ -119,6 +119,11 @@ def test_a_column_called_target_is_no_signal_unless_the_config_says_so(tmp_path)
     ]
 
 
+def test_a_column_in_the_key_for_patterns_is_explained(tmp_path):
+    with pytest.raises(feedline.ConfigError, match=r"in `preprocess\.source\.columns\.target`"):
+        build({"path": table(tmp_path, "audio,clean\na.wav,b.wav\n"), "target": "clean"}, tmp_path / "out")
+
+
 def test_a_row_whose_target_is_missing_is_named(tmp_path):
     listing = listed(table(tmp_path, "audio,target\na.wav,gone.wav\nb.wav,\n"), columns={"target": "target"})
     assert "gone.wav" in listing.reasons()["a.wav"]
@@ -150,7 +155,7 @@ def test_a_python_source_gives_target_audio_and_an_example_without_it_is_rejecte
     found = found_in(columns={"target": "target_audio"})
     (example,) = found.sources
     assert signals(example) == (mono(0).tolist(), mono(1).tolist())
-    assert target_of(example, read_unit(example), []).rate == 8000
+    assert target_of(example, read_unit(example)).rate == 8000
     assert example.fields == {"target": 3}
     assert [reason.partition(",")[0] for _, reason in found.rejected] == ["has no samples in 'target_audio'"]
 

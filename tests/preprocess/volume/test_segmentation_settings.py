@@ -117,7 +117,7 @@ def test_sources_must_agree_on_the_ignore_label(tmp_path):
     for name, value in {"a": 4, "b": 255}.items():
         write_text(write_case(tmp_path / name) / "dataset.json", json.dumps({"labels": {"ignore": value}}))
     sources = [{"path": tmp_path / name, "name": name} for name in "ab"]
-    with pytest.raises(feedline.ConfigError, match=r"the ignore label is 4 for .*, and 255 for"):
+    with pytest.warns(feedline.FeedlineWarning, match=r"ignore labels differ.* 255 for .*, and 4 for"):
         feedline.DatasetBuilder({"dataset": tmp_path / "out", "preprocess": {"source": sources}}).prepare()
 
 
@@ -129,9 +129,10 @@ def test_a_class_does_not_become_the_ignore_label_unasked(tmp_path):
     )
     sources = [{"path": tmp_path / "a", "name": "a"}, {"path": write_case(tmp_path / "b"), "name": "b"}]
     config = {"dataset": tmp_path / "out", "preprocess": {"source": sources}}
-    with pytest.raises(feedline.ConfigError, match="has none, so there it may be a class"):
-        feedline.DatasetBuilder(config).prepare()
-    assert len(feedline.DatasetBuilder(config, overrides=["preprocess.volume.ignore_label=4"]).prepare()) == 2
+    with pytest.warns(feedline.FeedlineWarning, match=r"ignore labels differ.* none for"):
+        assert "ignore_label" not in feedline.DatasetBuilder(config).prepare()[1]
+    named = feedline.DatasetBuilder(config, overrides=["preprocess.volume.ignore_label=4"])
+    assert named.prepare(update=True)[1]["ignore_label"] == 4
 
 
 def test_an_ignore_label_that_patterns_pass_over_is_named(tmp_path):
