@@ -52,6 +52,7 @@ def icefall(inputs: Inputs) -> Variants:
         "noises": lambda: (example["features"] for example in inputs.noises().prepare()),
     }
     cuts, noises = (_stored(inputs, f"lhotse-{name}-float32", features) for name, features in sources.items())
+    noises = noises.drop_supervisions().to_eager()
 
     def start(pad_to_longest: bool) -> Iterator[Any]:
         dataset = K2SpeechRecognitionDataset(
