@@ -201,15 +201,16 @@ class Job:
     def _check_ids_stay(self, found: Discovery, published: Manifest) -> None:
         """Splits by id hash it, so an example with a new one may move from validation to training."""
         splits = self.config.preprocess.splits
-        if not (found.other_ids and splits and splits.fractions and splits.by in (None, "id")):
+        if not (found.other_ids and splits and splits.fractions and (splits.by or published.split_by or "id") == "id"):
             return
         index = self._output.published_index(published)
         gone = set(index.columns["id"].to_pylist() if index else ()).difference(each.id for each in found.sources)
         if renamed := gone.intersection(found.other_ids):
+            unusable = "".join(f" {path}: {reason}." for path, reason in found.rejected[:1])
             raise ConfigError(
-                f"{self._output.folder}: examples such as {min(renamed)!r} would get new ids, since other ids repeat "
-                "now, and so could move to another split. Give new packs as a further source with a `name`, or build "
-                "the dataset in a new folder."
+                f"{self._output.folder}: examples such as {min(renamed)!r} would get new ids, and so could move to "
+                f"another split, since packs that repeat their ids were added or lost.{unusable} Restore a lost pack, "
+                "give new ones as a further source with a `name`, or build the dataset in a new folder."
             )
 
     def _published_cuts(self, published: Manifest) -> Cuts:

@@ -75,7 +75,7 @@ class SourceSettings(Call):
         Columns(), "A [manifest's](corpora.md#manifests) names for its columns.", unset="the usual names"
     )
     sample_rate: Positive | None = setting(
-        None, "The rate of [packed audio](corpora.md#packed-data) that is bare samples."
+        None, "The rate of [packed audio](corpora.md#packed-data) that is bare samples, and does not give its own."
     )
     fields: Names | None = setting(
         None, "Further columns of a table to store as [fields](preprocessing.md#fields), or `all`."

@@ -10,7 +10,7 @@ from feedline.runtime.wrapper import CollatorWrapper
 
 def with_masks(collator: Collator) -> Collator:
     arrays = {lengths: key for key, lengths in reversed(list(collator.padded.items()))}
-    if not arrays and not any(key.endswith("_mask") for key in collator.specs[0]):
+    if not arrays and "feature_mask" not in collator.specs[0]:  # Whisper's batches bring their own.
         raise ConfigError(f"{collator.store.folder}: no array of a batch is padded, so remove `pipeline.masks`.")
     if taken := [name for name in map(_mask_name, arrays) if name in collator.specs[0]]:
         raise ConfigError(f"{collator.store.folder}: batches have a {taken[0]!r} already, so remove `pipeline.masks`.")

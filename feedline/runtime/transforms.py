@@ -50,9 +50,8 @@ class _Transformed(CollatorWrapper):
                 f"`pipeline.transforms`: the `inputs` of `{function.name}` name {unknown[0]!r}, which batches lack. "
                 f"Choose among: {', '.join(inner.specs[0])}."
             )
-        # An array, its lengths, and the arrays that share those go together.
-        named = {lengths for key, lengths in inner.padded.items() if {key, lengths} & set(inputs or ())}
-        pairs = [pair for pair in inner.padded.items() if pair[1] in named]
+        # An array and its lengths go together.
+        pairs = [pair for pair in inner.padded.items() if set(pair) & set(inputs or ())]
         self._inputs = [key for key in inner.specs[0] if not inputs or key in set(inputs).union(*pairs)]
         self._padded = {key: lengths for key, lengths in inner.padded.items() if key in self._inputs}
         """Of the function's own outputs, once it has been tried."""
@@ -88,6 +87,12 @@ class _Transformed(CollatorWrapper):
         self.inner = inner
         self.device_stage = inner.device_stage
         self.specs = [own | self._passing(specs) for own, specs in zip(self._specs, inner.specs, strict=True)]
+
+    def _keep_filler(self, batch: Batch, out: Batch, is_filler: NDArray[np.bool_]) -> None:
+        """In a pretrained model's inputs, a filler row holds just what leaves the loss as it is."""
+        for key in self.trimmed.keys() & out.keys():
+            if out[key].shape == batch[key].shape:
+                out[key][is_filler] = batch[key][is_filler]
 
     def _passing(self, by_key: Any) -> dict[str, Any]:
         """What the function is not given."""
@@ -184,13 +189,14 @@ class _PerExample(_Transformed):
             # As filler rows have it.
             out[key][...] = batch.get(key, 1) if key in self._padded.values() else self.pad_values.get(key, 0)
         rows = self.dataset_rows(indices.items)
+        self._keep_filler(batch, out, rows < 0)
         for slot, row in enumerate(rows[rows >= 0].tolist()):
             subject, result = self._run(indices, batch, slot, row)
             if result.keys() != self._keys:
                 raise self._error(
                     f"gave {subject} the keys {sorted(result)}, and others {sorted(self._keys)}; give all the same"
                 )
-            self._check_shared_lengths(result, subject)
+            self._check_shared_lengths(result, batch, slot, subject)
             for key, array in result.items():
                 target = out[key][slot, ...]
                 if key in self._padded and array.ndim:
@@ -204,13 +210,14 @@ class _PerExample(_Transformed):
                 target[...] = array
         return out
 
-    def _check_shared_lengths(self, result: Batch, subject: str) -> None:
-        first_with: dict[str, str] = {}
+    def _check_shared_lengths(self, result: Batch, batch: Batch, slot: int, subject: str) -> None:
+        passing = self._passing(self.inner.padded)
+        first_with = {lengths: (key, (int(batch[lengths][slot]),)) for key, lengths in passing.items()}
         for key, lengths in self._padded.items():
-            other = first_with.setdefault(lengths, key)
-            if result[other].shape[:1] != result[key].shape[:1]:
+            other, length = first_with.setdefault(lengths, (key, result[key].shape[:1]))
+            if result[key].shape[:1] != length:
                 raise self._error(
-                    f"gave {subject} a {key!r} and a {other!r} of different lengths, and they share {lengths!r}; "
+                    f"gave {subject} a {key!r} of another length than its {other!r}, and they share {lengths!r}; "
                     "shorten both alike"
                 )
 
@@ -238,6 +245,7 @@ class _PerBatch(_Transformed):
         specs = self._specs[indices.bucket]
         if indices.items[0] < 0:
             blank = {key: np.full(spec.shape, self.pad_values.get(key, 0), spec.dtype) for key, spec in specs.items()}
+            self._keep_filler(batch, blank, indices.items < 0)
             return blank | {lengths: batch[lengths] for lengths in self._padded.values()}
         subject, result = self._run(indices, batch)
         for key in specs | result:

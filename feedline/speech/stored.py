@@ -145,7 +145,8 @@ def prepare_mixture(store: Store) -> None:
         if manifest.fitted.get("vocabulary") != store.manifest.fitted.get("vocabulary"):
             columns, unknown = token_columns(index.columns["text"], StoredSpeech(store).vocabulary())
             index.columns |= columns
-            if manifest.fitted["vocabulary"].get("ids") == "keep":
+            own = manifest.fitted["vocabulary"]
+            if own.get("ids") == "keep" and Vocabulary(**own).tokens != StoredSpeech(store).vocabulary().tokens:
                 warn(
                     f"{folder} keeps a model's token ids, and in this mixture gets the other ids of {store.folder}. "
                     "List it first, or give both one `vocabulary`."

@@ -153,7 +153,7 @@ class PackedRows:
         if blob.encoding != "npy" and cells.get("channel_count") not in (None, "1"):
             cause = f"{record.place} has the samples of several channels in one list, in an unknown order"
             raise BadFile(pack, f"{cause}; store the bytes of audio files instead")
-        rate = str(blob.rate or self._source.sample_rate or cells.get("rate"))
+        rate = str(blob.rate or cells.get("rate") or self._source.sample_rate)
         if not re.fullmatch(r"\d+(\.0*)?", rate):
             raise BadFile(pack, f"{record.place} has samples, and no rate; set `preprocess.source.sample_rate`")
         return pack, blob._replace(rate=int(float(rate)))
@@ -224,7 +224,9 @@ class PackedRows:
             elif given or (own and own_uses[own] > 1):
                 example_id = f"{given}-{example_id}" if given else example_id
                 self._found.notes["records whose id repeats, and got one that also tells where they lie"] += 1
-            self._found.other_ids += (each for each in (given, own, unique) if each and each != example_id)
+            forms = [each for each in (own, unique) if each]
+            forms += [given, *(f"{given}-{each}" for each in forms)] if given else []
+            self._found.other_ids += (each for each in forms if each != example_id)
             self._found.sources[place] = replace(self._found.sources[place], id=example_id)
 
     def _settle_splits(self) -> None:

@@ -77,6 +77,6 @@ def shared_ignore_label(cases: Sequence[VolumeSource], settings: VolumeSettings,
     if len(first_with) <= 1:
         return next(iter(first_with), settings.ignore_label)
     each = ", and ".join(sorted(f"{value or 'none'} for {path}" for value, path in first_with.items()))
-    advice = "make them one with `preprocess.volume.label_map`, and name it in `ignore_label`"
+    advice = "give them a value that is no class in any source with `preprocess.volume.label_map` and `ignore_label`"
     found.notes[f"{CHECK}sources whose ignore labels differ, so that the dataset has none: {each}; {advice}"] += 1
     return None

@@ -78,13 +78,17 @@ def examples(kind, count):
     ]
 
 
+def _write_wav(path, values):
+    with wave.open(str(path), "wb") as file:
+        file.setparams((1, 2, RATE, 0, "NONE", ""))
+        file.writeframes(values.tobytes())
+
+
 def _write_speech(folder, count):
     lines = ["audio,text,speaker\n"]
     for number in range(count):
         example = utterance(number)
-        with wave.open(str(folder / f"e{number}.wav"), "wb") as file:
-            file.setparams((1, 2, RATE, 0, "NONE", ""))
-            file.writeframes(samples(number).tobytes())
+        _write_wav(folder / f"e{number}.wav", samples(number))
         lines.append(f"e{number}.wav,{example['text']},{example['speaker']}\n")
     (folder / "list.csv").write_text("".join(lines), encoding="utf-8")
     return {"path": folder}
@@ -121,6 +125,14 @@ def write_source(kind, folder, count):
     return source
 
 
-def further_keys(dataset):
-    """Of the source of the dataset with this name."""
-    return {"columns": {"audio": "audio", "target": "audio"}} if "pairs" in dataset else {}
+def with_targets(source):
+    """Gives each utterance of a written source its own samples, backwards, as its target."""
+    folder = source["path"]
+    header, *lines = (folder / "list.csv").read_text(encoding="utf-8").splitlines()
+    for number in range(len(lines)):
+        _write_wav(folder / f"t{number}.wav", samples(number)[::-1])
+    rows = [f"{header},clean", *(f"{line},t{number}.wav" for number, line in enumerate(lines))]
+    (folder / "list.csv").write_text("\n".join(rows), encoding="utf-8")
+    for path in folder.iterdir():
+        os.utime(path, (_MODIFIED, _MODIFIED))
+    return source | {"columns": {"target": "clean"}}

@@ -38,7 +38,7 @@ def expected(folder, added=0):
     if "tiles" in folder.name:
         examples = [each | {"image": each["image"].astype(folder.name.split("-")[2])} for each in examples]
     if "pairs" in folder.name:
-        examples = [each | {"target_audio": each["audio"]} for each in examples]
+        examples = [each | {"target_audio": each["audio"][::-1]} for each in examples]
     if "logmel" in folder.name:
         features = log_mels(folder)
         for example in examples:
@@ -75,10 +75,10 @@ def served(folder, **settings):
 def config_with_source(folder, copy, added=0):
     kind = kind_of(folder)
     source = sources.write_source(kind, copy.with_name("source"), sources.COUNTS[kind] + added)
+    source = sources.with_targets(source) if "pairs" in folder.name else source
     return {
         "dataset": copy,
-        "preprocess": read_json(folder.parent / "preprocess.json")[folder.name]
-        | {"source": source | sources.further_keys(folder.name)},
+        "preprocess": read_json(folder.parent / "preprocess.json")[folder.name] | {"source": source},
     }
 
 

@@ -80,7 +80,8 @@ def write_datasets(out, scratch):
     settings, builders = {}, {}
     for name, preprocess in DATASETS.items():
         kind = name.split("-")[0]
-        source = sources.write_source(kind, scratch / name, sources.COUNTS[kind]) | sources.further_keys(name)
+        source = sources.write_source(kind, scratch / name, sources.COUNTS[kind])
+        source = sources.with_targets(source) if "pairs" in name else source
         for shard_format in ("arrow", "tfrecord"):
             folder = out / f"{name}-{shard_format}"
             settings[folder.name] = preprocess | {"format": shard_format}

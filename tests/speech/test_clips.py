@@ -156,8 +156,12 @@ def test_masks_are_true_within_the_final_lengths(stored, settings):
 
 
 def test_a_transform_must_shorten_a_target_with_its_audio(pairs):
-    with pytest.raises(feedline.FeedlineError, match="share 'audio_lengths'; shorten both alike"):
-        list(pipeline_for(pairs / "pcm", output="audio", transforms=[{"function": shortened, "inputs": ["audio"]}]))
+    for inputs in (["audio"], None):
+        with pytest.raises(feedline.FeedlineError, match="share 'audio_lengths'; shorten both alike"):
+            list(pipeline_for(pairs / "pcm", output="audio", transforms=[{"function": shortened, "inputs": inputs}]))
+    negated = {"function": lambda example: {"audio": -example["audio"]}, "inputs": ["audio"]}
+    for batch in pipeline_for(pairs / "pcm", output="audio", transforms=[negated]):
+        np.testing.assert_array_equal(batch["audio"], batch["target_audio"])
 
 
 @pytest.mark.parametrize(("output", "lengths"), [("features", "feature_lengths"), ("audio", "audio_lengths")])

@@ -149,6 +149,17 @@ def test_short_noise_starts_over(folder, tmp_path):
     assert not np.allclose(added[100:], added[:-100], rtol=0.5)
 
 
+def test_noise_is_drawn_by_its_duration(folder):
+    plain = dict(rows(folder / "speech-logmel"))[1].astype(float)
+    step = {"noise": {"dataset": folder / "noise-logmel", "snr_db": -30, "probability": 1}}
+    served = (each for row, each in rows(folder / "speech-logmel", 300, augment=[step]) if row == 1)
+    # Only the noise of 2 s, beside that of 20, starts over within the utterance.
+    short = sum(
+        np.allclose(added[200:], added[:-200], rtol=0.05) for added in (np.exp(each) - np.exp(plain) for each in served)
+    )
+    assert stats.binomtest(short, 300, 2 / 22).pvalue > 0.001
+
+
 def test_reverberation_equals_lhotses(folder, tmp_path):
     lhotse = needs("lhotse")
     response = noise(3000) * np.exp(-np.arange(3000) / 400) * (np.arange(3000) > 50)
@@ -235,6 +246,8 @@ def test_a_quadratic_cost_allows_as_many_rows_as_lhotses(tmp_path):
             theirs.add(cut(0, duration=frames / 100))
         assert -(-84 // count) == -(-84 // theirs.num_cuts)
     assert served == {(42, 50), (2, 400)}
+    with pytest.warns(feedline.FeedlineWarning, match="84 examples of train exceed"):
+        builder_for(tmp_path / "out", batch={"seconds": 9, "quadratic_seconds": 2}).pipeline()
     with pytest.raises(feedline.ConfigError, match="quadratic_seconds was 2"):
         builder_for(tmp_path / "out", batch={"seconds": 27}).pipeline().load_state_dict(pipeline.state_dict())
 

@@ -178,9 +178,11 @@ def masked_model(tmp_path):
     return model, processor
 
 
-def test_filler_rows_change_no_ctc_loss(stored, masked_model, tmp_path):
+@pytest.mark.parametrize("transforms", [[], [lambda example: example]], ids=len)
+def test_filler_rows_change_no_ctc_loss(stored, masked_model, tmp_path, transforms):
     model, processor = masked_model
-    pipeline = pipeline_for(stored("pcm"), "validation", processor=tmp_path / "model", batch={"size": 9, "last": "pad"})
+    settings = {"processor": tmp_path / "model", "batch": {"size": 9, "last": "pad"}, "transforms": transforms}
+    pipeline = pipeline_for(stored("pcm"), "validation", **settings)
     (batch,) = pipeline.as_torch()
     dataset = feedline.Dataset.open(stored("pcm"))
     own = collated(processor, [(dataset[row]["audio"], dataset[row]["text"]) for row in batch["index"][:7].tolist()])

@@ -76,18 +76,25 @@ def _has_audio(tar: Path) -> bool:
 
 def _records(tar: Path, mapped: dict[str, str], found: Discovery) -> Iterator[Record]:
     """None comes from a damaged tar, since its members have no checksums that would show which are sound."""
-    for key, members in _samples(tar, found).items():
-        names = [member.cell.name for member in members]
-        if not any(map(_is_audio, names)) and (listing := next(filter(_CORPUS_LIST.fullmatch, names), None)):
-            raise ConfigError(
-                f"{tar} holds {listing}, and so is an archive of a corpus, not a part of a WebDataset. "
-                "Give the archive itself as a source."
-            )
+    samples = _samples(tar, found)
+    _refuse_archive(tar, [[member.cell.name for member in members] for members in samples.values()])
+    for key, members in samples.items():
         if len(members) == 1 and is_clutter(members[0].cell.name.rpartition("/")[2]):
             continue
         for own_key, own in _apart(key, members, mapped).items():
             with found.rejecting_bad_files():
                 yield _record(tar, own_key, own, mapped)
+
+
+def _refuse_archive(tar: Path, samples: list[list[str]]) -> None:
+    """Its audio would be read without the text and the splits that its lists hold."""
+    if any(len(names) > 1 and any(_is_audio(name) or name.endswith(".npy") for name in names) for names in samples):
+        return
+    if listing := next((name for names in samples for name in names if _CORPUS_LIST.fullmatch(name)), None):
+        raise ConfigError(
+            f"{tar} holds {listing}, and so is an archive of a corpus, not a part of a WebDataset. "
+            "Give the archive itself as a source."
+        )
 
 
 def _samples(tar: Path, found: Discovery) -> dict[str, list[_SamplePart]]:

@@ -527,6 +527,22 @@ def test_an_archive_of_a_corpus_in_a_folder_is_not_taken_for_a_webdataset(tmp_pa
         build(tmp_path / "downloads", tmp_path / "out", 0)
 
 
+def test_a_stray_table_does_not_make_a_webdataset_an_archive(tmp_path, plain):
+    sample = {"__key__": "a", "flac": flac(plain, ROWS[0]), "transcript.txt": "a"}
+    write_tar(tmp_path / "in/a.tar", [sample, {"__key__": "metadata", "csv": b"a,b"}])
+    with pytest.warns(feedline.FeedlineWarning, match="1 rejected"):
+        assert build(tmp_path / "in", tmp_path / "out", 0, max_rejected="50%")[0]["text"] == "a"
+
+
+def test_removing_a_pack_does_not_rename_examples_in_silence(tmp_path, plain):
+    for name in "ab":
+        write_records(tmp_path / f"in/{name}.tfrecord", [{"audio": flac(plain, row), "id": row["id"]} for row in ROWS])
+    build(tmp_path / "in", tmp_path / "out", 0, splits={"validation": "34%"})
+    (tmp_path / "in/b.tfrecord").unlink()
+    with pytest.raises(feedline.ConfigError, match="were added or lost"):
+        build(tmp_path / "in", tmp_path / "out", 0, splits={"validation": "34%"})
+
+
 def test_one_missing_text_among_dotted_keys_costs_one_example(tmp_path, plain):
     samples = [{"__key__": f"talk.{n}", "flac": flac(plain, ROWS[n]), "txt": "a"} for n in range(4)]
     del samples[0]["txt"]
