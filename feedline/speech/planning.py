@@ -115,6 +115,7 @@ def _filtered(
     index = speech.store.index
     for key in settings.changed(*_FILTERS):
         limit = getattr(settings, key)
+        values: NDArray[Any]
         if key != "max_tokens":
             values = index.numbers("samples")[rows] / speech.feature_settings.sample_rate
         elif speech.transcribed:
