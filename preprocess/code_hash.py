@@ -15,7 +15,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MappingProxyType, ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from joblib.hashing import NumpyHasher
@@ -34,6 +34,10 @@ def hash_code(code: Any, args: dict[str, Any]) -> str:
 class _CodeHasher(NumpyHasher):  # type: ignore[misc]
     # joblib sorts a dict, but the order of a table of replacements changes the result.
     _batch_setitems = vars(pickle._Pickler)["_batch_setitems"]
+    # Importing dill, as Hugging Face's datasets does, changes how the standard pickler writes dicts, locks and more.
+    dispatch: ClassVar[dict[type, Any]] = {dict: vars(pickle._Pickler)["save_dict"]} | {
+        kind: save for kind, save in NumpyHasher.dispatch.items() if not save.__module__.startswith("dill")
+    }
 
     def __init__(self, code: Any) -> None:
         super().__init__()

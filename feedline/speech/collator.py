@@ -58,19 +58,22 @@ class SpeechCollator(Collator):
         """`whisper` takes the place of the dataset's own features, and they are then laid out for that model."""
         settings = split.settings
         self.store = split.store
-        self.speech = speech = StoredSpeech(split.store)
+        speech = StoredSpeech(split.store)
+        self.speech = speech
         self._outputs = _OUTPUTS[settings.output]
         self._stores_audio = speech.stored_as != "logmel"
         self._prefixes = ["", TARGET_PREFIX][: 1 + speech.has_target]
         self._check(settings)
-        self._features = features = whisper or speech.feature_settings
+        features = whisper or speech.feature_settings
+        self._features = features
         self._mel = MelTransform(features)
         self._augment = plain_steps(settings.augment, speech) if split.is_train else []
         self._crop = Crop(split, features.sample_rate)
         self._waveform_steps = WaveformSteps(speech, self._augment, settings.seed)
-        self._steps = steps = FeatureSteps(
+        steps = FeatureSteps(
             speech, self._augment, settings.normalize, settings.seed, whisper.width if whisper else None
         )
+        self._steps = steps
         self._layout = WhisperLayout(whisper) if whisper else DeltasAndStacking(settings.deltas, settings.stack)
         self._scratch = threading.local() if self._layout.changes_shape else None
         self.plan, self._left_out = plan_speech(speech, split, features, self._waveform_steps, self._crop, model)

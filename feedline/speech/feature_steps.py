@@ -88,7 +88,8 @@ class FeatureSteps:
         noisy: BatchIndices | None,
     ) -> None:
         """Fill `out` [rows, frames, mels] from stored features. They get noise only if `noisy` names the batch."""
-        noise, ratios = stored, np.empty(0)
+        noise = stored  # Never read, since there are no ratios.
+        ratios = np.empty(0)
         if self._noise and noisy:
             noise, ratios = self._noise[1].draw(self._draws(self._noise[0], noisy), lengths.astype(np.int64))
         failed, noise_failed = _gather(stored, lengths, noise, ratios, steps, out)

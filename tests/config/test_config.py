@@ -273,7 +273,7 @@ def test_a_pattern_without_quotes_is_told_to_have_them(load, line, advice):
     ("settings", "offered", "not_offered"),
     [
         ("preprocess: {kind: speech}\npipeline: {patches: 8}", "`batch`", "`patch`"),
-        ("preprocess: {kind: speech}\npipeline: {crop: 2}", "The keys here are", "environment|patch| window,"),
+        ("preprocess: {kind: speech}\npipeline: {agents: 2}", "The keys here are", "environment|patch| window,"),
         ("preprocess: {speech: {mels: 40}}\npipeline: {augment: [flips]}", "spec_augment", "flip\\b"),
         ("preprocess: {source: {images: i}}\npipeline: {augment: [nois]}", "gaussian_noise", "`noise`| noise,"),
         ("pipeline: {window: {length: 4}, mels: 80}", "The keys here are", "speech|patch"),

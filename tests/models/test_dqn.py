@@ -143,11 +143,14 @@ def test_final_errors_count_each_episode_once(models, scans):
     walk = {"agents": 4, "crop": 1, "scales": [[1, 1]]}
     environment = feedline.DatasetBuilder({"dataset": scans(), "environment": walk}).environment("validation")
     errors = models.final_errors(lambda frames: np.tile([0, 1, 0, 0, 0, 0], (4, 1)), environment, repeats=3)
+    six = feedline.DatasetBuilder({"dataset": scans(), "environment": walk | {"agents": 6}}).environment("validation")
+    starts = six.reset()[1]["position"]
     expected = []
-    for example in list(feedline.Dataset.open(scans()))[4:]:
-        at_the_wall = np.array(example["label"].shape) // 2 * [0, 1, 1]
+    for example, start in zip(list(feedline.Dataset.open(scans()))[4:] * 3, starts, strict=True):
+        at_the_wall = start * [0, 1, 1]
         expected.append(np.linalg.norm(example["affine"][:3, :3] @ (at_the_wall - example["landmarks"][0])))
-    np.testing.assert_allclose(errors, expected * 3)
+    np.testing.assert_allclose(errors, expected)
+    assert len(set(errors)) == 6
 
 
 def test_a_crop_too_small_for_the_layers_is_explained(models):

@@ -8,7 +8,7 @@ import pytest
 
 from feedline.config.code import UserCode
 from feedline.preprocess.code_hash import hash_code
-from tests.support import python
+from tests.support import needs, python
 
 CODE = """
 import dataclasses, enum, functools, logging, re, threading
@@ -136,9 +136,12 @@ def test_what_cannot_change_its_result_does_not_count(project, edit):
     assert hash_of(project(*NO_CHANGES[edit])) == hash_of(project())
 
 
-def test_another_process_with_another_hash_seed_finds_the_same(project):
+@pytest.mark.parametrize("first_import", ["os", "dill"])
+def test_another_process_with_another_hash_seed_finds_the_same(project, first_import):
+    needs(first_import)
     path = project()
     script = (
+        f"import {first_import}; "
         "from feedline.config.code import UserCode; from feedline.preprocess.code_hash import hash_code; "
         f"print(hash_code(UserCode({json.dumps(path)}).resolve(), {{}}))"
     )

@@ -18,6 +18,7 @@ SOURCES = {
     "digit_classifier.yaml": "spoken-digits",
     "hippocampus_patches.yaml": "hippocampus",
     "hippocampus_dqn_cpu.yaml": "hippocampus",
+    "hippocampus_unet.yaml": "hippocampus",
 }
 
 

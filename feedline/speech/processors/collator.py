@@ -38,20 +38,22 @@ class ProcessorCollator(Collator):
     def __init__(self, split: Split[SpeechPipelineSettings], settings: ProcessorSettings) -> None:
         self.store = split.store
         speech = StoredSpeech(split.store)
-        self._processor = processor = load_processor(settings, speech.feature_settings)
+        processor = load_processor(settings, speech.feature_settings)
+        self._processor = processor
         _check_dataset(speech, processor)
         self._labels = labels_of(speech, split, processor) if speech.transcribed and not split.settings.crop else None
         self.label_lengths = np.diff(self._labels.ids.bounds) if self._labels else np.zeros(len(self.store.index), int)
         self.frames = processor.frames
         inner_settings = _settings_for(split.settings, processor, has_labels=bool(self._labels))
-        self._inner = inner = SpeechCollator(replace(split, settings=inner_settings), self, processor.whisper)
+        inner = SpeechCollator(replace(split, settings=inner_settings), self, processor.whisper)
+        self._inner = inner
         self.plan = inner.plan
 
         name = processor.input_name
         self.specs = [{name if key == inner.key else key: spec for key, spec in own.items()} for own in inner.specs]
         self.padded = {key: lengths for key, lengths in inner.padded.items() if key != inner.key}
         # As the model's own collator pads. One that takes no mask even hears how much padding there is.
-        self.trimmed = trimmed = {} if processor.whisper else {name: inner.length_key}
+        trimmed = {} if processor.whisper else {name: inner.length_key}
         self.pad_values = {**inner.pad_values, "labels": IGNORED_LABEL}
         # The general masks take time for the second axis, which in Whisper's features it is not.
         self._masks_frames = bool(processor.whisper and split.settings.masks)
@@ -69,6 +71,7 @@ class ProcessorCollator(Collator):
             trimmed["attention_mask"] = inner.length_key
         if self._labels:
             trimmed["labels"] = "label_lengths"
+        self.trimmed = trimmed
         self.padded |= trimmed
 
     def unfit(self, rows: Integers, shortest: Integers, longest: Integers) -> dict[str, NDArray[np.bool_]]:
