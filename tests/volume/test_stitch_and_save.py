@@ -40,7 +40,8 @@ def test_stitching_the_input_returns_the_input(scans, split, settings):
         int(each["id"][1]) for each, _ in stitched
     }
     for example, scores in stitched:
-        np.testing.assert_allclose(scores, example["image"], rtol=1e-5, strict=True)
+        assert (scores.shape, scores.dtype) == (example["image"].shape, np.float32)
+        np.testing.assert_allclose(scores, example["image"], rtol=1e-5)
 
 
 def test_windows_are_normalised_as_the_pipelines_batches_are(scans):
