@@ -55,7 +55,11 @@ class _Transformed(CollatorWrapper):
         self._inputs = [key for key in inner.specs[0] if not inputs or key in set(inputs).union(*pairs)]
         self._padded = {key: lengths for key, lengths in inner.padded.items() if key in self._inputs}
         """Of the function's own outputs, once it has been tried."""
+        self._shared = {lengths: key for key, lengths in self._passing(inner.padded).items() if lengths in self._inputs}
+        """The lengths that the function is given, each with an array that needs them and that it is not given."""
         self._specs = self._try()
+        for lengths in self._shared.keys() - self._specs[0].keys():
+            raise self._shared_lengths_error(lengths, "returned no array with")
         self.padded = self._passing(inner.padded) | self._padded
         self._wrap(inner)
         self.trimmed = {key: lengths for key, lengths in inner.trimmed.items() if self.padded.get(key) == lengths}
@@ -93,6 +97,12 @@ class _Transformed(CollatorWrapper):
         for key in self.trimmed.keys() & out.keys():
             if out[key].shape == batch[key].shape:
                 out[key][is_filler] = batch[key][is_filler]
+
+    def _shared_lengths_error(self, lengths: str, did: str) -> Exception:
+        other = self._shared[lengths]
+        return self._error(
+            f"{did} {lengths!r}, which {other!r} shares; add {other!r} to `inputs`, and treat both alike"
+        )
 
     def _passing(self, by_key: Any) -> dict[str, Any]:
         """What the function is not given."""
@@ -211,11 +221,12 @@ class _PerExample(_Transformed):
         return out
 
     def _check_shared_lengths(self, result: Batch, batch: Batch, slot: int, subject: str) -> None:
-        passing = self._passing(self.inner.padded)
-        first_with = {lengths: (key, (int(batch[lengths][slot]),)) for key, lengths in passing.items()}
+        first_with: dict[str, str] = {}
         for key, lengths in self._padded.items():
-            other, length = first_with.setdefault(lengths, (key, result[key].shape[:1]))
-            if result[key].shape[:1] != length:
+            if lengths in self._shared and result[key].shape[:1] != (batch[lengths][slot],):
+                raise self._shared_lengths_error(lengths, "changed")
+            other = first_with.setdefault(lengths, key)
+            if result[key].shape[:1] != result[other].shape[:1]:
                 raise self._error(
                     f"gave {subject} a {key!r} of another length than its {other!r}, and they share {lengths!r}; "
                     "shorten both alike"
@@ -247,7 +258,11 @@ class _PerBatch(_Transformed):
             blank = {key: np.full(spec.shape, self.pad_values.get(key, 0), spec.dtype) for key, spec in specs.items()}
             self._keep_filler(batch, blank, indices.items < 0)
             return blank | {lengths: batch[lengths] for lengths in self._padded.values()}
+        shared = {lengths: batch[lengths].copy() for lengths in self._shared}
         subject, result = self._run(indices, batch)
+        for lengths, before in shared.items():
+            if not np.array_equal(result.get(lengths, before), before):
+                raise self._shared_lengths_error(lengths, "changed")
         for key in specs | result:
             if key not in specs or key not in result or result[key].shape != specs[key].shape:
                 raise self._error(

@@ -35,6 +35,7 @@ OPAQUE = {"opaque": True}
 _SUFFIX = re.compile(r"\.(tar|tgz|arrow|tfrec\w*|records?)(\.gz)?$")
 # Not `original_sample_rate` or the like, which tells where the audio came from.
 _RATE = re.compile(r"(.*/|audio[_.])?(sampl(e|ing)_?rate|sr)|rate|fs")
+_HERTZ = re.compile(r"[1-9]\d{3,6}(\.0*)?")
 _CHANNEL_COUNT = re.compile(r"(.*/)?(num_|n_)?channels")
 _FACTS = ("sample_rate", "sampling_rate")
 _UNREAD_AUDIO = "they hold audio; name one as `audio` or `target` in `preprocess.source.columns`"
@@ -153,8 +154,9 @@ class PackedRows:
         if blob.encoding != "npy" and cells.get("channel_count") not in (None, "1"):
             cause = f"{record.place} has the samples of several channels in one list, in an unknown order"
             raise BadFile(pack, f"{cause}; store the bytes of audio files instead")
-        rate = str(blob.rate or cells.get("rate") or self._source.sample_rate)
-        if not re.fullmatch(r"\d+(\.0*)?", rate):
+        # A column called `rate` may hold a rating.
+        given = map(str, (blob.rate, cells.get("rate"), self._source.sample_rate))
+        if not (rate := next(filter(_HERTZ.fullmatch, given), None)):
             raise BadFile(pack, f"{record.place} has samples, and no rate; set `preprocess.source.sample_rate`")
         return pack, blob._replace(rate=int(float(rate)))
 

@@ -156,9 +156,21 @@ def test_masks_are_true_within_the_final_lengths(stored, settings):
 
 
 def test_a_transform_must_shorten_a_target_with_its_audio(pairs):
-    for inputs in (["audio"], None):
-        with pytest.raises(feedline.FeedlineError, match="share 'audio_lengths'; shorten both alike"):
-            list(pipeline_for(pairs / "pcm", output="audio", transforms=[{"function": shortened, "inputs": inputs}]))
+    for transform, cause in [
+        ({"function": shortened}, "share 'audio_lengths'; shorten both alike"),
+        ({"function": shortened, "inputs": ["audio"]}, "changed 'audio_lengths', which 'target_audio' shares"),
+        ({"function": lambda example: {"noisy": example["audio"]}, "inputs": ["audio"]}, "returned no array with"),
+        (
+            {
+                "function": lambda batch: batch | {"audio_lengths": batch["audio_lengths"] // 2},
+                "inputs": ["audio"],
+                "per": "batch",
+            },
+            "changed 'audio_lengths'",
+        ),
+    ]:
+        with pytest.raises(feedline.FeedlineError, match=cause):
+            list(pipeline_for(pairs / "pcm", output="audio", transforms=[transform]))
     negated = {"function": lambda example: {"audio": -example["audio"]}, "inputs": ["audio"]}
     for batch in pipeline_for(pairs / "pcm", output="audio", transforms=[negated]):
         np.testing.assert_array_equal(batch["audio"], batch["target_audio"])

@@ -32,6 +32,7 @@ _BINARY = (*AUDIO_SUFFIXES, ".npy", ".npz", ".pth", ".pyd", ".pickle", ".jpg", "
 _IGNORED = re.compile(r"(^|/)(\.|__MACOSX/)|^__[^/]*__($|/)")
 _CLUTTER = re.compile(r"sizes\.json|.*\.(idx|index)")
 _CORPUS_LIST = re.compile(r".*(\.(trans\.txt|tsv|csv|stm|scp|jsonl)|transcripts?\.txt)", re.IGNORECASE)
+_CHAPTER_LIST = re.compile(r".*\.trans\.(txt|tsv)")
 _TARS_LOOKED_AT = 5
 _MEMBERS_LOOKED_AT = 50
 
@@ -88,9 +89,12 @@ def _records(tar: Path, mapped: dict[str, str], found: Discovery) -> Iterator[Re
 
 def _refuse_archive(tar: Path, samples: list[list[str]]) -> None:
     """Its audio would be read without the text and the splits that its lists hold."""
-    if any(len(names) > 1 and any(_is_audio(name) or name.endswith(".npy") for name in names) for names in samples):
-        return
-    if listing := next((name for names in samples for name in names if _CORPUS_LIST.fullmatch(name)), None):
+    with_audio = [any(_is_audio(name) or name.endswith(".npy") for name in names) for names in samples]
+    has_pairs = any(len(names) > 1 for names in itertools.compress(samples, with_audio))
+    # Beside whole examples a table may be a stray one, but LibriTTS has both.
+    pattern = _CHAPTER_LIST if has_pairs else _CORPUS_LIST
+    lone = (name for names, has_audio in zip(samples, with_audio, strict=True) if not has_audio for name in names)
+    if listing := next(filter(pattern.fullmatch, lone), None):
         raise ConfigError(
             f"{tar} holds {listing}, and so is an archive of a corpus, not a part of a WebDataset. "
             "Give the archive itself as a source."

@@ -521,7 +521,20 @@ def test_the_rate_that_the_audio_once_had_is_not_taken_for_its_own(tmp_path):
     assert len(build(tmp_path / "in", tmp_path / "out", 0, speech={"store": "pcm"})[0]["audio"]) == 16000
 
 
-def test_an_archive_of_a_corpus_in_a_folder_is_not_taken_for_a_webdataset(tmp_path, corpus):
+def test_a_records_own_rate_counts_before_the_sources_unless_it_is_none(tmp_path):
+    rates = {"a": 8000, "b": 4, "c": "fast"}
+    write_tar(
+        tmp_path / "in/a.tar",
+        [{"__key__": key, "audio.npy": noise(8000), "json": {"rate": rate}} for key, rate in rates.items()],
+    )
+    dataset = build({"path": tmp_path / "in", "sample_rate": 16000}, tmp_path / "out", 0, speech={"store": "pcm"})
+    assert [len(example["audio"]) for example in dataset] == [16000, 8000, 8000]
+
+
+@pytest.mark.parametrize("text_beside_audio", [False, True], ids=["LibriSpeech", "LibriTTS"])
+def test_an_archive_of_a_corpus_in_a_folder_is_not_taken_for_a_webdataset(tmp_path, corpus, text_beside_audio):
+    for path in list(corpus.rglob("*.flac")) if text_beside_audio else ():
+        path.with_suffix(".normalized.txt").write_text("a")
     shutil.make_archive(tmp_path / "downloads/corpus", "gztar", corpus)
     with pytest.raises(feedline.ConfigError, match="Give the archive itself"):
         build(tmp_path / "downloads", tmp_path / "out", 0)
