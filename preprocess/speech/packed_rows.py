@@ -34,7 +34,7 @@ OPAQUE = {"opaque": True}
 
 _SUFFIX = re.compile(r"\.(tar|tgz|arrow|tfrec\w*|records?)(\.gz)?$")
 # Not `original_sample_rate` or the like, which tells where the audio came from.
-_RATE = re.compile(r"(.*/|audio[_.])?(sampl(e|ing)_?rate|sr)|rate|fs")
+_RATE = re.compile(r"(.*/|audio[_.])?(sampl(e|ing)_?rate|sr)|fs")
 _HERTZ = re.compile(r"[1-9]\d{3,6}(\.0*)?")
 _CHANNEL_COUNT = re.compile(r"(.*/)?(num_|n_)?channels")
 _FACTS = ("sample_rate", "sampling_rate")
@@ -154,9 +154,11 @@ class PackedRows:
         if blob.encoding != "npy" and cells.get("channel_count") not in (None, "1"):
             cause = f"{record.place} has the samples of several channels in one list, in an unknown order"
             raise BadFile(pack, f"{cause}; store the bytes of audio files instead")
-        # A column called `rate` may hold a rating.
-        given = map(str, (blob.rate, cells.get("rate"), self._source.sample_rate))
-        if not (rate := next(filter(_HERTZ.fullmatch, given), None)):
+        own_rate = cells.get("rate")
+        if roles.get("rate") == "rate" and not _HERTZ.fullmatch(own_rate or ""):  # That name may stand for a rating.
+            own_rate = None
+        rate = str(blob.rate or own_rate or self._source.sample_rate)
+        if not re.fullmatch(r"\d+(\.0*)?", rate):
             raise BadFile(pack, f"{record.place} has samples, and no rate; set `preprocess.source.sample_rate`")
         return pack, blob._replace(rate=int(float(rate)))
 
@@ -197,6 +199,8 @@ class PackedRows:
         for role, pattern in (("rate", _RATE), ("channel_count", _CHANNEL_COUNT)) if has_samples else ():
             if column := next(filter(pattern.fullmatch, free), None):
                 roles[role] = column
+        if has_samples and "rate" in free:
+            roles.setdefault("rate", "rate")
         return roles
 
     def _check_columns(self) -> None:

@@ -90,9 +90,11 @@ def _records(tar: Path, mapped: dict[str, str], found: Discovery) -> Iterator[Re
 def _refuse_archive(tar: Path, samples: list[list[str]]) -> None:
     """Its audio would be read without the text and the splits that its lists hold."""
     with_audio = [any(_is_audio(name) or name.endswith(".npy") for name in names) for names in samples]
-    has_pairs = any(len(names) > 1 for names in itertools.compress(samples, with_audio))
+    paired = [name for names in itertools.compress(samples, with_audio) if len(names) > 1 for name in names]
+    if any(map(_CHAPTER_LIST.fullmatch, paired)):  # Then it is what the examples call their transcripts.
+        return
     # Beside whole examples a table may be a stray one, but LibriTTS has both.
-    pattern = _CHAPTER_LIST if has_pairs else _CORPUS_LIST
+    pattern = _CHAPTER_LIST if paired else _CORPUS_LIST
     lone = (name for names, has_audio in zip(samples, with_audio, strict=True) if not has_audio for name in names)
     if listing := next(filter(pattern.fullmatch, lone), None):
         raise ConfigError(

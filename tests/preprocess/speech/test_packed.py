@@ -522,13 +522,28 @@ def test_the_rate_that_the_audio_once_had_is_not_taken_for_its_own(tmp_path):
 
 
 def test_a_records_own_rate_counts_before_the_sources_unless_it_is_none(tmp_path):
-    rates = {"a": 8000, "b": 4, "c": "fast"}
+    facts = [{"rate": 8000}, {"rate": 4}, {"rate": "fast"}, {"rate": "fast", "sample_rate": 8000}]
     write_tar(
         tmp_path / "in/a.tar",
-        [{"__key__": key, "audio.npy": noise(8000), "json": {"rate": rate}} for key, rate in rates.items()],
+        [{"__key__": f"k{number}", "audio.npy": noise(8000), "json": own} for number, own in enumerate(facts)],
     )
     dataset = build({"path": tmp_path / "in", "sample_rate": 16000}, tmp_path / "out", 0, speech={"store": "pcm"})
-    assert [len(example["audio"]) for example in dataset] == [16000, 8000, 8000]
+    assert [len(example["audio"]) for example in dataset] == [16000, 8000, 8000, 16000]
+
+
+@pytest.mark.parametrize(("own", "of_source"), [({"sample_rate": 800}, 16000), ({}, 800)])
+def test_a_rate_that_is_too_low_is_named(tmp_path, own, of_source):
+    write_tar(tmp_path / "in/a.tar", [{"__key__": "a", "audio.npy": noise(8000), "json": own}])
+    with pytest.raises(feedline.FeedlineError, match="800 Hz"):
+        build({"path": tmp_path / "in", "sample_rate": of_source}, tmp_path / "out", 0)
+
+
+def test_a_transcript_without_its_audio_does_not_make_a_webdataset_an_archive(tmp_path):
+    whole = [{"__key__": key, "audio.npy": noise(8000), "trans.txt": key} for key in "abc"]
+    write_tar(tmp_path / "in/a.tar", [*whole, {"__key__": "d", "trans.txt": "d"}])
+    source = {"path": tmp_path / "in", "sample_rate": 16000, "columns": {"text": "trans"}}
+    dataset = build(source, tmp_path / "out", 0, max_rejected="50%")
+    assert [example["text"] for example in dataset] == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize("text_beside_audio", [False, True], ids=["LibriSpeech", "LibriTTS"])
