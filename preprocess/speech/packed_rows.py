@@ -34,7 +34,9 @@ OPAQUE = {"opaque": True}
 
 _SUFFIX = re.compile(r"\.(tar|tgz|arrow|tfrec\w*|records?)(\.gz)?$")
 # Not `original_sample_rate` or the like, which tells where the audio came from.
-_RATE = re.compile(r"(.*/|audio[_.])?(sampl(e|ing)_?rate|sr)|fs")
+_RATE = re.compile(r"(.*/|audio[_.])?sampl(e|ing)_?rate|(.*/|audio[_.])sr")
+# These may also name a rating or the like, so they count only where their value looks like a sample rate.
+_AMBIGUOUS_RATES = ("sr", "fs", "rate")
 _HERTZ = re.compile(r"[1-9]\d{3,6}(\.0*)?")
 _CHANNEL_COUNT = re.compile(r"(.*/)?(num_|n_)?channels")
 _FACTS = ("sample_rate", "sampling_rate")
@@ -154,13 +156,20 @@ class PackedRows:
         if blob.encoding != "npy" and cells.get("channel_count") not in (None, "1"):
             cause = f"{record.place} has the samples of several channels in one list, in an unknown order"
             raise BadFile(pack, f"{cause}; store the bytes of audio files instead")
-        own_rate = cells.get("rate")
-        if roles.get("rate") == "rate" and not _HERTZ.fullmatch(own_rate or ""):  # That name may stand for a rating.
-            own_rate = None
-        rate = str(blob.rate or own_rate or self._source.sample_rate)
-        if not re.fullmatch(r"\d+(\.0*)?", rate):
+        return pack, blob._replace(rate=blob.rate or self._rate_of(pack, record, roles.get("rate"), cells.get("rate")))
+
+    def _rate_of(self, pack: Path, record: Record, column: str | None, cell: str | None) -> int:
+        if cell and column not in _AMBIGUOUS_RATES:
+            if not re.fullmatch(r"[1-9]\d{0,6}(\.0*)?", cell):
+                cause = f"{record.place} has {cell!r:.40} in {column!r}, which is no sample rate"
+                raise BadFile(pack, f"{cause}; give a whole number of hertz, or leave it empty")
+            return int(float(cell))
+        for name in _AMBIGUOUS_RATES:
+            if name not in self._mapped.values() and _HERTZ.fullmatch(value := str(record.values.get(name)).strip()):
+                return int(float(value))
+        if not self._source.sample_rate:
             raise BadFile(pack, f"{record.place} has samples, and no rate; set `preprocess.source.sample_rate`")
-        return pack, blob._replace(rate=int(float(rate)))
+        return self._source.sample_rate
 
     def _schema_of(self, record: Record) -> _Schema:
         key = tuple(record.values), tuple(record.blobs), record.sounds
@@ -199,8 +208,8 @@ class PackedRows:
         for role, pattern in (("rate", _RATE), ("channel_count", _CHANNEL_COUNT)) if has_samples else ():
             if column := next(filter(pattern.fullmatch, free), None):
                 roles[role] = column
-        if has_samples and "rate" in free:
-            roles.setdefault("rate", "rate")
+        if has_samples and (column := next((name for name in _AMBIGUOUS_RATES if name in free), None)):
+            roles.setdefault("rate", column)
         return roles
 
     def _check_columns(self) -> None:
