@@ -114,7 +114,7 @@ class PackedRows:
                 name = f"named {self._mapped[role]!r}" if role in self._mapped else "that is plainly its audio"
                 cause = f"{record.place} has nothing {name}, only {', '.join(record.values):.200}"
                 raise BadFile(pack, f"{cause}; add it, or set `preprocess.source.columns.{role}`")
-        cells = {role: _text_in(record, roles[role], pack) for role in roles.keys() - {"audio", "target"}}
+        cells = {role: _text_in(record, roles[role], pack) for role in roles.keys() - {"audio", "target", "rate"}}
         if "text" in cells and not cells["text"]:
             raise BadFile(pack, f"{record.place} has no transcript; add it, or remove the record")
         path, cell = self._audio(pack, record, "audio", roles, cells)
@@ -156,17 +156,20 @@ class PackedRows:
         if blob.encoding != "npy" and cells.get("channel_count") not in (None, "1"):
             cause = f"{record.place} has the samples of several channels in one list, in an unknown order"
             raise BadFile(pack, f"{cause}; store the bytes of audio files instead")
-        return pack, blob._replace(rate=blob.rate or self._rate_of(pack, record, roles.get("rate"), cells.get("rate")))
+        return pack, blob._replace(rate=blob.rate or self._rate_of(pack, record))
 
-    def _rate_of(self, pack: Path, record: Record, column: str | None, cell: str | None) -> int:
-        if cell and column not in _AMBIGUOUS_RATES:
-            if not re.fullmatch(r"[1-9]\d{0,6}(\.0*)?", cell):
-                cause = f"{record.place} has {cell!r:.40} in {column!r}, which is no sample rate"
-                raise BadFile(pack, f"{cause}; give a whole number of hertz, or leave it empty")
-            return int(float(cell))
-        for name in _AMBIGUOUS_RATES:
-            if name not in self._mapped.values() and _HERTZ.fullmatch(value := str(record.values.get(name)).strip()):
-                return int(float(value))
+    def _rate_of(self, pack: Path, record: Record) -> int:
+        free = [name for name in record.values if name not in self._mapped.values()]
+        for column in filter(_RATE.fullmatch, free):
+            if cell := _text_in(record, column, pack):
+                if not re.fullmatch(r"[1-9]\d{0,6}(\.0*)?", cell):
+                    cause = f"{record.place} has {cell!r:.40} in {column!r}, which is no sample rate"
+                    raise BadFile(pack, f"{cause}; give a whole number of hertz, or leave it empty")
+                return int(float(cell))
+        for column in (name for name in _AMBIGUOUS_RATES if name in free):
+            with contextlib.suppress(BadFile):  # Several values are no rate either.
+                if _HERTZ.fullmatch(cell := _text_in(record, column, pack) or ""):
+                    return int(float(cell))
         if not self._source.sample_rate:
             raise BadFile(pack, f"{record.place} has samples, and no rate; set `preprocess.source.sample_rate`")
         return self._source.sample_rate

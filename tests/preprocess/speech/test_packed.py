@@ -524,12 +524,15 @@ def test_the_rate_that_the_audio_once_had_is_not_taken_for_its_own(tmp_path):
 def test_a_records_own_rate_counts_before_the_sources_unless_it_is_none(tmp_path):
     facts = [{"rate": 8000}, {"rate": 4}, {"rate": "fast"}, {"rate": "fast", "sample_rate": 8000}]
     facts += [{"rate": 8000, "sample_rate": None}, {"sr": "senior", "fs": 8000}, {"sr": "senior"}]
+    facts += [{"sr": [8000]}, {"sample_rate": None, "sampling_rate": 8000}, {"sr": [1, 2], "rate": 8000}]
     write_tar(
         tmp_path / "in/a.tar",
         [{"__key__": f"k{number}", "audio.npy": noise(8000), "json": own} for number, own in enumerate(facts)],
     )
     dataset = build({"path": tmp_path / "in", "sample_rate": 16000}, tmp_path / "out", 0, speech={"store": "pcm"})
-    assert [len(example["audio"]) for example in dataset] == [16000, 8000, 8000, 16000, 16000, 16000, 8000]
+    assert [len(example["audio"]) for example in dataset] == [16000, 8000, 8000, 16000, 16000, 16000, 8000] + [
+        16000
+    ] * 3
 
 
 @pytest.mark.parametrize("rate", ["8kHz", -1, 0, 22050.5, 10**30])
