@@ -62,7 +62,7 @@ class SpeechCollator(Collator):
         self.speech = speech
         self._outputs = _OUTPUTS[settings.output]
         self._stores_audio = speech.stored_as != "logmel"
-        self._prefixes = ["", TARGET_PREFIX][: 1 + speech.has_target]
+        self._prefixes = speech.prefixes
         self._check(settings)
         features = whisper or speech.feature_settings
         self._features = features

@@ -37,6 +37,8 @@ class StoredSpeech:
         self.array = ARRAY_NAMES[self.stored_as]
         self.transcribed = "tokens" in store.index
         self.has_target = TARGET_PREFIX + self.array in store.manifest.arrays
+        self.prefixes = ("", TARGET_PREFIX) if self.has_target else ("",)
+        """Of the names of each example's signals."""
         self.has_speed_copies = any(len(each.settings["speech"].get("speeds", ())) > 1 for each in store.manifests)
 
     @property
@@ -104,7 +106,7 @@ def open_speech(dataset: Path, key: str, advice: str) -> StoredSpeech:
 def read_example(store: Store, row: int) -> dict[str, Any]:
     speech = StoredSpeech(store)
     example = {}
-    for prefix in ("", TARGET_PREFIX)[: 1 + speech.has_target]:
+    for prefix in speech.prefixes:
         stored = store.read(prefix + speech.array, row)
         if speech.stored_as == "logmel":
             example[prefix + "features"] = stored.astype(np.float32)

@@ -85,7 +85,8 @@ class PackedRows:
         self._found = found
         self._typed = typed
         self._has_paths = has_paths
-        self._mapped = {role: column_name(name) for role, name in source.columns if name}
+        self.mapped = {role: column_name(name) for role, name in source.columns if name}
+        """The columns that the config names, by role."""
         self._schemas: dict[tuple[tuple[str, ...], ...], _Schema] = {}
         self._names: list[_Name] = []
         self._channels: dict[int, tuple[str, str]] = {}
@@ -109,9 +110,9 @@ class PackedRows:
 
     def _add(self, pack: Path, split: str | None, record: Record, unique_id: str) -> None:
         roles, chosen = self._schema_of(record)
-        for role in ("audio", *self._mapped):
+        for role in ("audio", *self.mapped):
             if role not in roles:
-                name = f"named {self._mapped[role]!r}" if role in self._mapped else "that is plainly its audio"
+                name = f"named {self.mapped[role]!r}" if role in self.mapped else "that is plainly its audio"
                 cause = f"{record.place} has nothing {name}, only {', '.join(record.values):.200}"
                 raise BadFile(pack, f"{cause}; add it, or set `preprocess.source.columns.{role}`")
         cells = {role: _text_in(record, roles[role], pack) for role in roles.keys() - {"audio", "target", "rate"}}
@@ -131,7 +132,7 @@ class PackedRows:
         )
         if len(self._found.sources) > place:
             file_name = record.file_names.get(roles["audio"]) if cell else path.name
-            given = cells.get("id") if "id" in self._mapped or not record.key else None
+            given = cells.get("id") if "id" in self.mapped or not record.key else None
             self._names.append(_Name(given, record.key or (file_name and PureWindowsPath(file_name).stem), unique_id))
             if channel := cells.get("channel"):
                 self._channels[place] = channel, record.place
@@ -139,7 +140,7 @@ class PackedRows:
     @property
     def _cuts(self) -> bool:
         """Packed audio is mostly cut already, and its times only tell where it came from."""
-        return "start" in self._mapped or "end" in self._mapped
+        return "start" in self.mapped or "end" in self.mapped
 
     def _audio(
         self, pack: Path, record: Record, role: str, roles: dict[str, str], cells: dict[str, str | None]
@@ -159,7 +160,7 @@ class PackedRows:
         return pack, blob._replace(rate=blob.rate or self._rate_of(pack, record))
 
     def _rate_of(self, pack: Path, record: Record) -> int:
-        free = [name for name in record.values if name not in self._mapped.values()]
+        free = [name for name in record.values if name not in self.mapped.values()]
         for column in filter(_RATE.fullmatch, free):
             if cell := _text_in(record, column, pack):
                 if not re.fullmatch(r"[1-9]\d{0,6}(\.0*)?", cell):
@@ -192,11 +193,11 @@ class PackedRows:
         roles = roles_by_name(list(record.values), self._source.columns)
         for role in () if self._cuts else ("start", "end"):
             roles.pop(role, None)
-        free = [name for name in record.values if name not in self._mapped.values()]
+        free = [name for name in record.values if name not in self.mapped.values()]
         for name in TARGET_NAMES:
             if name in free and name in record.sounds:
                 roles.setdefault("target", name)
-        if "audio" not in self._mapped:
+        if "audio" not in self.mapped:
             path_column = roles.pop("audio", None)
             sounds = [name for name in record.sounds if name in free and name != roles.get("target")]
             # `wav` and `flac` are both the usual member of a WebDataset, so neither is the obvious one.
@@ -219,9 +220,9 @@ class PackedRows:
         """A column that no record has is a fault of the config, and not one of each record."""
         columns = ", ".join(dict.fromkeys(name for names, *_ in self._schemas for name in names))
         roles = {role for schema in self._schemas.values() for role in schema.roles}
-        for role in ("audio", *self._mapped) if self._schemas else ():
+        for role in ("audio", *self.mapped) if self._schemas else ():
             if role not in roles:
-                name = f"named {self._mapped[role]!r}" if role in self._mapped else "that is plainly the audio"
+                name = f"named {self.mapped[role]!r}" if role in self.mapped else "that is plainly the audio"
                 raise ConfigError(
                     f"the records of {self._source} have nothing {name}; they have: {columns:.300}. "
                     f"Name the right one in `preprocess.source.columns.{role}`."
@@ -237,7 +238,7 @@ class PackedRows:
         own_uses = Counter(name.own for name in self._names)
         for place, (given, own, unique) in enumerate(self._names):
             example_id = own if own and own_uses[own] == 1 else unique
-            if given and (given_uses[given] == 1 or "id" in self._mapped):
+            if given and (given_uses[given] == 1 or "id" in self.mapped):
                 example_id = given
             elif given or (own and own_uses[own] > 1):
                 example_id = f"{given}-{example_id}" if given else example_id

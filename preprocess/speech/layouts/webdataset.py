@@ -50,10 +50,9 @@ def recognises(source: SourceSettings, files: list[Path]) -> bool:
 
 def discover(source: SourceSettings, files: list[Path], found: Discovery) -> None:
     tars = list(filter(is_tar, files))
-    mapped = {role: column_name(name) for role, name in source.columns if name}
     rows = PackedRows(source, found, typed=False)
     for tar in tars:
-        rows.add(tar, split_of(tar, folder_of(source)), _records(tar, mapped, found))
+        rows.add(tar, split_of(tar, folder_of(source)), _records(tar, rows.mapped, found))
     rows.finish()
     reject_missing_parts(tars if source.root.is_dir() else (), found)
     found.mark_clutter(path for path in files if _CLUTTER.fullmatch(path.name))
