@@ -15,6 +15,7 @@ from tests.support import mirrored_strategy, needs, on_host, pipeline_for
 tf = needs("tensorflow")
 keras = needs("keras")
 
+from feedline.backends.tensorflow.threads import wait_for_aside  # noqa: E402
 from feedline.models import SpeechRNN  # noqa: E402
 
 
@@ -82,12 +83,15 @@ def test_collecting_an_abandoned_iterator_on_a_prefetch_thread_does_not_stick(
 
 
 def test_abandoned_iterators_do_not_pile_up(stored, mirrored):
-    for dataset in map(pipeline_for(stored()).as_tf, ("/CPU:1", mirrored)):
-        next(iter(dataset))
-        threads = psutil.Process().num_threads()
-        for _ in range(20):
+    def threads_after_abandoning(dataset, count):
+        for _ in range(count):
             next(iter(dataset))
-        assert psutil.Process().num_threads() < threads + 10
+        wait_for_aside()  # The last one is freed on another thread, and has ten threads or more until then.
+        return psutil.Process().num_threads()
+
+    for dataset in map(pipeline_for(stored()).as_tf, ("/CPU:1", mirrored)):
+        threads = threads_after_abandoning(dataset, 1)
+        assert threads_after_abandoning(dataset, 20) < threads + 10
 
 
 def test_a_closed_pipeline_is_an_error_and_not_an_empty_epoch(stored):
