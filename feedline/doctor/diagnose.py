@@ -105,4 +105,6 @@ def diagnose_workload(workload: Workload) -> Diagnosis:
         together_seconds=measured.together.seconds if measured.together else None,
         wait_fraction=None if wait is None else wait / (step + wait),
         most_speedup=None if wait is None else (step + wait) / step,
+        trials=measured.trials,
+        gpu_findings=measured.gpu_findings,
     )

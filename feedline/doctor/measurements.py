@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
 
 from feedline.doctor import inputs
-from feedline.doctor.findings import CheckSkipped
+from feedline.doctor.findings import CheckSkipped, Finding, Trial
 from feedline.doctor.tensors import Shapes, shapes_of, size_of
 from feedline.doctor.timing import Stopwatch, Timing, median_timing
 from feedline.doctor.workload import FunctionWorkload, Workload
@@ -54,6 +54,10 @@ class Measurements:
     together: Timing | None = None
     new_shape_seconds: float | None = None
     """How much longer the first step on a new shape takes than a later one."""
+    trials: list[Trial] = field(default_factory=list)
+    """Checks add every change that they timed."""
+    gpu_findings: list[Finding] = field(default_factory=list)
+    """Checks add what costs nothing here, but would on a GPU."""
 
     @property
     def keras(self) -> "KerasWorkload":
