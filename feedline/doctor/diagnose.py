@@ -79,7 +79,7 @@ def position_restored(data: Any) -> Iterator[Any]:
 def diagnose_workload(workload: Workload) -> Diagnosis:
     measured = Measurements(workload)
     findings: list[Finding] = []
-    not_made = {}
+    not_made = measured.not_made
     with random_state_restored():
         measured.time_input()
     workload.build(measured.samples[0])

@@ -58,6 +58,8 @@ class Measurements:
     """Checks add every change that they timed."""
     gpu_findings: list[Finding] = field(default_factory=list)
     """Checks add what costs nothing here, but would on a GPU."""
+    not_made: dict[str, str] = field(default_factory=dict)
+    """The reason for each check that was skipped. A check adds any part of itself that it left out."""
 
     @property
     def keras(self) -> "KerasWorkload":

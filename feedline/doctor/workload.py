@@ -14,6 +14,8 @@ class Workload(Protocol):
     """One of the kinds in `inputs`."""
     why_no_input: str | None = None
     """Why there is no input to time, if there is none."""
+    traced_step: Callable[[], Any] | None = None
+    """For a TensorFlow loop, gives its step as a ConcreteFunction, or raises CheckSkipped."""
 
     def batches(self) -> Generator[Any, None, None]:
         """One pass over the input."""
