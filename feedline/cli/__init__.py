@@ -7,7 +7,7 @@ import typer
 import feedline
 from feedline.cli.bench import bench
 from feedline.cli.demo import demo
-from feedline.cli.doctor import doctor
+from feedline.cli.doctor import DoctorCommand, doctor
 from feedline.cli.inspect import inspect
 from feedline.cli.preprocess import preprocess
 from feedline.cli.report import report
@@ -18,7 +18,7 @@ from feedline.errors import plain_errors
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (demo, selftest, preprocess, inspect, verify, bench, report):
     app.command()(command)
-app.command(context_settings={"ignore_unknown_options": True})(doctor)
+app.command(cls=DoctorCommand)(doctor)
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,25 +1,35 @@
 """Runs the user's script up to its first `fit` or `predict`, and diagnoses that call instead of making it."""
 
+import builtins
 import inspect
-import multiprocessing
+import io
+import json
 import os
-import runpy
+import pkgutil
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn
 
 import wrapt
 
+from feedline.doctor import channel
 from feedline.doctor.diagnose import diagnose_workload, position_restored
 from feedline.doctor.findings import Diagnosis, first_line
 from feedline.errors import ConfigError, DataError, FeedlineError
-from feedline.utils.formatting import printable
 
 _DATA_OPTIONS = ("y", "sample_weight", "batch_size", "shuffle", "class_weight")
 _OWN_LOOP = "Call feedline.diagnose(step, data) in it, with a function that takes one batch."
+
+
+def main(folder: str, options: str, *argv: str) -> NoReturn:
+    """The entry point of the process that the supervisor starts."""
+    channel.connect(Path(folder))
+    ScriptRun(Path(argv[0]), **json.loads(options)).run(argv)
 
 
 @dataclass
@@ -27,34 +37,45 @@ class ScriptRun:
     """The process ends inside the script's call, so that no `finally` or exit hook of the script saves a checkpoint."""
 
     script: Path
-    show: Callable[[Diagnosis], None]
     fit_only: bool
+    loop: str | None
     _diagnosing: bool = False
-    _stdout: int = -1
 
-    def run(self, arguments: Sequence[str]) -> NoReturn:
-        if not self.script.is_file():
-            cause = "is a folder" if self.script.is_dir() else "does not exist"
-            raise ConfigError(f"{self.script} {cause}. Give the training script, and then its arguments.")
-        if self.script.suffix == ".ipynb":
-            raise ConfigError(f"{self.script} is a notebook. Call feedline.diagnose(model, data) in a cell of it.")
-        # The script, native code and child processes all print to stderr, which leaves stdout to the result.
-        self._stdout = os.dup(1)
-        os.dup2(2, 1)
+    def __post_init__(self) -> None:
+        # The name that the script's frames have. It stays right if the script changes the working directory.
+        self._filename = str(self.script.absolute())
+
+    def run(self, argv: Sequence[str]) -> NoReturn:
         # Not imported here, since the script may yet choose Keras's backend.
         wrapt.register_post_import_hook(self._hook_keras, "keras")
         wrapt.register_post_import_hook(self._hook_keras_2, "tf_keras")
         wrapt.register_post_import_hook(self._hook_torch, "torch")
-        sys.argv = [str(self.script), *arguments]
-        sys.path[0] = str(self.script.resolve().parent)
+        # A Keras script may prepare its data for any time before its fit.
+        wrapt.register_post_import_hook(lambda keras: channel.preparing(), "keras")
         try:
-            runpy.run_path(str(self.script), run_name="__main__")
-        except SystemExit as end:
-            if end.code:
-                self._fail(DataError(f"{self.script} exited with {end.code!r} before any fit. Check its arguments."))
-        except Exception as error:
-            self._fail(self._explained(error, "stopped before any fit"))
+            self._run_as_main(argv)
+        except BaseException as error:
+            if channel.in_fork():  # A fork ends as it would under python.
+                raise
+            if not isinstance(error, SystemExit):
+                self._fail(self._explained(error, "stopped before any fit"))
+            if error.code:
+                self._fail(DataError(f"{self.script} exited with {error.code!r} before any fit. Check its arguments."))
+        if channel.in_fork():
+            sys.exit()
         self._fail(ConfigError(f"{self.script} ended without calling a Keras model's fit or predict. {_OWN_LOOP}"))
+
+    def _run_as_main(self, argv: Sequence[str]) -> None:
+        """As `python script.py` does. runpy cannot give an absolute `__file__` with a relative `sys.argv[0]`."""
+        sys.argv = list(argv)
+        sys.path[: 0 if sys.flags.safe_path else 1] = [os.path.dirname(os.path.realpath(self._filename))]
+        loader = SourceFileLoader("__main__", self._filename)
+        module = ModuleType("__main__")
+        vars(module).update(__file__=self._filename, __loader__=loader, __cached__=None, __builtins__=builtins)
+        sys.modules["__main__"] = module
+        source = self.script.read_bytes()
+        code = pkgutil.read_code(io.BytesIO(source))  # A .pyc file is a script too.
+        exec(code or compile(source, self._filename, "exec", dont_inherit=True), vars(module))
 
     def _hook_keras(self, keras: Any) -> None:
         for name in ("fit", "train_on_batch") if self.fit_only else ("fit", "train_on_batch", "predict"):
@@ -85,17 +106,13 @@ class ScriptRun:
         call = inspect.signature(wrapped).bind(*arguments, **named)
         call.apply_defaults()
         self._diagnosing = True
+        channel.progress()
         print(f"feedline doctor: measuring this {name}, for up to a minute", file=sys.stderr)
         try:
             diagnosis = self._diagnose(name, model, call.arguments)
-        except KeyboardInterrupt:
-            self._exit(130)
-        except Exception as error:
+        except BaseException as error:
             self._fail(self._explained(error, f"fails in {name}"))
-        sys.stdout.flush()
-        sys.stdout = open(self._stdout, "w", errors="backslashreplace")  # noqa: SIM115
-        self.show(diagnosis)
-        self._exit(0)
+        channel.finish(diagnosis)
 
     def _diagnose(self, name: str, model: Any, call: dict[str, Any]) -> Diagnosis:
         from feedline.doctor.keras_workload import KerasWorkload
@@ -111,21 +128,13 @@ class ScriptRun:
                 workload.why_no_input = "train_on_batch shows only one batch; wrap the loop's input in feedline.watch"
             return diagnose_workload(workload)
 
-    def _explained(self, error: Exception, what: str) -> FeedlineError:
+    def _explained(self, error: BaseException, what: str) -> FeedlineError:
         if isinstance(error, FeedlineError):
             return error
         frames = [*traceback.extract_stack(), *traceback.extract_tb(error.__traceback__)]
-        lines = [f", at line {frame.lineno}" for frame in frames if frame.filename == str(self.script)]
+        lines = [f", at line {frame.lineno}" for frame in frames if frame.filename == self._filename]
         cause = f"{what}{''.join(lines[-1:])}: {first_line(error).rstrip('.')}"
         return DataError(f"{self.script} {cause}. Run it with python to see the whole error.")
 
     def _fail(self, error: FeedlineError) -> NoReturn:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
-        self._exit(error.exit_status)
-
-    def _exit(self, status: int) -> NoReturn:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        for worker in multiprocessing.active_children():
-            worker.terminate()
-        os._exit(status)
+        channel.fail(error)

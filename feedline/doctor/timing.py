@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from feedline.doctor.channel import progress
 from feedline.doctor.tensors import waiter_for
 
 _MIN_TICKS = 3
@@ -50,6 +51,7 @@ class Stopwatch:
         # Waiting for the step before, not this one, lets the host run ahead of the device as it does in training.
         self._pending()
         self._pending = waiter_for(result)
+        progress()
         now = time.perf_counter()
         self._elapsed += now - self._last if self._intervals else 0  # The first step may compile.
         self._intervals.append(((now - self._last) / steps, self._opens_pass))
@@ -88,4 +90,5 @@ def best_time(work: Callable[[], Any], repeats: int = 3, max_seconds: float = 1.
         started = time.perf_counter()
         waiter_for(work())()
         times.append(time.perf_counter() - started)
+        progress()
     return min(times)
