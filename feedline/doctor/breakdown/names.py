@@ -1,27 +1,35 @@
-"""Names the parts of a step: torch's modules by their path, and the user's lines by their function."""
+"""Names the parts of a step: layers with their class, and the user's lines with their function."""
 
 import os
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from feedline.doctor.user_code import callers, is_users
+
+Frame = tuple[str, str, int]
+"""A function, its file and a line."""
+
+_WORKLOADS = tuple(os.path.join("feedline", "doctor", name) for name in ("workload.py", "keras_workload.py"))
 
 
 def layer_name(name: str, layer: Any) -> str:
     return f"{name} ({type(layer).__name__})"
 
 
-def line_name(function: str, filename: str, line: int) -> str:
-    place = f"{os.path.basename(filename)}:{line}"
-    function = function.rpartition("<locals>.")[2]
-    return place if function in ("", "<module>") else f"{function} ({place})"
+def running_frames() -> Iterator[Frame]:
+    return ((frame.f_code.co_name, frame.f_code.co_filename, frame.f_lineno) for frame in callers())
 
 
-def running_line() -> str | None:
-    """The name of the innermost line of the user's that this thread is running."""
-    for frame in callers():
-        if is_users(frame.f_code.co_filename):
-            return line_name(frame.f_code.co_name, frame.f_code.co_filename, frame.f_lineno)
+def users_line(frames: Iterable[Frame]) -> str | None:
+    """Names the first of these frames, which start at the innermost, that is the user's and is inside the step."""
+    for function, filename, line in frames:
+        if filename.endswith(_WORKLOADS):
+            break
+        if is_users(filename):
+            place = f"{os.path.basename(filename)}:{line}"
+            function = function.rpartition("<locals>.")[2]
+            return place if function in ("", "<module>") else f"{function} ({place})"
     return None
 
 
@@ -35,11 +43,11 @@ def variable_holding(value: Any) -> str | None:
     return None
 
 
-def numbered(names: Iterable[tuple[int, str]]) -> dict[int, str]:
-    """Those names by their keys, with a number added to each repeat."""
-    counts: dict[str, int] = {}
+def numbered(names: Mapping[int, str]) -> dict[int, str]:
+    """The same names, with a number added to each repeat."""
+    counts = Counter[str]()
     unique = {}
-    for key, name in names:
-        counts[name] = counts.get(name, 0) + 1
+    for key, name in names.items():
+        counts[name] += 1
         unique[key] = name if counts[name] == 1 else f"{name} #{counts[name]}"
     return unique

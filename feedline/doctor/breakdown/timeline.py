@@ -28,8 +28,18 @@ class Span(NamedTuple):
 OUTSIDE = Activity(REST)
 GRADIENTS = Activity(BACKWARD, backward=True)
 UPDATE = Activity(OPTIMIZER)
+LOSS = Activity("loss")
+UNNAMED = Activity("other operations")
+GRAPH = Activity("TensorFlow graph")
+"""A call of a `tf.function`, whose time goes to its operations as far as the profiler shows them."""
 OVERHEAD = Activity("measuring")
 """The doctor's own work, which is left out of the step."""
+
+
+def gradient_of(forward: Activity) -> Activity:
+    """The backward pass of what that activity computed."""
+    has_owner = forward not in (OUTSIDE, OVERHEAD, UPDATE, UNNAMED, GRAPH)
+    return Activity(forward.owner, backward=True) if has_owner else GRADIENTS
 
 
 class Timeline:

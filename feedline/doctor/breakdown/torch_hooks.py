@@ -14,11 +14,21 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from feedline.compat import profilers
 from feedline.doctor.breakdown import names
-from feedline.doctor.breakdown.timeline import GRADIENTS, OUTSIDE, OVERHEAD, UPDATE, Activity, Timeline
+from feedline.doctor.breakdown.timeline import (
+    GRADIENTS,
+    OUTSIDE,
+    OVERHEAD,
+    UNNAMED,
+    UPDATE,
+    Activity,
+    Timeline,
+    gradient_of,
+)
 from feedline.doctor.user_code import callers
 
 # The number of the nodes that add a gradient to its weight. Each runs right after the node that gave the gradient.
 _UNNUMBERED = 2**64 - 1
+_NOT_OPERATIONS = ("backward", "grad", "__get__")
 
 
 class TorchHooks:
@@ -49,7 +59,7 @@ class TorchHooks:
             stack.enter_context(_LooseOperations(self._timeline))
             yield
 
-    def names(self) -> dict[int, str]:
+    def module_names(self) -> dict[int, str]:
         """The name of each module that ran, by its `id`."""
         inner = {id(each) for root, _ in self._outermost.values() for each in list(root.modules())[1:]}
         roots = [(root, variable) for root, variable in self._outermost.values() if id(root) not in inner]
@@ -59,10 +69,10 @@ class TorchHooks:
             own = variable or type(root).__name__.lower()
             for path, module in root.named_modules(prefix=own if several else ""):
                 paths.setdefault(id(module), profilers.without_compile_wrapper(path) or own)
-        return names.numbered(
-            (key, names.layer_name(paths.get(key, type(module).__name__.lower()), module))
+        return {
+            key: names.layer_name(paths.get(key, type(module).__name__.lower()), module)
             for key, module in self._modules.items()
-        )
+        }
 
     def _end_activity(self) -> None:
         if torch.cuda.is_initialized():
@@ -142,8 +152,7 @@ class TorchHooks:
 
     def _gradient_of(self, number: int) -> Activity:
         index = bisect.bisect_right(self._numbers, number)
-        maker = self._makers[index] if index < len(self._makers) else OUTSIDE
-        return GRADIENTS if maker in (OUTSIDE, OVERHEAD, UPDATE) else Activity(maker.owner, backward=True)
+        return gradient_of(self._makers[index]) if index < len(self._makers) else GRADIENTS
 
     def _switch_to(self, activity: Activity) -> Any:
         return lambda gradients: self._timeline.switch(activity)
@@ -157,13 +166,11 @@ class _LooseOperations(torch.overrides.TorchFunctionMode):
         self._timeline = timeline
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._timeline.current != OUTSIDE or func in _NOT_OPERATIONS or func.__name__ == "__get__":
+        if self._timeline.current != OUTSIDE or getattr(func, "__name__", None) in _NOT_OPERATIONS:
             return func(*args, **kwargs or {})
-        with self._timeline.during(Activity(names.running_line() or "other operations")):
+        line = names.users_line(names.running_frames())
+        with self._timeline.during(Activity(line) if line else UNNAMED):
             return func(*args, **kwargs or {})
-
-
-_NOT_OPERATIONS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
 def _nodes_behind(outputs: Any) -> set[Any]:
