@@ -104,11 +104,13 @@ def _started(command: list[str], folder: Path) -> Iterator[_Child]:
             )
         cleanup.callback(reaper.communicate)  # The reaper ends the script once `ours` is closed.
         assert reaper.stdout
-        try:
-            script = psutil.Process(int(reaper.stdout.readline()))
-            child = _Child(psutil.Process(reaper.pid), script, reaper.stdout.fileno())
-        except (ValueError, psutil.Error):
-            raise SetupError("cannot start the script. Check the limits on memory and processes.") from None
+        if not (pid := reaper.stdout.readline()):
+            raise SetupError("cannot start the script. Check the limits on memory and processes.")
+        parent = psutil.Process(reaper.pid)
+        script = parent
+        with contextlib.suppress(psutil.NoSuchProcess):  # If it has ended already, only its exit status is needed.
+            script = psutil.Process(int(pid))
+        child = _Child(parent, script, reaper.stdout.fileno())
         try:
             yield child
         finally:
@@ -145,9 +147,9 @@ class _Supervisor:
                     raise self._hung(cause)
 
     def _interrupted(self, number: int) -> FeedlineError:
-        line = stacks.current_line(self.child.script, self.folder, _WORKER_DUMP_SECONDS)
+        lines = stacks.current_lines(self.child.script, self.folder, _WORKER_DUMP_SECONDS)
         cause = "Ctrl-C" if number == signal.SIGINT else _signal_name(number)
-        error = FeedlineError(f"{self.script} was stopped by {cause}{_at(line)}, before the diagnosis was complete.")
+        error = FeedlineError(f"{self.script} was stopped by {cause}{_at(lines)}, before the diagnosis was complete.")
         error.exit_status = 128 + number
         return error
 
@@ -162,16 +164,16 @@ class _Supervisor:
                 "Try a smaller batch or fewer workers."
             )
         return DataError(
-            f"{self.script} was ended by {_signal_name(-status)} {when}{_at(stacks.crash_line(self.folder))}. "
+            f"{self.script} was ended by {_signal_name(-status)} {when}{_at(stacks.crash_lines(self.folder))}. "
             "Run it with python -X faulthandler to see the whole stack."
         )
 
     def _hung(self, cause: str) -> FeedlineError:
-        line = stacks.current_line(self.child.script, self.folder, _DUMP_SECONDS)
-        others = [each for each in self._workers_lines() if each != line]
-        workers = f" A worker process was at {' and another at '.join(others[:3])}." if others else ""
+        lines = stacks.current_lines(self.child.script, self.folder, _DUMP_SECONDS) + self._workers_lines()
+        others = list(dict.fromkeys(lines))[1:]
+        workers = f" A worker was at {' and another at '.join(others[:3])}." if others else ""
         return DataError(
-            f"{self.script} {cause}, and was stopped{_at(line)}.{workers} If it hangs, look at what it waits for. "
+            f"{self.script} {cause}, and was stopped{_at(lines)}.{workers} If it hangs, look at what it waits for. "
             f"If it needs more time, run: feedline doctor --timeout SECONDS {self.script} (0 is no limit)."
         )
 
@@ -182,12 +184,12 @@ class _Supervisor:
         for worker in descendants(self.child.script):
             with contextlib.suppress(psutil.Error):
                 if time.monotonic() < deadline and worker.cmdline() == self.child.script.cmdline():
-                    lines.append(stacks.current_line(worker, self.folder, _WORKER_DUMP_SECONDS))
-        return [line for line in dict.fromkeys(lines) if line]
+                    lines += stacks.current_lines(worker, self.folder, _WORKER_DUMP_SECONDS)
+        return lines
 
 
-def _at(line: str | None) -> str:
-    return f" at {line}" if line else ""
+def _at(lines: list[str]) -> str:
+    return f" at {lines[0]}" if lines else ""
 
 
 def _signal_name(number: int) -> str:
