@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from html import escape
+
+from feedline.metrics.markup import bar, text
 
 _WIDTH = 760
 _HEIGHT = 190
@@ -25,7 +26,7 @@ def over_time(label: str, ends: Sequence[float], series: Mapping[str, Sequence[f
     def y(value: float) -> str:
         return f"{_HEIGHT - _BOTTOM - value / levels[-1] * (_HEIGHT - _TOP - _BOTTOM):.1f}"
 
-    parts = [f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(label)}">']
+    parts = [f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{text(label)}">']
     for level in levels:
         parts.append(f'<path class="grid" d="M{_LEFT} {y(level)}H{_WIDTH - _RIGHT}"/>')
         parts.append(f'<text x="{_LEFT - 6}" y="{y(level)}" dy="4" text-anchor="end">{level:g}</text>')
@@ -36,15 +37,14 @@ def over_time(label: str, ends: Sequence[float], series: Mapping[str, Sequence[f
         colour = _COLOURS[number % len(_COLOURS)]
         steps = "".join(f"V{y(value)}H{x(end)}" for end, value in zip(ends, values, strict=True))
         parts.append(f'<path class="line" stroke="{colour}" d="M{_LEFT} {y(values[0])}{steps}"/>')
-        legend.append(f'<span><i style="background:{colour}"></i>{escape(name)}</span>')
+        legend.append(f'<span><i style="background:{colour}"></i>{text(name)}</span>')
     return f'<p class="legend">{" ".join(legend)}</p>{"".join(parts)}</svg>'
 
 
 def bars(rows: Sequence[tuple[str, float, str]]) -> str:
     """Each row is a name, a fraction and a figure."""
     cells = (
-        f'<tr><th scope="row">{escape(name)}</th><td class="bar"><i style="width:{min(fraction, 1):.1%}"></i></td>'
-        f'<td class="number">{escape(figure)}</td></tr>'
+        f'<tr><th scope="row">{text(name)}</th>{bar(fraction)}<td class="number">{text(figure)}</td></tr>'
         for name, fraction, figure in rows
     )
     return f"<table>{''.join(cells)}</table>"

@@ -110,6 +110,8 @@ class Recorder:
             "padding": self._origin.padding,
             "gpus": [gpu._asdict() for gpu in gpus],
         }
+        if self._origin.rank.world_size > 1:
+            line["world_size"] = self._origin.rank.world_size
         if self._origin.examples_at and waits.longest > self._longest[0]:
             self._longest = sorted([waits.longest, *self._longest[1:]])
             line["longest_wait"]["examples"] = self._origin.examples_at(longest_step)[:_EXAMPLES_NAMED]

@@ -3,69 +3,65 @@
 import itertools
 import time
 from collections.abc import Sequence
-from html import escape
 
 from feedline.metrics import charts
+from feedline.metrics.markup import HEADINGS, columns, note, page, prose, text
+from feedline.metrics.ranks import RANK_COLUMNS, RankComparison
 from feedline.metrics.run import SourceLog
-from feedline.utils.formatting import counted, duration, printable
+from feedline.utils.formatting import counted, duration
 
-_STYLE = """
-:root { color-scheme: light dark; }
-body { font: 16px/1.5 system-ui, sans-serif; max-width: 50rem; margin: 2rem auto; padding: 0 1rem; }
-header { border-left: .4rem solid #888; padding: .1rem 1rem; background: #8881; }
-header.input-bound { border-color: #d55e00; } header.compute-bound { border-color: #009e73; }
-h1 { margin: .5rem 0 0; } h2 { margin-top: 2.5rem; border-bottom: 1px solid #8885; } h3 { margin: 1.8rem 0 .2rem; }
-h2, p, td { overflow-wrap: anywhere; }
-.note, .legend { margin: .2rem 0; font-size: .9rem; opacity: .8; }
-.legend span { margin-right: 1rem; }
-.legend i { display: inline-block; width: 1rem; height: .25rem; margin: .2rem .4rem; }
-svg { width: 100%; } svg text { font-size: 12px; fill: currentColor; }
-.grid { stroke: #8884; } .line { fill: none; stroke-width: 1.8; }
-table { width: 100%; border-collapse: collapse; }
-th, td { padding: .25rem .6rem .25rem 0; text-align: left; vertical-align: top; }
-th[scope=row] { width: 6rem; font-weight: normal; } .number, .short { white-space: nowrap; }
-.number { text-align: right; width: 9rem; }
-.bar i { display: block; height: 1rem; margin-top: .25rem; min-width: 1px; background: #0072b2; }
-.rows tr + tr { border-top: 1px solid #8883; } .rows ul { margin: 0; padding: 0; list-style: none; font-size: .9rem; }
-.rows { table-layout: fixed; } .rows th:not(:last-child) { width: 5rem; }
-.rows li { overflow: hidden; white-space: nowrap; text-overflow: ellipsis; }
-"""
-_TITLES = {
-    "input-bound": "The model waits for its input",
-    "compute-bound": "The input keeps up",
-    "unknown": "Too few steps to tell",
-}
+_MAX_RANK_SECTIONS = 8
 _LOOK_AT_THE_STEP = "Faster input would gain next to nothing. `feedline doctor SCRIPT` looks at the step itself."
 
 
-def report_page(title: str, logs: Sequence[SourceLog]) -> str:
-    """The first log gives the verdict."""
+def report_page(title: str, logs: Sequence[SourceLog], comparisons: Sequence[RankComparison] = ()) -> str:
+    """The first log gives the verdict, and the first comparison the slow rank."""
     total = logs[0].total
+    heading = HEADINGS.get(total.verdict, "Too few steps to tell")
     advice = total.advice or (_LOOK_AT_THE_STEP if total.verdict == "compute-bound" else "Record a longer run.")
+    summary = [total.headline, advice]
+    if comparisons and comparisons[0].slow:
+        heading = f"Rank {comparisons[0].slow_rank} waits for its input"
+        summary = [comparisons[0].headline, comparisons[0].advice or ""]
     ended = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(max(log.ended for log in logs)))
-    return (
-        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
-        f"<title>{_text(title)}: {total.verdict}</title><style>{_STYLE}</style>"
-        f'<header class="{total.verdict}"><h1>{_TITLES[total.verdict]}</h1><p>{_prose(total.headline)}</p>'
-        f'<p>{_prose(advice)}</p></header><p class="note">{_text(title)}, recorded until {ended}</p>'
-        f"{''.join(_section(log, alone=len(logs) == 1) for log in logs)}</html>\n"
-    )
+    left_out = {name for comparison in comparisons for name in _without_section(comparison)}
+    parts = [note(f"{title}, recorded until {ended}"), *map(_ranks, comparisons)]
+    parts += [_section(log, alone=len(logs) == 1) for log in logs if log.name not in left_out]
+    return page(title, total.verdict, heading, map(prose, filter(None, summary)), "".join(parts))
+
+
+def _ranks(comparison: RankComparison) -> str:
+    ranks = zip(comparison.ranks, comparison.rows(), strict=True)
+    rows: list[list[str | float]] = [[row[0], rank.wait, *row[1:]] for rank, row in ranks]
+    notes = comparison.notes
+    if left_out := _without_section(comparison):
+        notes.append(
+            "The charts below are of the ranks that wait most, and of the one that waits least. "
+            f"For another rank's, give feedline report its file, such as {left_out[0]}.jsonl."
+        )
+    marked = [number for number, rank in enumerate(comparison.ranks) if rank in comparison.slow]
+    table = columns((RANK_COLUMNS[0], "", *RANK_COLUMNS[1:]), rows, marked)
+    heading = f"<h2>Ranks of {text(comparison.source)}</h2><p>{prose(comparison.headline)}</p>"
+    return heading + "".join(map(note, notes)) + table
+
+
+def _without_section(comparison: RankComparison) -> list[str]:
+    return [rank.name for rank in comparison.ranks[_MAX_RANK_SECTIONS - 1 : -1]]
 
 
 def _section(log: SourceLog, *, alone: bool) -> str:
     total = log.total
     intervals = log.intervals
     ends = list(itertools.accumulate(interval.stats.seconds for interval in intervals))
-    parts = [f"<h2>{_text(log.name)}</h2>", "" if alone else f"<p>{_prose(total.headline)}</p>"]
+    parts = [f"<h2>{text(log.name)}</h2>", "" if alone else f"<p>{prose(total.headline)}</p>"]
     if log.unreadable_lines:
-        parts.append(f'<p class="note">Left out as damaged: {counted(log.unreadable_lines, "line")}.</p>')
+        parts.append(note(f"Left out as damaged: {counted(log.unreadable_lines, 'line')}."))
 
-    def add(heading: str, note: str, content: str) -> None:
-        parts.append(f'<h3>{heading}</h3><p class="note">{note}</p>{content}')
+    def add(heading: str, legend: str, content: str) -> None:
+        parts.append(f"<h3>{heading}</h3>{note(legend)}{content}")
 
-    def add_chart(heading: str, note: str, series: dict[str, list[float]], top: float = 0) -> None:
-        add(heading, note, charts.over_time(heading, ends, series, top))
+    def add_chart(heading: str, legend: str, series: dict[str, list[float]], top: float = 0) -> None:
+        add(heading, legend, charts.over_time(heading, ends, series, top))
 
     depths = {}
     for name, queue in total.queues.items():
@@ -103,20 +99,10 @@ def _longest_waits(log: SourceLog) -> str:
     rows = []
     for wait in log.longest_waits:
         examples = "".join(
-            f"<li><b><bdi>{_text(example.get('id', ''))}</bdi></b> <bdi>{_text(example.get('text', ''))}</bdi></li>"
+            f"<li><b><bdi>{text(example.get('id', ''))}</bdi></b> <bdi>{text(example.get('text', ''))}</bdi></li>"
             for example in wait.examples
         )
         step = "no batch came" if wait.step is None else f"{wait.step:,}"
         cells = f'<td class="short">{duration(wait.seconds)}</td><td class="short">{step}</td>'
         rows.append(f"<tr>{cells}<td><ul>{examples}</ul></td></tr>")
     return f'<table class="rows"><tr><th>wait</th><th>step</th><th>examples</th></tr>{"".join(rows)}</table>'
-
-
-def _text(text: str) -> str:
-    return escape(printable(text))
-
-
-def _prose(text: str) -> str:
-    """Text in which backticks mark code."""
-    pieces = _text(text).split("`")
-    return "".join(f"<code>{piece}</code>" if number % 2 else piece for number, piece in enumerate(pieces))

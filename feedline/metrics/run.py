@@ -1,5 +1,6 @@
 """Reads the recordings of a run folder, in memory that does not grow with their length."""
 
+import filecmp
 import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field
 
-from feedline.errors import ConfigError, SetupError, check_format_version
+from feedline.errors import ConfigError, SetupError, check_format_version, warn
 from feedline.metrics.gpus import Gpu
 from feedline.metrics.recorder import LONGEST_WAITS, RUN_VERSION
 from feedline.metrics.stats import QueueStats, StageStats, Stats
@@ -45,6 +46,7 @@ class _Line(BaseModel, allow_inf_nan=False):
     waits: _LineWaits | None = None
     padding: Amount | None
     gpus: list[dict[str, Any]]
+    world_size: Annotated[int, Field(ge=1, le=10**6)] | None = None
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,8 @@ class SourceLog:
     padding: float | None = None
     ended: float = 0.0
     unreadable_lines: int = 0
+    world_size: int | None = None
+    """None for a single process, and in older recordings."""
     _min_seconds: float = 0.0
     _unfinished_seconds: float = 0.0
 
@@ -92,6 +96,7 @@ class SourceLog:
         self._list(line.longest_wait)
         self.padding = line.padding
         self.ended = line.time
+        self.world_size = line.world_size
 
     def end_process(self) -> None:
         """The recorded process ended here. If it was waiting, as when a hung run is killed, that wait counts too."""
@@ -132,17 +137,27 @@ class SourceLog:
             self.intervals.append(interval)
 
 
-def read_run(run: Path) -> list[SourceLog]:
-    """`run` is a folder, or one of its .jsonl files. Those that waited longest come first."""
+def read_run(*runs: Path) -> list[SourceLog]:
+    """Each of `runs` is a folder, or one of its .jsonl files. The logs that waited longest come first."""
+    latest: dict[str, tuple[Path, SourceLog]] = {}
+    found = [each for run in runs for each in _read_folder(run).items()]
+    for path, log in sorted(found, key=lambda each: -each[1].ended):
+        kept, _ = latest.setdefault(log.name, (path, log))
+        if kept != path and not filecmp.cmp(kept, path, shallow=False):
+            warn(f"{path} is left out, since {kept} has the same name and ends no earlier. Give one run's folders.")
+    return sorted((log for _, log in latest.values()), key=lambda log: (-log.total.wait_seconds, log.name))
+
+
+def _read_folder(run: Path) -> dict[Path, SourceLog]:
     try:
         paths = [run] if run.is_file() else sorted(path for path in run.glob("*.jsonl") if path.is_file())
-        logs = [log for log in map(_read, paths) if log.intervals]
+        logs = {path: log for path in paths if (log := _read(path)).intervals}
     except OSError as error:
         raise SetupError(f"{error.filename} cannot be read ({error.strerror}). Check its permissions.") from None
     if not logs:
         cause = "holds no recorded step" if run.exists() else "does not exist"
         raise ConfigError(f"{run} {cause}. Give the folder of pipeline.record(FOLDER) or `feedline bench --record`.")
-    return sorted(logs, key=lambda log: -log.total.wait_seconds)
+    return logs
 
 
 def _read(path: Path) -> SourceLog:

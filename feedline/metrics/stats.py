@@ -121,9 +121,7 @@ class Stats:
 
     @property
     def advice(self) -> str | None:
-        if (self.slow_stage or "").startswith(USER_STAGE):
-            return "That is your own code. Use `per: batch`, or do its work once, in `preprocess.transforms`."
-        return _ADVICE.get(self.slow_stage or "")
+        return advice_for(self.slow_stage)
 
     def since(self, earlier: "Stats") -> "Stats":
         """Subtract an earlier reading, to see one epoch or interval alone.
@@ -209,6 +207,12 @@ class Stats:
         return "\n\n".join(parts)
 
     __repr__ = __str__
+
+
+def advice_for(stage: str | None) -> str | None:
+    if (stage or "").startswith(USER_STAGE):
+        return "That is your own code. Use `per: batch`, or do its work once, in `preprocess.transforms`."
+    return _ADVICE.get(stage or "")
 
 
 def add_stages(earlier: dict[str, StageStats], later: dict[str, StageStats], sign: int = 1) -> dict[str, StageStats]:
