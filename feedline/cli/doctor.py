@@ -1,12 +1,15 @@
 """`feedline doctor`"""
 
+import sys
 from itertools import islice
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
 from feedline.cli.common import AsJson, report
+from feedline.utils.formatting import printable
 
 _FLAGS = ("--json", "--fit-only", "--help")
 # Scripts have options with these names too, so after the script's path they are the script's.
@@ -26,7 +29,7 @@ class DoctorCommand(TyperCommand):
                 script += words
             elif name in _FLAGS:
                 own.append(word)
-            elif name in _ONLY_BEFORE_SCRIPT and not script:
+            elif name == "--html" or (name in _ONLY_BEFORE_SCRIPT and not script):
                 value = [] if "=" in word else list(islice(words, 1))
                 if not value and "=" not in word:
                     return super().parse_args(ctx, [word])  # This says that the value is missing.
@@ -56,13 +59,20 @@ def doctor(
             "By default 60 s for an idle script, and 10 minutes for a busy one.",
         ),
     ] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the result as a web page.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Say why a training script is slow.
 
     Runs it up to its training, measures some steps, and stops it before it goes on to save.
     """
+    from feedline.doctor.page import check_destination, write_page
     from feedline.doctor.supervisor import diagnose_script
 
+    if html:
+        check_destination(html, script)
     diagnosis = diagnose_script(script, arguments or (), fit_only=fit_only, loop=loop, timeout=timeout)
     report(diagnosis.to_dict(), str(diagnosis), as_json)
+    if html:
+        write_page(html, script, diagnosis)
+        print(printable(f"Wrote {html}"), file=sys.stderr)
