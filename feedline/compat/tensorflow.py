@@ -29,6 +29,11 @@ def is_plain_variable(variable: Any) -> bool:
     return type(variable).__name__ == "ResourceVariable"
 
 
+def uses_xla(function: Any) -> bool:
+    """Whether a `tf.function` was made with `jit_compile=True`."""
+    return bool(getattr(function, "_jit_compile", False))
+
+
 def onednn_enabled() -> bool:
     """Whether this process runs oneDNN's CPU kernels."""
     from tensorflow.python.util import _pywrap_util_port

@@ -8,8 +8,11 @@ from typing import Any
 
 from feedline.backends.source import BatchSource
 from feedline.doctor import checks, inputs
+from feedline.doctor.breakdown import break_down
 from feedline.doctor.checks.input import input_verdict
-from feedline.doctor.findings import CheckSkipped, Diagnosis, Finding, first_line
+from feedline.doctor.findings import Diagnosis, Finding
+from feedline.doctor.loaders.tracker import LoaderTracker
+from feedline.doctor.loops.script_loop import ScriptLoop
 from feedline.doctor.measurements import Measurements
 from feedline.doctor.snapshot import random_state_restored, training_state_restored
 from feedline.doctor.workload import FunctionWorkload, Workload
@@ -76,35 +79,35 @@ def position_restored(data: Any) -> Iterator[Any]:
                 rewind()
 
 
-def diagnose_workload(workload: Workload) -> Diagnosis:
-    measured = Measurements(workload)
+def diagnose_workload(workload: Workload, loaders: LoaderTracker | None = None) -> Diagnosis:
+    measured = Measurements(workload, loaders)
     findings: list[Finding] = []
-    not_made = measured.not_made
     with random_state_restored():
         measured.time_input()
     workload.build(measured.samples[0])
-    with training_state_restored():
+    # A script's loop never goes on, and a copy of its weights might not fit into memory.
+    with contextlib.nullcontext() if isinstance(workload, ScriptLoop) else training_state_restored():
         measured.time_step()
         measured.time_together()
+        with measured.attempting("breakdown"):
+            measured.breakdown = break_down(measured)
         for code, check in checks.CHECKS.items():
-            try:
+            with measured.attempting(code):
                 findings += [Finding(code, *found) for found in check(measured)]
-            except CheckSkipped as reason:
-                not_made[code] = str(reason)
-            except Exception as error:  # A model may break a check in any way, and the other checks still count.
-                not_made[code] = f"it failed with {first_line(error)}"
     gc.collect()  # Abandoned iterators end their threads now, while their datasets still exist.
     verdict, wait = input_verdict(measured)
     step = measured.step.seconds
     return Diagnosis(
         verdict=verdict,
         findings=sorted(findings, key=lambda finding: -finding.cost_seconds),
-        not_made=not_made,
+        not_made=measured.not_made,
         input_seconds=measured.input.seconds if measured.input else None,
         step_seconds=step,
         together_seconds=measured.together.seconds if measured.together else None,
         wait_fraction=None if wait is None else wait / (step + wait),
         most_speedup=None if wait is None else (step + wait) / step,
+        breakdown=measured.breakdown,
         trials=measured.trials,
         gpu_findings=measured.gpu_findings,
+        loop=workload.where,
     )

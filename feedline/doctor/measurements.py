@@ -2,13 +2,17 @@
 
 import contextlib
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
 
 from feedline.doctor import inputs
-from feedline.doctor.findings import CheckSkipped, Finding, Trial
+from feedline.doctor.findings import CheckSkipped, Finding, StepPart, Trial, first_line
+from feedline.doctor.loaders import tf_stages
+from feedline.doctor.loaders.tracker import LoaderTracker
+from feedline.doctor.loops.script_loop import ScriptLoop
 from feedline.doctor.tensors import Shapes, shapes_of, size_of
-from feedline.doctor.timing import Stopwatch, Timing, median_timing
+from feedline.doctor.timing import Stopwatch, Timing, median_timing, with_start
 from feedline.doctor.workload import FunctionWorkload, Workload
 from feedline.errors import ConfigError
 from feedline.metrics.stats import Stats
@@ -33,11 +37,15 @@ _MIN_STEPS_WITH_INPUT = 6
 _ROUNDS = 3
 _ROUND_SECONDS = 0.8
 _ALL_ROUNDS_SECONDS = 9.0
+# Every loader makes its loop wait a little for an epoch's first batch. It counts from this fraction of the epoch on.
+_MIN_START_FRACTION = 0.25
 
 
 @dataclass
 class Measurements:
     workload: Workload
+    loaders: LoaderTracker | None = None
+    """It is there only for a script, whose loaders the doctor saw being made."""
     started: float = field(default_factory=time.monotonic)
     samples: list[Any] = field(default_factory=list)
     """The first few batches."""
@@ -49,11 +57,20 @@ class Measurements:
     """The stats of a feedline pipeline behind the input, while it ran alone."""
     loader: Loader | None = None
     """That pipeline's loader, which knows its padding and its shapes."""
+    pass_length: int | None = None
+    """The batches of an epoch, if a script's loop has a known number."""
     input: Timing | None = None
     step: Timing = Timing(0.0, 0.0, 0)  # noqa: RUF009
     together: Timing | None = None
     new_shape_seconds: float | None = None
     """How much longer the first step on a new shape takes than a later one."""
+    later_baseline: float | None = None
+    """The seconds of the loop as it is, timed once more after a change seemed to help."""
+    read_backs: list[str] | None = None
+    """The lines that read a tensor back in every step, once they have been looked for."""
+    explained_wait_seconds: float = 0.0
+    """The part of the wait for input that findings so far account for."""
+    breakdown: list[StepPart] = field(default_factory=list)
     trials: list[Trial] = field(default_factory=list)
     """Checks add every change that they timed."""
     gpu_findings: list[Finding] = field(default_factory=list)
@@ -64,9 +81,25 @@ class Measurements:
     @property
     def keras(self) -> "KerasWorkload":
         """The workload, for a check that needs a Keras model. With a step function the check is skipped."""
+        if isinstance(self.workload, ScriptLoop):
+            raise CheckSkipped("only for Keras's fit and predict")
         if isinstance(self.workload, FunctionWorkload):
             raise CheckSkipped("a step function does not show its layers; pass a Keras model")
         return cast("KerasWorkload", self.workload)
+
+    @property
+    def tracker(self) -> LoaderTracker:
+        """`loaders`, for a check that needs a script."""
+        if self.loaders is None:
+            raise CheckSkipped("only for a script; run it with `feedline doctor`")
+        return self.loaders
+
+    @property
+    def loop(self) -> ScriptLoop:
+        """The workload, for a check that needs a script's own loop or a trainer's."""
+        if not isinstance(self.workload, ScriptLoop):
+            raise CheckSkipped("only for a script's own loop, Lightning and Hugging Face's Trainer")
+        return self.workload
 
     @property
     def seconds_left(self) -> float:
@@ -77,7 +110,28 @@ class Measurements:
         if seconds > self.seconds_left:
             raise CheckSkipped("it would take too long; fix the other findings first")
 
+    @contextlib.contextmanager
+    def attempting(self, name: str) -> Iterator[None]:
+        """Lists a check, or a part of one, as not made if the block cannot finish it."""
+        try:
+            yield
+        except CheckSkipped as reason:
+            self.not_made[name] = str(reason)
+        except Exception as error:  # A model may break a check in any way, and the other checks still count.
+            self.not_made[name] = f"it failed with {first_line(error)}"
+
     def time_input(self) -> None:
+        with self.loaders.watching() if self.loaders else contextlib.nullcontext():
+            self._time_input()
+        if not isinstance(self.workload, ScriptLoop):
+            return
+        self.pass_length = self.pass_length or self.tracker.batches_an_epoch()
+        with self.attempting("later epochs"):
+            # All epochs but the first read from a cache, so those are the ones to time.
+            if tf_stages.fill_caches(self.tracker.datasets):
+                self._time_input()
+
+    def _time_input(self) -> None:
         before = {loader: loader.meters.read() for loader in live_loaders}
         stopwatch = Stopwatch(_ROUND_SECONDS, min_steps=24, max_seconds=6)
         single_pass = self.workload.input_kind == inputs.GENERATOR or self.workload.why_no_input
@@ -85,6 +139,10 @@ class Measurements:
             stopwatch.begin_pass()
         if not self.samples:
             raise ConfigError("diagnose got no batch from the data. Check that it is not empty or used up.")
+        if isinstance(self.workload, ScriptLoop) and not self.workload.gives_data(self.samples[0]):
+            self.workload.why_no_input = (
+                "the loop gets its data inside its step; get it first, as in `batch = next(it)`"
+            )
         self.input = None if self.workload.why_no_input else stopwatch.read()
         for loader, earlier in before.items():
             if (stats := loader.meters.read().since(earlier)).steps:
@@ -133,22 +191,33 @@ class Measurements:
                 break
         self.step = median_timing(cached)
         self.together = median_timing(with_input) if with_input else None
+        if self.input and self.together:
+            whole = with_start(self.together, self.pass_length)
+            if self.together.seconds < (1 - _MIN_START_FRACTION) * whole.seconds:
+                self.together = whole
+                self.input = with_start(self.input, self.pass_length)
 
     def _one_pass(self, stopwatch: Stopwatch) -> bool:
         """Whether the input gave any batch."""
         first_pass = not self.samples
+        is_loop = isinstance(self.workload, ScriptLoop)
         count = 0
+        asked = time.perf_counter()
         with contextlib.closing(self.workload.batches()) as batches:
             for count, batch in enumerate(batches, 1):
+                fetch_seconds = time.perf_counter() - asked if is_loop else None
                 if first_pass and count <= MAX_SHAPES:
                     self.shapes.append(shapes_of(batch))
                     if count <= _MAX_SAMPLES and (count == 1 or count * size_of(batch) <= _MAX_SAMPLE_ELEMENTS):
                         self.samples.append(batch)
                     if self.workload.input_kind == inputs.GENERATOR:
                         stopwatch.max_steps = MAX_SHAPES if len(set(self.shapes)) > 3 else _GENERATOR_BATCHES
-                stopwatch.tick()
+                stopwatch.tick(fetch_seconds=fetch_seconds)
                 if stopwatch.done:
                     break
+                asked = time.perf_counter()
+            else:
+                self.pass_length = self.pass_length or count
         return count > 0
 
     def _one_step(self, batch: Any) -> float:

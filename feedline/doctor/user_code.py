@@ -1,9 +1,11 @@
 """Tells the user's own code from that of Python, of installed packages and of feedline."""
 
 import functools
+import linecache
 import os
 import sys
 import sysconfig
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
@@ -39,3 +41,8 @@ def users_line() -> str | None:
 def place(filename: str, line: int) -> str:
     """A line, as a finding's `where` names it."""
     return f"{os.path.abspath(filename)}:{line}"
+
+
+def source_text(filename: str, line: int) -> str:
+    """That line without its comment, short enough to quote."""
+    return textwrap.shorten(linecache.getline(filename, line).partition("  # ")[0], 100, placeholder=" ...")

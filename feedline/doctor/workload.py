@@ -14,6 +14,8 @@ class Workload(Protocol):
     """One of the kinds in `inputs`."""
     why_no_input: str | None = None
     """Why there is no input to time, if there is none."""
+    where: str | None = None
+    """The script's line that starts the loop, if there is a script."""
     traced_step: Callable[[], Any] | None = None
     """For a TensorFlow loop, gives its step as a ConcreteFunction, or raises CheckSkipped."""
 

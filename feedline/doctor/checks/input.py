@@ -3,19 +3,16 @@
 import math
 
 from feedline.doctor import inputs
-from feedline.doctor.findings import MIN_WAIT_FRACTION, CheckResults, CheckSkipped
+from feedline.doctor.checks import input_fixes, input_line
+from feedline.doctor.findings import MIN_WAIT_FRACTION, Cause, CheckResults, CheckSkipped
 from feedline.doctor.measurements import Measurements
+from feedline.metrics.stats import USER_STAGE
 from feedline.utils.formatting import duration
 
 # Keras itself takes about so long to hand over a batch of arrays.
 _MIN_WAIT_SECONDS = 0.001
-
-_PREFETCH_ADVICE = {
-    inputs.TF_DATA: "End the dataset with .prefetch(tf.data.AUTOTUNE), and give each map num_parallel_calls.",
-    inputs.DATA_LOADER: "Give the DataLoader more num_workers.",
-    inputs.PY_DATASET: "Give the PyDataset more workers.",
-    inputs.ARRAYS: "Hold the arrays in memory, contiguous and in the model's dtype.",
-}
+# A step that is this many times slower beside its input than alone competes with it.
+_CROWDED = 1.5
 
 
 def input_verdict(measured: Measurements) -> tuple[str, float | None]:
@@ -27,6 +24,12 @@ def input_verdict(measured: Measurements) -> tuple[str, float | None]:
     # A step cannot wait longer than its batch takes, nor can the loop outrun its input for long.
     least = max(alone.seconds - step.seconds, 0.0)
     most = alone.seconds
+
+    fetch = measured.together and measured.together.fetch_seconds
+    # Workers can also slow the step by taking its cores. Unless they clearly do, the timed fetches are the wait.
+    if measured.together and fetch is not None and measured.together.seconds - fetch < _CROWDED * step.seconds:
+        most = fetch
+        least = min(least, most) if measured.loop.is_asynchronous else most
 
     def matters(seconds: float) -> bool:
         return seconds >= max(_MIN_WAIT_SECONDS, MIN_WAIT_FRACTION * (step.seconds + seconds))
@@ -50,19 +53,33 @@ def check(measured: Measurements) -> CheckResults:
         return
     alone = measured.input.seconds
     step = measured.step.seconds
+    # That much is another finding's already.
+    wait -= measured.explained_wait_seconds
+    if measured.explained_wait_seconds and wait < max(measured.explained_wait_seconds, 0.25 * step):
+        return
     evidence = f"Loading a batch takes {duration(alone)} and a step {duration(step)}. The step waits {duration(wait)}."
     # With a queue between them, only the slower of the two would count.
     sequential = step + wait > 1.1 * max(alone, step) and wait > 0.8 * alone
-    if measured.pipeline and (stage := measured.pipeline.slow_stage):
+    stage = measured.pipeline.slow_stage if measured.pipeline else None
+    culprit = None
+    outcome = None
+    if not stage or stage.startswith(USER_STAGE):
+        with measured.attempting("where"):
+            culprit = input_line.find(measured)
+    if measured.pipeline and stage:
         fraction = measured.pipeline.to_dict()["stages"][stage]["share"]
         evidence += f" The pipeline's slow stage is `{stage}`, at {fraction:.0%} of its work."
-        yield wait, evidence, measured.pipeline.advice or "Run `feedline bench` on its config."
-        return
-    fix = _PREFETCH_ADVICE.get(measured.workload.input_kind, "Prefetch on a thread: feedline.watch(data, prefetch=4).")
-    if sequential:
-        evidence += f" The two do not overlap; with prefetching a step would take {duration(max(alone, step))}."
-    elif measured.workload.input_kind not in _PREFETCH_ADVICE:
-        fix = "Spread the loading over several workers."
-    if alone > step:
-        fix += " Do work that repeats in every epoch, such as decoding, once: see `feedline preprocess`."
-    yield wait, evidence, fix
+        fix = measured.pipeline.advice or "Run `feedline bench` on its config."
+    else:
+        if sequential:
+            evidence += f" The two do not overlap; with prefetching a step would take {duration(max(alone, step))}."
+        with measured.attempting("input fixes"):
+            outcome = input_fixes.best(measured, sequential=sequential)
+        fix = outcome.change.fix if outcome else input_fixes.usual_advice(measured, sequential=sequential)
+        if alone > step:
+            fix += " Do work that repeats in every epoch, such as decoding, once: see `feedline preprocess`."
+    where = measured.workload.where
+    if culprit:
+        evidence += f" {culprit.evidence}"
+        where = culprit.where or where
+    yield Cause(wait, evidence, fix, where, outcome.gain if outcome else (step + wait) / step, bool(outcome))
