@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
+import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -19,6 +20,8 @@ from feedline.doctor.timing import Stopwatch
 from feedline.doctor.workload import Workload
 
 _MIN_BATCHES = 3
+_PLAIN_RECURRENT = (keras.layers.LSTM, keras.layers.GRU, keras.layers.SimpleRNN)
+_PLAIN_SCOPE = "plain_recurrent_layer"
 
 
 class KerasWorkload(Workload):
@@ -108,6 +111,30 @@ class KerasWorkload(Workload):
     def on_gpu(self) -> bool:
         return self.device.startswith("gpu")
 
+    @property
+    def forced_eager(self) -> bool:
+        """Whether `tf.config.run_functions_eagerly` overrides what the model was compiled with."""
+        return self.backend == "tensorflow" and bool(sys.modules["tensorflow"].config.functions_run_eagerly())
+
+    @property
+    def uses_xla(self) -> bool:
+        eager = self.forced_eager or self.model.run_eagerly
+        return self.backend != "torch" and bool(self.model.jit_compile) and not eager
+
+    def has_custom_loop(self, batch: Any) -> bool:
+        """On TensorFlow, whether the forward pass has a while loop that is not a plain recurrent layer's."""
+        if any(type(layer) not in _PLAIN_RECURRENT for layer in self.layers(keras.layers.RNN)):
+            return True
+        kinds = {type(layer) for layer in self.layers(keras.Layer)}
+        if all(kind.__module__.startswith("keras.") and kind is not keras.layers.Lambda for kind in kinds):
+            return False  # This saves a trace.
+        try:
+            graph = self._forward_graph(self._first_replica(batch))
+        except Exception:  # A model with a step of its own may have no `call`.
+            return False
+        nodes = itertools.chain(graph.node, *(function.node_def for function in graph.library.function))
+        return any(node.op in ("While", "StatelessWhile") and _PLAIN_SCOPE not in node.name for node in nodes)
+
     def layers(self, kinds: Any) -> list[Any]:
         return [layer for layer in keras_compat.all_layers(self.model) if isinstance(layer, kinds)]
 
@@ -131,6 +158,19 @@ class KerasWorkload(Workload):
 
     def _forward(self, batch: Any) -> None:
         self.model(keras.utils.unpack_x_y_sample_weight(batch)[0])
+
+    def _forward_graph(self, batch: Any) -> Any:
+        """The `GraphDef` of a forward pass, in which the plain recurrent layers have a name scope of their own."""
+        import tensorflow as tf
+
+        def scoped(call: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+            with tf.name_scope(_PLAIN_SCOPE):
+                return call(*arguments, **named)
+
+        with contextlib.ExitStack() as stack:
+            for layer in self.layers(_PLAIN_RECURRENT):
+                stack.enter_context(attributes_set(layer, call=functools.partial(scoped, layer.call)))
+            return tf.function(lambda batch: self._forward(batch)).get_concrete_function(batch).graph.as_graph_def()
 
     def _create_weights(self, batch: Any) -> None:
         if self.training:

@@ -56,3 +56,16 @@ def test_a_kernel_that_this_keras_lacks_is_named_and_no_setting_is_blamed(monkey
             advice(layer) == f"The fused cuDNN kernel cannot run: {cause}. Upgrade Keras, or run Keras on TensorFlow."
         )
         assert advice(layer, "cpu:0") == ""
+
+
+def test_a_subclass_or_a_stack_of_cells_counts_unless_it_has_a_step_of_its_own():
+    class Renamed(layers.LSTMCell):
+        pass
+
+    class OwnStep(layers.LSTMCell):
+        def call(self, inputs, states, training=False):
+            return super().call(2 * inputs, states, training)
+
+    assert "Use keras.layers.LSTM." in advice(layers.RNN(Renamed(1)))
+    assert "Use keras.layers.LSTM for each cell." in advice(layers.RNN([Renamed(1), layers.LSTMCell(1)]))
+    assert advice(layers.RNN(OwnStep(1))) == ""

@@ -31,7 +31,7 @@ def codes(clock, monkeypatch):
         monkeypatch.setattr(keras_workload.KerasWorkload, "run_cached", run)
         monkeypatch.setattr(checks, "CHECKS", {code: checks.CHECKS[code]})
         found = feedline.diagnose(model, X)
-        assert not found.not_made
+        assert found.not_made.keys() <= {"xla"}
         return [finding.code for finding in found.findings]
 
     return diagnose

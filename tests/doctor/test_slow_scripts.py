@@ -113,7 +113,8 @@ def test_conv3d_without_onednn(tmp_path):
 
     def diagnosed(*flags):
         result = json.loads(cli("doctor", SLOW / "slow_op.py", "--json", *flags, env=environment).stdout)
-        assert "slow-op" not in result["not_made"], result
+        # The repaired step may be so quick that no layer of it is timed.
+        assert "slow-op" not in result["not_made"] or "too short" in result["not_made"]["slow-op"], result
         return {each["code"]: each for each in result["findings"]}
 
     slow = diagnosed()["slow-op"]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedline.compat import keras as keras_compat
-from feedline.doctor.findings import CheckResults
+from feedline.doctor.findings import CheckResults, first_line
 from feedline.doctor.measurements import Measurements
 from feedline.doctor.tensors import leaves, to_numpy
 
@@ -26,13 +26,14 @@ def check(measured: Measurements) -> CheckResults:
     problems: list[Problem] = []
     fused = []
     for layer in workload.layers(layers.RNN):
-        if not (cell := _cell_of(layer)):
+        if not (cell := _kind_of(layer.cell)):
             continue
         if not keras_compat.has_cudnn_kernel(cell):
             # No setting of the layer is to blame then, and without a GPU nothing is lost.
             problems += [_missing_kernel(layer, cell)] if workload.on_gpu else []
         elif not isinstance(layer, layers.LSTM | layers.GRU):
-            problems.append((f"{layer.name!r} is RNN({cell.upper()}Cell)", f"use keras.layers.{cell.upper()}"))
+            each = " for each cell" if isinstance(layer.cell, layers.StackedRNNCells) else ""
+            problems.append((f"{layer.name!r} is RNN({cell.upper()}Cell)", f"use keras.layers.{cell.upper()}{each}"))
         else:
             fused.append(layer)
             problems += [(f"{layer.name!r} has {wrong}", f"set {right}") for wrong, right in _wrong_settings(layer)]
@@ -40,11 +41,12 @@ def check(measured: Measurements) -> CheckResults:
                 problems.append((f"{layer.name!r} runs under torch.compile", "compile with jit_compile=False"))
     try:
         for layer, _, mask in workload.calls(fused, measured.cached[0]) if fused else ():
-            if problem := _mask_problem(leaves(mask)[0], _cell_of(layer), workload.backend):
+            if problem := _mask_problem(leaves(mask)[0], _kind_of(layer.cell), workload.backend):
                 problems.append((f"{layer.name!r} gets {problem[0]}", problem[1]))
-    except Exception:
+    except Exception as error:
         if not problems:  # Otherwise the wrong settings are worth reporting without the masks.
             raise
+        measured.not_made["cudnn-masks"] = f"it failed with {first_line(error)}"
     if problems:
         causes, fixes = (list(dict.fromkeys(column)) for column in zip(*problems, strict=True))
         cpu_note = " That costs nothing on this CPU, but several times the layer's time on a GPU."
@@ -53,11 +55,15 @@ def check(measured: Measurements) -> CheckResults:
         yield measured.step.seconds if workload.on_gpu else 0.0, evidence, f"{fix[0].upper()}{fix[1:]}."
 
 
-def _cell_of(layer: Any) -> str:
+def _kind_of(cell: Any) -> str:
     """`lstm`, `gru`, or nothing for a cell that cuDNN does not know."""
     from keras import layers
 
-    return {layers.LSTMCell: "lstm", layers.GRUCell: "gru"}.get(type(layer.cell), "")
+    if isinstance(cell, layers.StackedRNNCells):
+        kinds = set(map(_kind_of, cell.cells))
+        return kinds.pop() if len(kinds) == 1 else ""
+    # A subclass counts, unless it has a step of its own.
+    return {layers.LSTMCell.call: "lstm", layers.GRUCell.call: "gru"}.get(getattr(type(cell), "call", None), "")
 
 
 def _missing_kernel(layer: Any, cell: str) -> Problem:

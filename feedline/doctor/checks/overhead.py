@@ -68,7 +68,7 @@ def _faster_on_cpu(measured: Measurements) -> CheckResults:
         cpu_workload.run_cached([first], stopwatch := Stopwatch(0.7, min_steps=9, max_seconds=2))
     on_cpu = stopwatch.read()
     if on_cpu is None:
-        return
+        raise CheckSkipped("the copy of the model on the CPU took too few steps to time")
     too_slow = _CPU_SPEEDUP * on_cpu.seconds
     if measured.step.seconds > too_slow and (step := measured.step_seconds_again()) > too_slow:
         times = f"it takes {duration(step)} there, and {duration(on_cpu.seconds)} on the CPU"

@@ -23,7 +23,7 @@ def check(measured: Measurements) -> CheckResults:
         evidence = f"{workload.backend} sees a GPU, but the model's weights are on the CPU."
         yield measured.step.seconds, evidence, "Build the model outside any CPU device scope."
     # Only TensorFlow moves single operations to the host silently, and not under XLA.
-    elif workload.backend == "tensorflow" and not workload.model.jit_compile:
+    elif workload.backend == "tensorflow" and not workload.uses_xla:
         measured.require_time(_TRACE_SECONDS + measured.step.seconds)
         if counts := _host_operations(measured):
             ranked = sorted(counts, key=lambda op: (not _HEAVY.search(op), -counts[op]))[:_MAX_NAMED]

@@ -25,7 +25,7 @@ _CPU_FIX = "Use a GPU, or another Keras backend, which has other kernels for the
 
 @dataclass
 class _LayerGroup:
-    """All the layers of one class. Those with equal settings and shapes share a key, and are timed once."""
+    """All the layers of one Keras class. Those with equal settings and shapes share a key, and are timed once."""
 
     benchmarks: dict[Any, Any] = field(default_factory=dict)
     counts: Counter[Any] = field(default_factory=Counter)
@@ -47,9 +47,12 @@ def check(measured: Measurements) -> CheckResults:
     from feedline.doctor import layer_timing
 
     kinds = tuple(kind for name, kind in vars(keras.layers).items() if name.startswith(("Conv", "Depthwise")))
-    layers = [layer for layer in workload.layers((*kinds, keras.layers.Dense)) if hasattr(layer, "kernel")]
-    if step < _MIN_STEP_SECONDS or not layers:
-        return
+    kinds += (keras.layers.Dense,)
+    layers = [layer for layer in workload.layers(kinds) if hasattr(layer, "kernel")]
+    if not layers:
+        raise CheckSkipped("it times only convolutions and dense layers, and the model has none")
+    if step < _MIN_STEP_SECONDS:
+        raise CheckSkipped(f"a step under {duration(_MIN_STEP_SECONDS)} is too short to time its layers alone")
     measured.require_time(2 + step)
     calls = workload.calls(layers, measured.cached[len(measured.cached) // 2])
     rate, bandwidth = layer_timing.machine_limits(large=workload.on_gpu)
@@ -60,7 +63,7 @@ def check(measured: Measurements) -> CheckResults:
         settings = (getattr(layer, name, None) for name in ("strides", "padding", "dilation_rate"))
         key = (type(layer), shape, tuple(layer.kernel.shape), gradients, *settings)
         operations, size = layer_timing.cost_of(layer, shape)
-        group = groups[type(layer).__name__]
+        group = groups[next(base for base in type(layer).__mro__ if base in kinds).__name__]
         group.benchmarks[key] = layer_timing.LayerBenchmark(layer, shape, gradients)
         group.counts[key] += 1
         group.names.append(repr(layer.name))
@@ -130,6 +133,9 @@ def _other_onednn_setting(measured: Measurements, group: _LayerGroup, seconds: f
     setting = "0" if onednn_enabled() and not xla else "1"
     timeout = min(max(_PROCESS_SECONDS, 5 * seconds), measured.seconds_left)
     times = time_in_subprocess(list(group.benchmarks.values()), {"TF_ENABLE_ONEDNN_OPTS": setting}, timeout)
-    if times is None and seconds < _CERTAIN * group.ideal_seconds:
-        raise CheckSkipped("a kernel looks slow, but the other oneDNN setting could not be timed beside it")
+    if times is None:
+        reason = "a kernel looks slow, but the other oneDNN setting could not be timed beside it"
+        if seconds < _CERTAIN * group.ideal_seconds:
+            raise CheckSkipped(reason)
+        measured.not_made["onednn"] = reason
     return _OneDnnTrial(setting, float(np.dot(list(group.counts.values()), times))) if times else None
