@@ -9,6 +9,8 @@ import tensorflow as tf
 
 from feedline.compat.tensorflow import default_attributes, registered_kernels
 
+NONE_LISTED = "this build of TensorFlow has no GPU kernels to check against; the one for Linux on x86 has"
+
 _GPU = "GPU"
 _ANY_DEVICE = "DEFAULT"
 _XLA = "XLA_GPU_JIT"
