@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -165,7 +166,7 @@ def summary(scores: dict[Case, Results]) -> str:
     return markdown_table(header, rows)
 
 
-def _named(findings: list[tuple[str, str | None]]) -> str:
+def _named(findings: Sequence[tuple[str, str | None]]) -> str:
     return ", ".join(f"{code} at {where}" for code, where in findings) or "no finding"
 
 

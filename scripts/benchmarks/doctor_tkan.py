@@ -27,7 +27,7 @@ def main() -> None:
     model.compile("adam", "mse", jit_compile=args.xla)
 
     step_ends = []
-    timer = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: step_ends.append(time.perf_counter()))
+    timer = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: step_ends.append(time.perf_counter()))
     model.fit(x, y, batch_size=BATCH_SIZE, callbacks=[timer], verbose=0)
     print(f"{1000 * np.diff(step_ends[WARM_UP:]).mean():.2f} ms a step")
 

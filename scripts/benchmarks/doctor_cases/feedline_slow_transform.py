@@ -43,7 +43,7 @@ def main() -> None:
         builder = feedline.DatasetBuilder(
             {
                 "dataset": f"{folder}/shards",
-                "preprocess": {"source": {"examples": walks, "args": {"count": 16 * 100}}},
+                "preprocess": {"source": {"examples": walks, "args": {"count": 16 * 90}}},
                 "pipeline": {"batch": {"size": 16}, "transforms": [jitter_at_once if args.repaired else jitter]},
             }
         )

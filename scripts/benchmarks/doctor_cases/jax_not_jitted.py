@@ -45,7 +45,7 @@ def main() -> None:
     args = parser.parse_args()
 
     rng = np.random.default_rng(0)
-    features = rng.standard_normal((BATCH_SIZE * 55, 64), np.float32)
+    features = rng.standard_normal((BATCH_SIZE * 42, 64), np.float32)
     targets = np.sin(features[:, :1])
     params = init([64, *[320] * 10, 1], rng)
     update = jax.jit(train_step) if args.repaired else train_step

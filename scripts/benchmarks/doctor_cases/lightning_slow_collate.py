@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 WARM_UP = 10
 FRAMES = 128
-BANDS = 16
+BANDS = 10
 Example = tuple[torch.Tensor, int]
 Batch = tuple[torch.Tensor, torch.Tensor]
 
@@ -36,14 +36,14 @@ class KeywordSpotter(lightning.LightningModule):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.encoder = nn.Sequential(
-            nn.Conv1d(BANDS, 256, 5),
+            nn.Conv1d(BANDS, 192, 5),
             nn.ReLU(),
-            nn.Conv1d(256, 256, 5),
+            nn.Conv1d(192, 192, 5),
             nn.ReLU(),
-            nn.Conv1d(256, 256, 5),
+            nn.Conv1d(192, 192, 5),
             nn.ReLU(),
         )
-        self.head = nn.Linear(256, 12)
+        self.head = nn.Linear(192, 12)
         self.step_ends: list[float] = []
 
     def training_step(self, batch: Batch, batch_index: int) -> torch.Tensor:
@@ -65,7 +65,7 @@ def main() -> None:
     parser.add_argument("--repaired", action="store_true")
     args = parser.parse_args()
 
-    lengths = torch.randint(FRAMES - 16, FRAMES + 1, (8 * 90,)).tolist()
+    lengths = torch.randint(FRAMES - 16, FRAMES + 1, (8 * 85,)).tolist()
     examples = [(torch.randn(length, BANDS), length % 12) for length in lengths]
     loader = DataLoader(examples, batch_size=8, shuffle=True, collate_fn=collate_by_rows if args.repaired else collate)
     model = KeywordSpotter()

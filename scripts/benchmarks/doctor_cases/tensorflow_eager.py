@@ -15,7 +15,7 @@ parser.add_argument("--repaired", action="store_true")
 args = parser.parse_args()
 
 rng = np.random.default_rng(0)
-features = rng.standard_normal((256 * 45, 64), np.float32)
+features = rng.standard_normal((256 * 42, 64), np.float32)
 labels = rng.integers(10, size=len(features))
 dataset = tf.data.Dataset.from_tensor_slices((features, labels)).batch(256).cache().prefetch(tf.data.AUTOTUNE)
 

@@ -20,7 +20,7 @@ clips = np.random.default_rng(0).standard_normal((16, 128, 64), np.float32)
 
 def read_clip(index: int) -> NDArray[np.float32]:
     # The sleep stands in for a read from a network disk.
-    time.sleep(0.007)
+    time.sleep(0.012)
     return np.array(clips[index % len(clips)])
 
 
@@ -29,14 +29,17 @@ def load(index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return tf.ensure_shape(clip, clips.shape[1:]), index % 10
 
 
+# By default the reads would wait on the step's own threads, of which there is one for each core.
+options = tf.data.Options()
+options.threading.private_threadpool_size = 8
 parallel_calls = tf.data.AUTOTUNE if args.repaired else None
-dataset = tf.data.Dataset.range(4 * 140).shuffle(1000)
+dataset = tf.data.Dataset.range(4 * 140).with_options(options).shuffle(1000)
 dataset = dataset.map(load, num_parallel_calls=parallel_calls)  # cause: input-bound, same fix
 dataset = dataset.batch(4, drop_remainder=True)
 if args.repaired:
     dataset = dataset.prefetch(tf.data.AUTOTUNE)
 
-hidden = [keras.layers.Dense(512, activation="relu") for _ in range(4)]
+hidden = [keras.layers.Dense(512, activation="relu") for _ in range(3)]
 model = keras.Sequential(
     [keras.Input(clips.shape[1:]), *hidden, keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(10)]
 )

@@ -21,7 +21,7 @@ class RemoteImages(Dataset):  # type: ignore[misc]
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         # The sleep stands in for a read from a network disk.
-        time.sleep(0.001)  # cause: input-bound, same fix
+        time.sleep(0.0012)  # cause: input-bound, same fix
         return self.images[index % len(self.images)], self.labels[index]
 
 
@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("--repaired", action="store_true")
     args = parser.parse_args()
 
-    loader = DataLoader(RemoteImages(32 * 130), batch_size=32, shuffle=True, num_workers=2 if args.repaired else 0)
+    loader = DataLoader(RemoteImages(32 * 105), batch_size=32, shuffle=True, num_workers=2 if args.repaired else 0)
     model = nn.Sequential(
         nn.Conv2d(3, 32, 3, padding=1),
         nn.ReLU(),

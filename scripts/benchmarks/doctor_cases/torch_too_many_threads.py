@@ -30,9 +30,9 @@ def main() -> None:
     args = parser.parse_args()
 
     cores = len(os.sched_getaffinity(0))
-    torch.set_num_threads(cores if args.repaired else 32 * cores)  # cause: too-many-threads, same fix
+    torch.set_num_threads(cores if args.repaired else 16 * cores)  # cause: too-many-threads, same fix
 
-    dataset = TensorDataset(torch.randn(16 * 50, 32, 96), torch.randn(16 * 50, 32, 1))
+    dataset = TensorDataset(torch.randn(16 * 40, 32, 96), torch.randn(16 * 40, 32, 1))
     loader = DataLoader(dataset, batch_size=16, shuffle=True)
     model = nn.Sequential(*(Block(96) for _ in range(6)), nn.Linear(96, 1))
     optimizer = torch.optim.AdamW(model.parameters())
