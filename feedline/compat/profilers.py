@@ -32,9 +32,25 @@ def role_of(code: CodeType) -> str | None:
     return next((role for (end, name), role in _ROLES.items() if name == code.co_qualname and path.endswith(end)), None)
 
 
-def forward_scope(tf_gradient: FrameType) -> str:
-    """The name scope in which the operation ran whose gradient this frame computes."""
-    return str(tf_gradient.f_locals.get("forward_pass_name_scope") or "")
+@contextlib.contextmanager
+def after_tensorflow_operations(callback: Callable[[Any], None]) -> Iterator[None]:
+    """Gives the callback the attributes of each operation that this thread runs eagerly."""
+    from tensorflow.python.framework import op_callbacks
+
+    def after(kind: str, inputs: Any, attributes: Any, outputs: Any, op_name: Any = None, graph: Any = None) -> None:
+        if graph is None:
+            callback(attributes)
+
+    op_callbacks.add_op_callback(after)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(after)
+
+
+def forward_attributes(tf_gradient: FrameType) -> Any:
+    """The very object that that callback got, for the operation whose gradient this frame computes."""
+    return tf_gradient.f_locals.get("attr_tuple")
 
 
 def custom_gradient_in(frame: FrameType | None) -> Any:

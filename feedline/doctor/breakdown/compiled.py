@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import sys
 import tempfile
 import time
@@ -19,6 +20,9 @@ from feedline.doctor.breakdown.timeline import GRADIENTS, GRAPH, OUTSIDE, UNNAME
 from feedline.doctor.breakdown.xspace import MARK, Operation, Profile
 
 _TF_CONTROL_FLOW = ("While", "If", "Case", "PartitionedCall", "XlaLaunch", "XlaRun")
+_TF_FUNCTION = ("__inference_", "__forward_")
+# What Grappler puts before the name of an operation that it rewrites.
+_REWRITTEN = re.compile(r"ArithmeticOptimizer/[A-Za-z]+_")
 _CONTROL_FLOW = 0
 _ON_HOST = 1
 _ON_DEVICE = 2
@@ -137,9 +141,9 @@ class TensorFlowProfiler(Profiler):
         only_during = None if operation.on_device else GRAPH
         if operation.program:
             return self._xla_work(operation, program, only_during)
-        path, _, kind = operation.name.rpartition(":")
+        path, _, kind = _REWRITTEN.sub("", operation.name).rpartition(":")
         activity = UPDATE if kind.startswith(("ResourceApply", "ResourceSparseApply")) else self._owner(Source(path))
-        if kind.endswith(_TF_CONTROL_FLOW):
+        if kind.endswith(_TF_CONTROL_FLOW) or kind.startswith(_TF_FUNCTION):
             return Work(activity, _CONTROL_FLOW, only_during)
         return Work(activity, _ON_DEVICE if operation.on_device else _ON_HOST, only_during)
 

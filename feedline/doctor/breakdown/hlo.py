@@ -14,6 +14,8 @@ from feedline.doctor.breakdown.protobuf import Message
 _CONTROL_FLOW = {"while", "call", "conditional"}
 _FREE = {"parameter", "constant", "broadcast", "bitcast", "reshape", "tuple", "get-tuple-element"}
 _COSTLY = {"dot", "convolution"}
+# These join values that have nothing to do with each other.
+_HUBS = {"parameter", "constant", "tuple"}
 _MAX_NEIGHBOURS = 50
 
 
@@ -28,7 +30,8 @@ class _Instruction(NamedTuple):
     opcode: str
     metadata: Message
     operands: list[int]
-    computations: list[int]
+    computation: int
+    called: list[int]
 
 
 class Program:
@@ -39,6 +42,8 @@ class Program:
         self._instructions: dict[str, _Instruction] = {}
         self._computations = defaultdict[int, list[str]](list)
         self._neighbours = defaultdict[str, list[str]](list)
+        self._callers: dict[int, str] = {}
+        self._sources: dict[str, list[Source]] = {}
         for computation in module.messages(3):
             self._add(computation)
         self._stacks = _stacks(module.message(17))
@@ -55,31 +60,40 @@ class Program:
     def sources(self, name: str) -> list[Source]:
         """The source of each operation that was fused into that instruction.
 
-        One that the compiler added, such as a copy, has none. It counts as the nearest that has.
+        One that the compiler added, such as a copy, has none. It counts as the nearest that has, or as its loop.
         """
-        waiting = deque([name] if name in self._instructions else [])
+        if name not in self._sources and name in self._instructions:
+            caller = self._callers.get(self._instructions[name].computation)
+            self._sources[name] = self._nearest_sources(name) or (self.sources(caller) if caller else [])
+        return self._sources.get(name, [])
+
+    def _nearest_sources(self, name: str) -> list[Source]:
+        waiting = deque([name])
         seen = {name}
-        while waiting and len(seen) < _MAX_NEIGHBOURS:
+        while waiting:
             nearest = waiting.popleft()
             if sources := self._own_sources(self._instructions[nearest]):
                 return sources
-            waiting += [other for other in self._neighbours[nearest] if other not in seen]
-            seen.update(waiting)
+            if len(seen) < _MAX_NEIGHBOURS and self._instructions[nearest].opcode not in _HUBS:
+                waiting += [other for other in self._neighbours[nearest] if other not in seen]
+                seen.update(waiting)
         return []
 
     def _add(self, computation: Message) -> None:
+        number = computation.integer(5)
         names = {}
         for each in computation.messages(2):
             name = each.text(1)
             names[each.integer(35)] = name
-            instruction = _Instruction(
-                each.text(2), each.message(7), each.packed_integers(36), each.packed_integers(38)
+            called = each.packed_integers(38)
+            self._instructions[name] = _Instruction(
+                each.text(2), each.message(7), each.packed_integers(36), number, called
             )
-            self._instructions[name] = instruction
-            self._computations[computation.integer(5)].append(name)
+            self._computations[number].append(name)
+            self._callers |= dict.fromkeys(called, name)
         # Newer versions keep the computation's id in the upper half of an instruction's, but not of an operand's.
         names |= {key & 0xFFFFFFFF: name for key, name in names.items()}
-        for name in self._computations[computation.integer(5)]:
+        for name in self._computations[number]:
             for operand in filter(None, map(names.get, self._instructions[name].operands)):
                 self._neighbours[name].append(operand)
                 self._neighbours[operand].insert(0, name)
@@ -92,7 +106,7 @@ class Program:
     def _inside(self, instruction: _Instruction) -> Iterator[_Instruction]:
         yield instruction
         if instruction.opcode == "fusion" or instruction.opcode in _CONTROL_FLOW:
-            for computation in instruction.computations:
+            for computation in instruction.called:
                 for name in self._computations[computation]:
                     yield from self._inside(self._instructions[name])
 

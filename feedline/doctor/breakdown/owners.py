@@ -2,10 +2,13 @@
 
 import functools
 import gc
+import inspect
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
+from types import CodeType
 from typing import Any
 
 from feedline.compat import keras as keras_compat
@@ -52,7 +55,7 @@ class Owners:
 
     def of_tensorflow(self, path: str, frames: Sequence[names.Frame]) -> Activity:
         # TensorFlow's own functions open scopes too, so an unknown scope says less than a line.
-        owner = self._by_scopes(path.split("/")[:-1]) or _by_frames(frames)
+        owner = self._by_scopes(path.split("/")[:-1]) or self._by_class(frames) or _by_frames(frames)
         return gradient_of(owner) if _TF_GRADIENT.search(path) else owner
 
     def of_jax(self, path: str, frames: Sequence[names.Frame]) -> Activity:
@@ -82,6 +85,24 @@ class Owners:
             inner = {layer.name: layer for layer in matches[0].layers} if _is_model(matches[0]) else {}
         return owner
 
+    def _by_class(self, frames: Sequence[names.Frame]) -> Activity | None:
+        """For an operation without a scope: the one layer or module whose class has the line that made it."""
+        for _, filename, line in frames:
+            if candidates := self._by_line.get((filename, line)):
+                if len(candidates) > 1 or _is_model(candidates[0]):
+                    return None
+                owner = self.of_layer(candidates[0])
+                # All that a Keras layer does is in its scope, except for a custom gradient.
+                return gradient_of(owner) if self.is_whole(owner) else owner
+        return None
+
+    @functools.cached_property
+    def _by_line(self) -> dict[tuple[str, int], list[Any]]:
+        instances = defaultdict[type, list[Any]](list)
+        for each in self._named.values():
+            instances[type(each)].append(each)
+        return {line: members for kind, members in instances.items() for line in _users_lines_of(kind)}
+
     @functools.cached_property
     def _named(self) -> dict[str, Any]:
         """The layers, modules and optimisers, by the scope that each opens. Of two with one name, a model wins."""
@@ -97,6 +118,17 @@ class Owners:
             found = [*reversed(layers), *optimizers]
         # An object whose constructor failed has no name.
         return {name: each for each in sorted(found, key=_is_model) if (name := getattr(each, "name", None))}
+
+
+def _users_lines_of(kind: type) -> Iterator[tuple[str, int]]:
+    """Each file and line of the methods of a class of the user's, and of the functions inside them."""
+    methods = [inspect.unwrap(each) for each in vars(kind).values() if inspect.isfunction(each)]
+    waiting = [method.__code__ for method in methods if inspect.isfunction(method)]
+    while waiting:
+        code = waiting.pop()
+        if is_users(code.co_filename):
+            yield from ((code.co_filename, line) for _, _, line in code.co_lines() if line)
+            waiting += [each for each in code.co_consts if isinstance(each, CodeType)]
 
 
 def _is_model(layer: Any) -> bool:

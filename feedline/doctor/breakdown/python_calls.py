@@ -5,7 +5,6 @@ These frameworks have no hooks. A trace function sees the same calls, and change
 
 import contextlib
 import functools
-import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import PurePath
@@ -30,7 +29,6 @@ from feedline.doctor.breakdown.timeline import (
 from feedline.doctor.user_code import is_users
 
 _FRAMEWORKS = {"tensorflow", "keras", "jax", "flax", "haiku", "equinox", "optax"}
-_SCOPE = re.compile(r"feedline_part_(\d+)")
 
 _Handler = Callable[[FrameType], Activity | None]
 
@@ -47,19 +45,20 @@ class PythonCalls:
         self._handlers: dict[int, tuple[_Handler | None, CodeType]] = {}
         self._undecided = {OUTSIDE}
         """The activities that a more exact one may interrupt."""
-        self._scoped: list[Activity] = []
+        self._operations: dict[int, tuple[Activity, Any]] = {}
         self._custom_gradients: dict[Any, Activity] = {}
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        if _FRAMEWORKS & sys.modules.keys():
+        with contextlib.ExitStack() as stack:
             if "jax" in sys.modules and jax_compat.has_started():
                 self._timeline.before_change.append(self._wait_for_jax)
-            sys.settrace(self._on_call)
-        try:
+            if "tensorflow" in sys.modules:
+                stack.enter_context(profilers.after_tensorflow_operations(self._note_operation))
+            if _FRAMEWORKS & sys.modules.keys():
+                sys.settrace(self._on_call)
+                stack.callback(sys.settrace, self._earlier_trace)
             yield
-        finally:
-            sys.settrace(self._earlier_trace)
 
     def stop_if_idle(self) -> None:
         """Tracing slows Python down, so it ends if a whole step has called none of these frameworks."""
@@ -77,23 +76,17 @@ class PythonCalls:
             return None
         self._seen_any = True
         self._timeline.enter(activity)
-        scope = contextlib.ExitStack()
-        self._open_tensorflow_scope(activity, scope)
-
-        def on_event(frame: FrameType, event: str, argument: Any) -> Any:
-            if event != "return":
-                return on_event
-            scope.close()
-            self._timeline.leave()
-            frame.f_trace = None
-            return None
-
         frame.f_trace_lines = False
-        return on_event
+        return self._on_event
+
+    def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "return":
+            self._timeline.leave()
+            frame.f_trace = None  # A generator's frame is called again, and need not be entered then.
 
     def _handler_for(self, code: CodeType) -> _Handler | None:
         by_role: dict[str | None, _Handler] = {
-            "backward": lambda frame: GRADIENTS,
+            "backward": lambda frame: self._timeline.current if self._timeline.current.backward else GRADIENTS,
             "optimizer": lambda frame: UPDATE,
             "tf_gradient": self._tensorflow_gradient,
             "tf_record": self._note_custom_gradient,
@@ -139,24 +132,21 @@ class PythonCalls:
         self.graphs[id(graph)] = graph
         return GRAPH
 
-    def _open_tensorflow_scope(self, activity: Activity, stack: contextlib.ExitStack) -> None:
-        """The tape remembers the name scope of each operation, and so whose gradient it is."""
-        tf = sys.modules.get("tensorflow")
-        if tf and not activity.backward and activity not in (UPDATE, GRAPH) and tf.executing_eagerly():
-            stack.enter_context(tf.name_scope(f"feedline_part_{len(self._scoped)}"))
-            self._scoped.append(activity)
+    def _note_operation(self, attributes: Any) -> None:
+        if not self._timeline.current.backward:
+            self._operations[id(attributes)] = (self._timeline.current, attributes)
 
     def _tensorflow_gradient(self, frame: FrameType) -> Activity | None:
-        numbers = _SCOPE.findall(profilers.forward_scope(frame))
-        known = numbers and int(numbers[-1]) < len(self._scoped)
-        return gradient_of(self._scoped[int(numbers[-1])]) if known else None
+        noted = self._operations.pop(id(profilers.forward_attributes(frame)), None)
+        return gradient_of(noted[0]) if noted else None
 
     def _note_custom_gradient(self, frame: FrameType) -> None:
         if function := profilers.custom_gradient_in(frame.f_back):
             self._custom_gradients[function] = gradient_of(self._timeline.current)
 
     def _jax_equation(self, frame: FrameType) -> None:
-        if self._timeline.current.backward:
+        # The equations of a loop's body have lost the scopes around the loop.
+        if self._timeline.current.backward and not self._timeline.stack[-2].backward:
             with self._timeline.during(OVERHEAD):
                 path, frames = profilers.equation_source(frame)
                 activity = gradient_of(self._owners.of_jax(f"{path}/", frames))
