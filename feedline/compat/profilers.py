@@ -93,7 +93,7 @@ def next_autograd_number() -> int:
     """Torch numbers the autograd nodes of each thread in the order in which the forward pass makes them."""
     import torch
 
-    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+    return int(torch.autograd._get_sequence_nr())
 
 
 def autograd_number(node: Any) -> int:
@@ -105,7 +105,7 @@ def around_torch_backward(context: Callable[[Any], contextlib.AbstractContextMan
     """Runs each `backward` and `grad` inside this context, which is given the tensors that they start from."""
     import torch
 
-    run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+    run = torch.autograd._engine_run_backward
 
     def run_inside(outputs: Any, *arguments: Any, **options: Any) -> Any:
         with context(outputs):

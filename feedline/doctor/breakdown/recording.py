@@ -97,13 +97,15 @@ class _Steps(Stopwatch):
             return False
         return steps % self.min_steps == 0 and (elapsed >= self.min_seconds or steps >= _MAX_STEPS)
 
-    def tick(self, result: Any = None, steps: int = 1) -> None:
+    def tick(self, result: Any = None, steps: int = 1, *, fetch_seconds: float | None = None) -> None:
         waiter_for(result)()
         with self._timeline.during(OVERHEAD):
             activities = {activity for _, activity in self._timeline.changes[self._changes_seen :]}
             self._changes_seen = len(self._timeline.changes)
-            self._has_gradients |= GRADIENTS in activities
-            if not self._ends:
+            super().tick()  # It also tells a watching process that the script is alive.
+            if self._ends:  # The first step may trace a graph, whose gradients and updates Python never sees again.
+                self._has_gradients |= GRADIENTS in activities
+            else:
                 self._after_first()
             self._ends.append(time.perf_counter())
             if UPDATE in activities:

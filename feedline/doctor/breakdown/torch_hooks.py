@@ -158,7 +158,7 @@ class TorchHooks:
         return lambda gradients: self._timeline.switch(activity)
 
 
-class _LooseOperations(torch.overrides.TorchFunctionMode):
+class _LooseOperations(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Gives each operation outside all modules to the user's line that asked for it."""
 
     def __init__(self, timeline: Timeline) -> None:

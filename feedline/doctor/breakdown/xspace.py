@@ -103,13 +103,12 @@ class _Plane:
                 break
             else:
                 stats.update([self._stat(value)])
+        operation = Operation(name) if named else None
         if "hlo_op" in stats:
             program = (stats.get("hlo_module", ""), stats.get("program_id", 0))
             operation = Operation(stats["hlo_op"], program, self._on_device)
         elif "tf_op" in stats:
             operation = Operation(stats["tf_op"], None, self._on_device)
-        else:
-            operation = Operation(name) if named else None
         return picoseconds[2] * 1e-12, picoseconds[3] * 1e-12, operation
 
     def _stat(self, data: bytes) -> tuple[str, Any]:
