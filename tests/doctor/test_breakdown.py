@@ -23,7 +23,7 @@ from tests.support import needs
 
 PAUSE = 0.25
 WIDTH = 768
-PRODUCTS = 12
+PRODUCTS = 10
 
 
 def parts_of(workload):
@@ -145,6 +145,19 @@ def test_the_slow_part_of_a_torch_step_comes_first(phase):
     parts = parts_of_step(loop.step, loop.batch)
     assert_heads(parts, TORCH_PARTS[phase], backward=phase == "backward")
     assert {"encoder.0 (Linear)", "head (Linear)", "optimizer", "backward pass"} < {part.name for part in parts}
+
+
+def test_modules_are_named_by_a_holder_that_is_never_called():
+    torch = needs("torch")
+
+    class Task(torch.nn.Module):
+        def training_step(self, batch):
+            return self.network(batch)
+
+    loop = TorchLoop("forward")
+    task = Task()
+    task.network = loop.model
+    assert_heads(parts_of_step(task.training_step, loop.batch), "network.encoder.1 (Planted)")
 
 
 def test_a_closure_is_not_the_optimizers_work():

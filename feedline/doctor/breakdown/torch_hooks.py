@@ -107,7 +107,7 @@ class TorchHooks:
 
     def _note_outermost(self, module: Any) -> None:
         """The module that holds this one may never be called itself, as when Lightning calls its `training_step`."""
-        selves = [frame.f_locals.get("self") for frame in callers() if frame.f_code.co_varnames[:1] == ("self",)]
+        selves = [frame.f_locals.get(frame.f_code.co_varnames[0]) for frame in callers() if frame.f_code.co_argcount]
         for each in [module, *selves]:
             if issubclass(type(each), torch.nn.Module) and id(each) not in self._outermost:
                 self._outermost[id(each)] = (each, names.variable_holding(each))
