@@ -121,6 +121,7 @@ class ScriptRun:
         self._diagnosing = True
         channel.progress()
         self._guard.install()
+        self._loaders.allow_several_iterators()
         keep_schedules_going()
         print("feedline doctor: measuring this loop, for up to a minute", file=sys.stderr)
 

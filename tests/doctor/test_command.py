@@ -65,8 +65,8 @@ EACH_IN_A_FORK = """import json, tempfile
 
 def test_what_cannot_be_diagnosed_is_explained_and_train_on_batch_is_diagnosed_without_its_input(script):
     refused = [
-        ("model.optimizer.apply([w * 0 for w in model.weights], model.weights)", 2, "loop of its own"),
-        ("import torch; torch.optim.SGD(model.parameters()).step()", 2, "loop of its own"),
+        ("import torch; list(map(torch.optim.SGD(model.parameters()).step, [None] * 99))", 2, "cannot reach"),
+        ("import torch; torch.multiprocessing.spawn(print, nprocs=2)", 2, "trains in 2 processes"),
         ("model.fit(x[:, :3], x[:, 0])", 1, "fails in fit, at line 18: ValueError"),
     ]
     result = script(EACH_IN_A_FORK.format([line for line, _, _ in refused]))
@@ -81,7 +81,7 @@ def test_what_cannot_be_diagnosed_is_explained_and_train_on_batch_is_diagnosed_w
     ("content", "status", "message"),
     [
         (None, 2, "train.py does not exist"),
-        ("print('hello')", 2, "without calling a Keras model's fit"),
+        ("print('hello')", 2, "no training loop was found in it. Mark its training loop with `feedline doctor --loop"),
         ("\nopen('data.csv')", 1, "at line 2: FileNotFoundError"),
         ("def (", 1, "SyntaxError"),
         ("import argparse; p = argparse.ArgumentParser(); p.add_argument('data'); p.parse_args()", 1, "exited with 2"),

@@ -1,5 +1,6 @@
 """The changes to a slow input that can be tried without changing its batches."""
 
+import contextlib
 import functools
 import math
 import sys
@@ -60,6 +61,30 @@ def data_loader_change(measured: Measurements, **settings: Any) -> Change:
     return Change(name, f"Give {owner} {name}.", functools.partial(tracker.data_loaders_with, **settings))
 
 
+def threads_change(count: int) -> Change:
+    @contextlib.contextmanager
+    def apply() -> Iterator[None]:
+        torch = sys.modules["torch"]
+        before = torch.get_num_threads()
+        torch.set_num_threads(count)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
+
+    setting = f"torch.set_num_threads({count})"
+    return Change(setting, f"Call {setting}.", apply)
+
+
+def _both(first: Change, second: Change) -> Change:
+    @contextlib.contextmanager
+    def apply() -> Iterator[None]:
+        with first.apply(), second.apply():
+            yield
+
+    return Change(f"{first.name}, {second.name}", f"{first.fix} {second.fix}", apply)
+
+
 def _data_loader_changes(measured: Measurements) -> Iterator[Change]:
     loader = measured.tracker.data_loaders[0]
     torch = sys.modules["torch"]
@@ -71,11 +96,18 @@ def _data_loader_changes(measured: Measurements) -> Iterator[Change]:
         measured.not_made["more workers"] = "each would repeat the IterableDataset's examples, unless it splits them"
     for count in counts:
         yield data_loader_change(measured, num_workers=count, **keep)
+    if counts and (cores := cpu_count()) < counts[0] + torch.get_num_threads() and torch.get_num_threads() > 1:
+        # Workers that compute would otherwise hold up the step's threads, which wait for one another.
+        workers = min(counts[0], max(cores - 1, 1))
+        if workers > loader.num_workers:
+            yield _both(
+                data_loader_change(measured, num_workers=workers, **keep), threads_change(max(cores - workers, 1))
+            )
     if not torch.cuda.is_available():
         measured.not_made["pin_memory"] = "it matters only on a GPU"
     elif not loader.pin_memory:
-        workers = {"num_workers": counts[-1], **keep} if counts else {}
-        yield data_loader_change(measured, **workers, pin_memory=True)
+        most = {"num_workers": counts[-1], **keep} if counts else {}
+        yield data_loader_change(measured, **most, pin_memory=True)
 
 
 def _useful_counts(measured: Measurements, now: int) -> list[int]:
@@ -90,13 +122,13 @@ def _useful_counts(measured: Measurements, now: int) -> list[int]:
 
 def _dataset_changes(measured: Measurements) -> Iterator[Change]:
     tracker = measured.tracker
-    stages = tf_stages.stages_of(tracker.datasets[0])
+    stages = tf_stages.stages_run(tracker.datasets[0])
     autotune = sys.modules["tensorflow"].data.AUTOTUNE
     prefetches = any(stage.name == "prefetch" for stage in stages[-3:])
     ending = "End the dataset with .prefetch(tf.data.AUTOTUNE)."
 
     def change(dataset: Any, calls: int | None) -> Any:
-        dataset = tf_stages.with_parallel_calls(dataset, calls) if calls else dataset
+        dataset = tf_stages.rebuilt(dataset, calls=calls)
         return dataset if prefetches else dataset.prefetch(autotune)
 
     def applying(calls: int | None) -> Any:

@@ -1,14 +1,11 @@
 """`too-many-threads`: the threads of a step, or a loader's workers, outnumber the cores and wait for one another."""
 
-import contextlib
-import functools
 import linecache
 import sys
-from collections.abc import Iterator
 
 from loky import cpu_count
 
-from feedline.doctor.checks.input_fixes import data_loader_change
+from feedline.doctor.checks.input_fixes import data_loader_change, threads_change
 from feedline.doctor.findings import Cause, CheckResults, CheckSkipped
 from feedline.doctor.measurements import Measurements
 from feedline.doctor.trials import Change, best_of
@@ -25,9 +22,8 @@ def check(measured: Measurements) -> CheckResults:
     has_cores = f"this process may use {counted(cores, 'core')}"
     torch = sys.modules.get("torch")
     if torch and (threads := torch.get_num_threads()) > cores:
-        setting = f"torch.set_num_threads({cores})"
-        change = Change(setting, f"Call {setting}.", functools.partial(_torch_threads, cores))
-        where = tracker.threads_set_at or _line_setting_variable(measured)
+        change = threads_change(cores)
+        where = tracker.threads_set_at or _line_setting_variable()
         yield from _tried(measured, change, f"torch runs {threads} threads, and {has_cores}.", where)
     loader = next((loader for loader in tracker.data_loaders if loader.num_workers > cores), None)
     # Workers that mostly wait for a disk leave the step's own time as it is.
@@ -51,18 +47,7 @@ def _tried(measured: Measurements, change: Change, evidence: str, where: str | N
         yield Cause(outcome.saved_seconds, evidence, change.fix, where, outcome.gain, gain_measured=True)
 
 
-@contextlib.contextmanager
-def _torch_threads(count: int) -> Iterator[None]:
-    torch = sys.modules["torch"]
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
-def _line_setting_variable(measured: Measurements) -> str | None:
+def _line_setting_variable() -> str | None:
     script = sys.modules["__main__"].__file__ or ""
     lines = enumerate(linecache.getlines(script), 1)
     return next((place(script, number) for number, text in lines if any(name in text for name in _VARIABLES)), None)

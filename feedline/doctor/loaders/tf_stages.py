@@ -33,7 +33,11 @@ class Stage:
     method: Any = None
     arguments: dict[str, Any] = field(default_factory=dict)
     """By name, without the parent."""
-    rebuilt: dict[int, Any] = field(default_factory=dict)
+    writes_file: bool = False
+    """It is a cache whose file is not complete."""
+    full_cache: Any = field(default=None, repr=False)
+    """For a cache that the doctor has filled, the dataset that reads it."""
+    rebuilt: dict[tuple[int | None, bool], Any] = field(default_factory=dict, repr=False)
 
     @property
     def is_sequential(self) -> bool:
@@ -59,18 +63,33 @@ def stages_of(dataset: Any) -> list[Stage]:
     return [*stages_of(stage.parent), stage] if stage else []
 
 
-def with_parallel_calls(dataset: Any, calls: int) -> Any:
-    """The same dataset, with `num_parallel_calls` for each stage that had none."""
+def stages_run(dataset: Any) -> list[Stage]:
+    """Those that work in every epoch, which those before a full cache do not."""
+    stages = stages_of(dataset)
+    return stages[max((number for number, stage in enumerate(stages) if stage.full_cache is not None), default=0) :]
+
+
+def rebuilt(dataset: Any, *, calls: int | None = None, shuffles: bool = True) -> Any:
+    """The same dataset, with `calls` as the `num_parallel_calls` of each stage that had none.
+
+    A cache that is not yet in its file is kept in memory instead, since only one iterator at a time may write the file.
+    """
     stage: Stage | None = getattr(dataset, _STAGE, None)
     if stage is None or stage.parent is None:
         return dataset
-    if calls not in stage.rebuilt:
-        parent = with_parallel_calls(stage.parent, calls)
-        if parent is stage.parent and not stage.is_sequential:
-            return dataset
-        changed = {"num_parallel_calls": calls} if stage.is_sequential else {}
-        stage.rebuilt[calls] = stage.method(parent, **stage.arguments | changed)
-    return stage.rebuilt[calls]
+    if stage.full_cache is not None:
+        return stage.full_cache
+    if (calls, shuffles) not in stage.rebuilt:
+        parent = rebuilt(stage.parent, calls=calls, shuffles=shuffles)
+        changed = {"num_parallel_calls": calls} if calls and stage.is_sequential else {}
+        if stage.name == "shuffle" and not shuffles:
+            dataset = parent
+        elif parent is not stage.parent or changed or stage.writes_file:
+            dataset = stage.method(
+                parent, **stage.arguments | changed | ({"filename": ""} if stage.writes_file else {})
+            )
+        stage.rebuilt[calls, shuffles] = dataset
+    return stage.rebuilt[calls, shuffles]
 
 
 def fill_caches(datasets: list[Any]) -> bool:
@@ -78,16 +97,18 @@ def fill_caches(datasets: list[Any]) -> bool:
     caches = dict.fromkeys(stage for dataset in datasets for stage in stages_of(dataset) if stage.name == "cache")
     deadline = time.monotonic() + _MAX_FILL_SECONDS
     for stage in caches:
-        for _ in stage.dataset.map(lambda *element: 0).batch(16):
+        cache = rebuilt(stage.dataset)
+        for _ in cache.map(lambda *element: 0).batch(16):
             channel.progress()
             if time.monotonic() > deadline:
                 raise CheckSkipped(f"the cache at {stage.where} takes too long to fill, so the first epoch was timed")
+        stage.full_cache = cache
     return bool(caches)
 
 
 def seconds_by_stage(dataset: Any) -> dict[Stage, float]:
     """What each stage adds to the time of a batch. Each is timed with all the stages before it."""
-    stages = stages_of(dataset)
+    stages = stages_run(dataset)
     added = {}
     before = 0.0
     for number, stage in enumerate(stages):
@@ -103,7 +124,7 @@ def seconds_by_stage(dataset: Any) -> dict[Stage, float]:
 
 
 def _seconds_for(stage: Stage, elements: int) -> float:
-    dataset = _without_shuffles(stage.dataset)
+    dataset = rebuilt(stage.dataset, shuffles=False)
     # Python would take longer to fetch single elements than most stages take to make them.
     batches = iter(dataset.map(lambda *element: 0).batch(elements))
     if next(batches, None) is None:
@@ -115,16 +136,6 @@ def _seconds_for(stage: Stage, elements: int) -> float:
         if count >= _MIN_BATCHES and time.perf_counter() - started > _SECONDS_A_STAGE:
             break
     return (time.perf_counter() - started) / max(count, 1)
-
-
-def _without_shuffles(dataset: Any) -> Any:
-    stage: Stage | None = getattr(dataset, _STAGE, None)
-    if stage is None or stage.parent is None:
-        return dataset
-    parent = _without_shuffles(stage.parent)
-    if stage.name == "shuffle":
-        return parent
-    return dataset if parent is stage.parent else stage.method(parent, **stage.arguments)
 
 
 def _users_call() -> str | None:
@@ -153,18 +164,17 @@ def _making_stage(method: Callable[..., Any], parent: Any, /, *arguments: Any, *
         return method(parent, *arguments, **named)
     _, *given = inspect.signature(method).bind(parent, *arguments, **named).arguments.items()
     by_name = dict(given)
-    if method.__name__ == "cache":
-        by_name = _with_scratch_file(by_name)
+    scratch_file = _scratch_file(by_name.get("filename")) if method.__name__ == "cache" else None
+    if scratch_file:
+        by_name["filename"] = scratch_file
     dataset = method(parent, **by_name)
     if dataset is not parent and isinstance(dataset, sys.modules["tensorflow"].data.Dataset):
-        setattr(dataset, _STAGE, Stage(method.__name__, where, dataset, parent, method, by_name))
+        setattr(dataset, _STAGE, Stage(method.__name__, where, dataset, parent, method, by_name, bool(scratch_file)))
     return dataset
 
 
-def _with_scratch_file(arguments: dict[str, Any]) -> dict[str, Any]:
-    """A cache that is left half written keeps its lock file, which would stop the script's next run."""
-    filename = arguments.get("filename")
+def _scratch_file(filename: Any) -> str | None:
+    """Where a cache goes instead. A half-written one keeps its lock, which would stop the script's next run."""
     folder = channel.temporary_folder()
-    if folder and filename and isinstance(filename, str) and not os.path.exists(f"{filename}.index"):
-        return arguments | {"filename": str(folder / uuid.uuid4().hex)}
-    return arguments
+    is_unwritten = filename and isinstance(filename, str) and not os.path.exists(f"{filename}.index")
+    return str(folder / uuid.uuid4().hex) if folder and is_unwritten else None

@@ -33,6 +33,10 @@ class LoaderTracker:
         wrapt.register_post_import_hook(self._hook_torch, "torch")
         wrapt.register_post_import_hook(self._hook_tensorflow, "tensorflow")
 
+    def allow_several_iterators(self) -> None:
+        """The script's own iterator stays open from here on, beside those that the doctor starts."""
+        self._substitute = tf_stages.rebuilt
+
     def made_at(self, data_loader: Any) -> str | None:
         return self._made_at.get(data_loader)
 
@@ -65,7 +69,7 @@ class LoaderTracker:
 
         def substitute(source: Any) -> Any:
             if source not in self._made_at or (line := self.made_at(source)) not in lines:
-                return source
+                return tf_stages.rebuilt(source)
             key = line, id(source.dataset)  # The copy keeps the dataset, and so its id.
             if key not in copies:
                 copies[key] = _changed_copy(source, settings)
@@ -79,7 +83,7 @@ class LoaderTracker:
 
         def substitute(source: Any) -> Any:
             stages = tf_stages.stages_of(source)
-            return change(source) if stages and stages[-1].where in lines else source
+            return change(source) if stages and stages[-1].where in lines else tf_stages.rebuilt(source)
 
         return self._substituting(substitute)
 

@@ -17,6 +17,8 @@ from feedline.errors import ConfigError, FeedlineError
 _MAX_ACCUMULATED = 256
 # So many steps, with no loop of the script's coming round, are those of a library's own loop.
 _MAX_HIDDEN_STEPS = 300
+# Likewise with no loop of the script's around them. A few may only warm up.
+_MAX_STEPS_OUTSIDE_LOOPS = 12
 
 HOW_TO_MARK = (
     "Mark its training loop with `feedline doctor --loop LINE SCRIPT`, or call feedline.diagnose(step, data) in it, "
@@ -80,13 +82,12 @@ class LoopFinder:
         if waits_for_update and self._gradients < _MAX_ACCUMULATED:
             self._around_gradient = [] if self._chosen else _running_loops()
             return
-        self._steps += 1
-        if self._steps > _MAX_HIDDEN_STEPS:
+        running = [] if self._chosen else _running_loops()
+        self._steps += self._chosen or not running
+        if self._steps > (_MAX_HIDDEN_STEPS if self._chosen else _MAX_STEPS_OUTSIDE_LOOPS):
             cause = f"{users_line()} trains in a loop that the doctor cannot reach, such as that of a library"
-            self._fail(ConfigError(f"{cause}, and was stopped after {_MAX_HIDDEN_STEPS} steps. {HOW_TO_MARK}"))
-        if self._chosen:
-            return
-        loops = list(filter(_may_be_training_loop, _running_loops()))
+            self._fail(ConfigError(f"{cause}, and was stopped after {self._steps} steps. {HOW_TO_MARK}"))
+        loops = list(filter(_may_be_training_loop, running))
         around_both = [loop for loop in loops if loop in self._around_gradient]
         if loops := around_both or loops:
             self._choose(loops[0])

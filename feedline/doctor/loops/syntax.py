@@ -132,7 +132,7 @@ def compile_statements(statements: Sequence[ast.stmt], filename: str, *, is_inpu
     step, and the doctor needs more. In the input, `continue` raises `SkipBatch` and the other two raise `EndPass`.
     """
     body = [_ExitRewriter(is_input).visit(copy.deepcopy(statement)) for statement in statements]
-    once = ast.For(ast.Name("__once__", ast.Store()), ast.Constant((None,)), body or [ast.Pass()], [])
+    once = ast.For(ast.Name("__once__", ast.Store()), ast.Tuple([ast.Constant(None)], ast.Load()), body or [ast.Pass()], [])
     module = ast.Module([ast.copy_location(once, statements[0]) if statements else once], [])
     return compile(ast.fix_missing_locations(module), filename, "exec", dont_inherit=True)
 
