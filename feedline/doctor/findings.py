@@ -182,7 +182,7 @@ def headline(diagnosis: Diagnosis) -> str:
     gain = f"so faster input could gain at most {diagnosis.most_speedup:.2f} times"
     text = f"{diagnosis.verdict}: {diagnosis.wait_fraction:.0%} of a step goes on input, {gain}."
     if diagnosis.verdict != "input-bound" and diagnosis.wait_fraction >= MIN_WAIT_FRACTION:
-        text += " That is under a millisecond, or within the noise."
+        text += " That is within the noise, or what handing over a batch takes."
     return text
 
 

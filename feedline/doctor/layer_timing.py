@@ -34,7 +34,7 @@ def cost_of(layer: Any, shape: tuple[int, ...]) -> tuple[float, float]:
     """The operations and the bytes of one pass."""
     output = layer.compute_output_shape(shape)
     weights = math.prod(layer.kernel.shape)
-    sliding = shape if "Transpose" in type(layer).__name__ else output
+    sliding = shape if any("Transpose" in base.__name__ for base in type(layer).__mro__) else output
     channels = sliding[1 if getattr(layer, "data_format", None) == "channels_first" else -1]
     return 2 * weights * math.prod(sliding) / channels, 4 * (math.prod(shape) + math.prod(output) + weights)
 

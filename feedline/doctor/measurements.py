@@ -6,12 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
 
+import psutil
+from loky import cpu_count
+
 from feedline.doctor import inputs
 from feedline.doctor.findings import CheckSkipped, Finding, StepPart, Trial, first_line
 from feedline.doctor.loaders import tf_stages
 from feedline.doctor.loaders.tracker import LoaderTracker
 from feedline.doctor.loops.script_loop import ScriptLoop
+from feedline.doctor.processes import descendants
 from feedline.doctor.tensors import Shapes, shapes_of, size_of
+from feedline.doctor.time_limits import usage_of
 from feedline.doctor.timing import Stopwatch, Timing, median_timing, with_start
 from feedline.doctor.workload import FunctionWorkload, Workload
 from feedline.errors import ConfigError
@@ -39,6 +44,7 @@ _ROUND_SECONDS = 0.8
 _ALL_ROUNDS_SECONDS = 9.0
 # Every loader makes its loop wait a little for an epoch's first batch. It counts from this fraction of the epoch on.
 _MIN_START_FRACTION = 0.25
+_BUSY_FRACTION = 0.6
 
 
 @dataclass
@@ -68,6 +74,10 @@ class Measurements:
     """The seconds of the loop as it is, timed once more after a change seemed to help."""
     read_backs: list[str] | None = None
     """The lines that read a tensor back in every step, once they have been looked for."""
+    epochs_start_slowly: bool = False
+    """Then `input` and `together` include the wait for an epoch's first batch, spread over its steps."""
+    input_computes: bool = False
+    """Whether the input keeps the processor busy, and does not mostly wait for a disk or a network."""
     explained_wait_seconds: float = 0.0
     """The part of the wait for input that findings so far account for."""
     breakdown: list[StepPart] = field(default_factory=list)
@@ -121,8 +131,15 @@ class Measurements:
             self.not_made[name] = f"it failed with {first_line(error)}"
 
     def time_input(self) -> None:
-        with self.loaders.watching() if self.loaders else contextlib.nullcontext():
+        if self.loaders is None:
+            return self._time_input()
+        started = time.monotonic()
+        cpu_seconds = _cpu_seconds()
+        with self.loaders.watching():
             self._time_input()
+        workers = max([1, *(loader.num_workers for loader in self.loaders.data_loaders)])
+        cores_used = (_cpu_seconds() - cpu_seconds) / (time.monotonic() - started)
+        self.input_computes = cores_used > _BUSY_FRACTION * min(workers, cpu_count())
         if not isinstance(self.workload, ScriptLoop):
             return
         self.pass_length = self.pass_length or self.tracker.batches_an_epoch()
@@ -186,6 +203,8 @@ class Measurements:
             with_input.append(timing)
             if not 0.03 * self.step.seconds < self.input.seconds < 30 * self.step.seconds:
                 break
+            if _is_clear(timing, self.step):
+                break
             cached.append(self.time_cached())
             if time.monotonic() - started > _ALL_ROUNDS_SECONDS:
                 break
@@ -194,6 +213,7 @@ class Measurements:
         if self.input and self.together:
             whole = with_start(self.together, self.pass_length)
             if self.together.seconds < (1 - _MIN_START_FRACTION) * whole.seconds:
+                self.epochs_start_slowly = True
                 self.together = whole
                 self.input = with_start(self.input, self.pass_length)
 
@@ -225,3 +245,15 @@ class Measurements:
         self.workload.run_cached([batch], stopwatch := Stopwatch(0, min_steps=1, max_seconds=0))
         stopwatch.read()
         return time.perf_counter() - started
+
+
+def _is_clear(together: Timing, step: Timing) -> bool:
+    """Whether the timed fetches are clearly long or clearly short, and the rest agrees with the step alone."""
+    if together.fetch_seconds is None:
+        return False
+    fraction = together.fetch_seconds / together.seconds
+    return not 0.08 < fraction < 0.4 and 0.7 < (together.seconds - together.fetch_seconds) / step.seconds < 1.4
+
+
+def _cpu_seconds() -> float:
+    return usage_of([psutil.Process(), *descendants(psutil.Process())]).cpu_seconds

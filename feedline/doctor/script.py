@@ -25,7 +25,7 @@ from feedline.doctor.loaders.tracker import LoaderTracker
 from feedline.doctor.loops.compiling import traced_step
 from feedline.doctor.loops.events import Events
 from feedline.doctor.loops.finder import HOW_TO_MARK, LoopFinder, RunningLoop, marked_loop
-from feedline.doctor.loops.hooks import TrainerHooks, keep_schedules_going
+from feedline.doctor.loops.library_hooks import TrainerHooks, keep_schedules_going
 from feedline.doctor.loops.own_loop import OwnLoop
 from feedline.doctor.loops.saving import WriteGuard
 from feedline.doctor.loops.script_loop import ScriptLoop
@@ -109,7 +109,11 @@ class ScriptRun:
         trainers = TrainerHooks(self._events, self._guard, measure=self._measure_trainer, fail=self._fail)
         trainers.refuse_several_processes()
         finder = LoopFinder(
-            self._events, found=self._start_measuring, between_steps=self._measure_loop, fail=self._fail
+            self._events,
+            training=self._guard.start,
+            found=self._start_measuring,
+            between_steps=self._measure_loop,
+            fail=self._fail,
         )
         if self.loop:
             finder.watch_for(marked_loop(self.script, self.loop))
@@ -120,7 +124,7 @@ class ScriptRun:
     def _start_measuring(self) -> None:
         self._diagnosing = True
         channel.progress()
-        self._guard.install()
+        self._guard.start()
         self._loaders.allow_several_iterators()
         keep_schedules_going()
         print("feedline doctor: measuring this loop, for up to a minute", file=sys.stderr)
@@ -161,7 +165,8 @@ class ScriptRun:
         channel.progress()
         print(f"feedline doctor: measuring this {name}, for up to a minute", file=sys.stderr)
         try:
-            diagnosis = self._diagnose(name, model, call.arguments)
+            with self._guard.active(False):
+                diagnosis = self._diagnose(name, model, call.arguments)
         except BaseException as error:
             self._fail(self._explained(error, f"fails in {name}"))
         channel.finish(diagnosis)

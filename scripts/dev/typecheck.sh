@@ -10,4 +10,4 @@ cp -R "$root/scripts" "$stage/scripts"
 cd "$stage"
 options=(--config-file "$root/pyproject.toml" --cache-dir "$root/.mypy_cache")
 mypy "${options[@]}" -p feedline
-mypy "${options[@]}" scripts/*.py scripts/dev/*.py scripts/benchmarks/*.py scripts/benchmarks/comparisons
+mypy "${options[@]}" scripts/*.py scripts/dev/*.py scripts/benchmarks/*.py scripts/benchmarks/{comparisons,doctor_cases}

@@ -38,11 +38,12 @@ def script(tmp_path):
 
 
 def test_it_stops_at_fit_with_only_json_on_stdout_and_nothing_saved(script):
-    line = "model.predict(x[:1]); model.fit(x, x[:, 0], 16, callbacks=[keras.callbacks.ModelCheckpoint('m.keras')])"
+    before = "model.predict(x[:1]); [model(x).sum().backward() for row in x[:9]]"
+    line = f"{before}; model.fit(x, x[:, 0], 16, callbacks=[keras.callbacks.ModelCheckpoint('m.keras')])"
     result = script(line, "--epochs", "3", "--json", "-v", "--fit-only", "--", "--json")
     found = json.loads(result.stdout)
     assert found["together_seconds"] > 0
-    assert "torch.compile" in found["not_made"]["not-compiled"]
+    assert "jit_compile=True" in found["not_made"]["not-compiled"]
     assert "chatter ['--epochs', '3', '-v', '--json'] __main__" in result.stderr
     assert "native chatter" in result.stderr
 

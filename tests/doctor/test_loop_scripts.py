@@ -70,6 +70,8 @@ def doctor(tmp_path):
             return result.stderr
         found = Diagnosed(json.loads(result.stdout))
         found.script = script
+        if not os.environ.get("CI") and "py-spy could not" in str(found["not_made"]):
+            pytest.skip("py-spy may not read other processes here")
         assert not any("it failed" in reason for reason in found["not_made"].values()), found
         assert sum(part["fraction"] for part in found["breakdown"]) == pytest.approx(1)
         return found
@@ -78,13 +80,19 @@ def doctor(tmp_path):
 
 
 def test_a_torch_loop_that_saves_in_every_step_and_has_too_few_steps(doctor):
-    needs("torch")
+    needs("accelerate")
+    needs("h5py")
     source = """
-        import pickle, shutil, numpy, safetensors.torch
+        import accelerate, concurrent.futures, h5py, numpy, pathlib, pickle, shutil, safetensors.torch, threading
+        pool = concurrent.futures.ThreadPoolExecutor(1)
+        pool.submit(print).result()
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=5)
         def main():
             loader = DataLoader(Rows(999, 0.04), 2, num_workers=1)  # loader
             for step, batch in enumerate(loader):  # loop
+                if step:
+                    save(step, "checkpoint")
+                batch = {key: value.float() for key, value in batch.items()}
                 optimizer.zero_grad()
                 loss = model(batch["x"]).sum()
                 loss.backward()
@@ -99,6 +107,11 @@ def test_a_torch_loop_that_saves_in_every_step_and_has_too_few_steps(doctor):
                 os.replace("new", "checkpoint")
                 shutil.copyfile(__file__, "checkpoint")
                 os.remove("checkpoint")
+                accelerate.utils.save(model.state_dict(), "checkpoint", safe_serialization=True)
+                h5py.File("checkpoint", "w").close()
+                threading.Thread(target=save, args=(step, "checkpoint")).start()
+                pool.submit(pathlib.Path("checkpoint").write_text, "later").result()
+                os.path.getsize("weights.npy")
                 if step == 4:
                     break
         try:
@@ -236,6 +249,30 @@ def test_a_tape_in_the_loop_itself_over_a_cache_in_a_file(doctor):
     eager = (found := doctor(TENSORFLOW, source)).finding("not-compiled")
     assert (found["verdict"], eager["where"], eager["gain_measured"]) == ("compute-bound", found.line("gradient"), True)
     assert "lines 11 to 14, as a function, with tf.function" in eager["fix"]
+
+
+def test_a_loop_under_a_strategy(doctor):
+    needs("tensorflow")
+    source = """
+        import tensorflow as tf
+        tf.config.set_logical_device_configuration(
+            tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+        )
+        strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+        with strategy.scope():
+            weight = tf.Variable(tf.ones((4, 1)), aggregation=tf.VariableAggregation.MEAN)
+        def step(x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(x @ weight)
+            weight.assign_sub(0.001 * tape.gradient(loss, weight))
+        distributed_step = tf.function(lambda x: strategy.run(step, args=(x,)))
+        rows = tf.data.Dataset.from_tensors(tf.ones((2, 4))).repeat(99)
+        for x in strategy.experimental_distribute_dataset(rows):  # loop
+            distributed_step(x)
+        open("checkpoint", "w")
+    """
+    found = doctor(source)
+    assert found["loop"] == found.line("loop")
 
 
 JAX = """

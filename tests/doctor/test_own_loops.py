@@ -45,7 +45,7 @@ def loop_of(tmp_path):
         names = {"train": eval("lambda *values: send(Event('torch'), *values)", {"send": send, "Event": Event})}
         names["update"] = lambda: send(Event("torch", is_update=True))
         names |= {"np": np, "log": log, "data": [np.array([number]) for number in range(4)], "__name__": "__main__"}
-        finder = LoopFinder(events, found=lambda: None, between_steps=between_steps, fail=fail)
+        finder = LoopFinder(events, training=lambda: None, found=lambda: None, between_steps=between_steps, fail=fail)
         tracer = sys.gettrace()
         try:
             finder.watch_for(marked_loop(path, mark)) if mark else finder.watch()
@@ -65,9 +65,9 @@ def loop_of(tmp_path):
 
 @pytest.fixture(autouse=True)
 def _this_file_is_a_library(monkeypatch):
-    from feedline.doctor.loops import finder, own_loop
+    from feedline.doctor.loops import body, finder, own_loop
 
-    for module in (finder, own_loop):
+    for module in (body, finder, own_loop):
         monkeypatch.setattr(module, "is_users", lambda filename: filename.endswith("train.py"))
 
 
@@ -96,6 +96,40 @@ SAME_LOOP = {
     "a loop that yields": "def losses():\n    for x in data:\n        yield train(x)\nlist(losses())",
     "skipped batches": "for x in [None, *data]:\n    if x is None:\n        continue\n    y = x + 0\n    train(y)",
     "warm-up first": "for _ in range(3):\n    train(9)\nfor x in data:\n    train(x)",
+    "a limit before the batch": """
+        it = iter(data)
+        step = 0
+        while True:
+            step += 1
+            if step > 2:
+                break
+            x = next(it)
+            train(x)
+    """,
+    "a function as an argument": """
+        def get_batch(step):
+            return data[step]
+        for step in range(4):
+            train(get_batch(step))
+    """,
+    "a progress bar": "from tqdm import tqdm\nbar = tqdm(enumerate(data))\nfor number, x in bar:\n    train(x)",
+    "an attribute": """
+        class Trainer:
+            def run(self):
+                self.batches = iter(data)
+                while True:
+                    train(next(self.batches))
+        Trainer().run()
+    """,
+    "an end that the data marks": """
+        it = iter(data)
+        while True:
+            x = next(it, None)
+            if x is None:
+                break
+            y = x + 0
+            train(y)
+    """,
     "iterator started again": """
         it = iter(data)
         for step in range(99):
@@ -141,7 +175,7 @@ def test_counters_go_on_while_the_batch_stays(loop_of):
         for number, x in enumerate(data):
             done += 1
             rows = 1 + number % 2
-            x = x.repeat(rows)
+            x = x.repeat(rows) + 0 * done
             train(x)
             log.append((number, done, rows))
     """
@@ -149,7 +183,7 @@ def test_counters_go_on_while_the_batch_stays(loop_of):
     first, *_ = loop.batches()
     loop.run_cached([first], steps(4))
     numbers, done, rows = zip(*loop.log, strict=True)
-    assert (sorted(numbers), np.diff(done).tolist()) == ([0, 1, 2, 3], [1, 1, 1])
+    assert (sorted(numbers), np.diff(sorted(done)).tolist()) == ([0, 1, 2, 3], [1, 1, 1])
     assert rows == (1, 1, 1, 1)
 
 
@@ -168,12 +202,46 @@ def test_what_a_step_changes_is_no_input_and_a_cached_batch_stays_whole(loop_of)
 
 
 def test_input_that_is_hidden_in_the_step_is_not_taken_for_none(loop_of):
-    loop = loop_of("for step in range(99):\n    train(data[step % 4])")
+    loop = loop_of("for step, name in enumerate('abc'):\n    train(data[step])")
     assert not loop.gives_data(next(loop.batches()))
 
 
-def test_an_iterator_that_cannot_be_made_again_is_used_sparingly(loop_of):
-    assert loop_of("def main(it):\n    for x in it:\n        train(x)\nmain(iter(data))").input_kind == "generator"
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def main(it):\n    for x in it:\n        train(x)\nmain(iter(data))",
+        "it = data\nit = iter(it)\nfor x in it:\n    train(x)",
+        "if data:\n    it = iter(data)\nelse:\n    it = iter([9])\nfor x in it:\n    train(x)",
+    ],
+)
+def test_an_iterator_that_cannot_be_made_again_is_used_sparingly(loop_of, source):
+    loop = loop_of(source)
+    assert (loop.input_kind, next(loop.batches())["x"].tolist()) == ("generator", [2])
+
+
+def test_an_evaluation_before_the_batch_is_no_input(loop_of):
+    source = """
+        for step in range(4):
+            if step % 2 == 0:
+                losses = np.zeros(2)
+                log.append("evaluated")
+            x = data[step]
+            train(x)
+    """
+    loop = loop_of(source)
+    assert ([batch.keys() for batch in loop.batches()], loop.log) == ([{"step", "x"}] * 4, [])
+    loop.run_with_input(steps(4))
+    assert loop.log == ["evaluated"] * 2
+
+
+def test_a_few_steps_on_each_batch_are_one_step(loop_of):
+    source = """
+        critic_steps = 3
+        for x in np.ones((9, 2, 2)):
+            for _ in range(critic_steps):
+                train(x)
+    """
+    assert line_of(loop_of(source)) == 2
 
 
 @pytest.mark.parametrize("mark", ["4", "5", "train.py:4"])
@@ -203,7 +271,12 @@ def test_a_wrong_mark(tmp_path, mark, message):
 
 
 @pytest.mark.parametrize(
-    "source", ["list(map(train, range(999)))", "for fold in range(9):\n    list(map(train, range(999)))"]
+    "source",
+    [
+        "list(map(train, range(99)))",
+        "for fold in range(9):\n    list(map(train, range(999)))",
+        "for _ in range(3):\n    list(map(train, range(99)))\nfor x in data:\n    pass",
+    ],
 )
 def test_a_librarys_own_loop_is_stopped(loop_of, source):
     with pytest.raises(feedline.ConfigError, match=r"loop that the doctor cannot reach.*--loop LINE"):

@@ -10,7 +10,9 @@ from feedline.doctor.user_code import callers, is_users
 Frame = tuple[str, str, int]
 """A function, its file and a line."""
 
-_WORKLOADS = tuple(os.path.join("feedline", "doctor", name) for name in ("workload.py", "keras_workload.py"))
+_WORKLOADS = tuple(
+    os.path.join("feedline", "doctor", name) for name in ("workload.py", "keras_workload.py", "loops/script_loop.py")
+)
 
 
 def layer_name(name: str, layer: Any) -> str:

@@ -5,6 +5,7 @@ import math
 from feedline.doctor import inputs
 from feedline.doctor.checks import input_fixes, input_line
 from feedline.doctor.findings import MIN_WAIT_FRACTION, Cause, CheckResults, CheckSkipped
+from feedline.doctor.loops.script_loop import ScriptLoop
 from feedline.doctor.measurements import Measurements
 from feedline.metrics.stats import USER_STAGE
 from feedline.utils.formatting import duration
@@ -13,6 +14,13 @@ from feedline.utils.formatting import duration
 _MIN_WAIT_SECONDS = 0.001
 # A step that is this many times slower beside its input than alone competes with it.
 _CROWDED = 1.5
+# In a script's own loop, Python indexes and collates each batch, which takes about so long with nothing wrong.
+_MIN_LOOP_WAIT_SECONDS = 0.002
+_MIN_LOOP_WAIT_FRACTION = 0.15
+# Workers that keep up with ease still take a few milliseconds to hand a batch over.
+_MIN_HANDOVER_FRACTION = 0.25
+_NOTHING_HELPS = "Make that work cheaper, or use a machine with more cores: none of the settings that were tried helps."
+_STILL_WAITS = " Most of the wait stays, until that work is cheaper or there are more cores."
 
 
 def input_verdict(measured: Measurements) -> tuple[str, float | None]:
@@ -25,6 +33,7 @@ def input_verdict(measured: Measurements) -> tuple[str, float | None]:
     least = max(alone.seconds - step.seconds, 0.0)
     most = alone.seconds
 
+    min_seconds, min_fraction = _smallest_wait(measured)
     fetch = measured.together and measured.together.fetch_seconds
     # Workers can also slow the step by taking its cores. Unless they clearly do, the timed fetches are the wait.
     if measured.together and fetch is not None and measured.together.seconds - fetch < _CROWDED * step.seconds:
@@ -32,7 +41,7 @@ def input_verdict(measured: Measurements) -> tuple[str, float | None]:
         least = min(least, most) if measured.loop.is_asynchronous else most
 
     def matters(seconds: float) -> bool:
-        return seconds >= max(_MIN_WAIT_SECONDS, MIN_WAIT_FRACTION * (step.seconds + seconds))
+        return seconds >= max(min_seconds, min_fraction * (step.seconds + seconds))
 
     if measured.together is None:
         if matters(least):
@@ -43,6 +52,15 @@ def input_verdict(measured: Measurements) -> tuple[str, float | None]:
     plausible = alone.seconds > 0.8 * step.seconds or wait > 0.5 * alone.seconds
     certain = matters(least) or (plausible and wait > 2.5 * math.hypot(measured.together.error, step.error))
     return "input-bound" if matters(wait) and certain else "compute-bound", wait
+
+
+def _smallest_wait(measured: Measurements) -> tuple[float, float]:
+    """The least that counts, in seconds and as a fraction of the loop."""
+    if not isinstance(measured.workload, ScriptLoop) or measured.input is None:
+        return _MIN_WAIT_SECONDS, MIN_WAIT_FRACTION
+    has_workers = any(loader.num_workers for loader in measured.tracker.data_loaders)
+    keeps_up = has_workers and 2 * measured.input.seconds < measured.step.seconds
+    return _MIN_LOOP_WAIT_SECONDS, _MIN_HANDOVER_FRACTION if keeps_up else _MIN_LOOP_WAIT_FRACTION
 
 
 def check(measured: Measurements) -> CheckResults:
@@ -61,11 +79,11 @@ def check(measured: Measurements) -> CheckResults:
     # With a queue between them, only the slower of the two would count.
     sequential = step + wait > 1.1 * max(alone, step) and wait > 0.8 * alone
     stage = measured.pipeline.slow_stage if measured.pipeline else None
-    culprit = None
+    line = None
     outcome = None
     if not stage or stage.startswith(USER_STAGE):
         with measured.attempting("where"):
-            culprit = input_line.find(measured)
+            line = input_line.find(measured)
     if measured.pipeline and stage:
         fraction = measured.pipeline.to_dict()["stages"][stage]["share"]
         evidence += f" The pipeline's slow stage is `{stage}`, at {fraction:.0%} of its work."
@@ -73,13 +91,19 @@ def check(measured: Measurements) -> CheckResults:
     else:
         if sequential:
             evidence += f" The two do not overlap; with prefetching a step would take {duration(max(alone, step))}."
+        earlier_trials = len(measured.trials)
         with measured.attempting("input fixes"):
             outcome = input_fixes.best(measured, sequential=sequential)
-        fix = outcome.change.fix if outcome else input_fixes.usual_advice(measured, sequential=sequential)
+        if outcome:
+            fix = outcome.change.fix + (_STILL_WAITS if outcome.saved_seconds < wait / 2 else "")
+        elif len(measured.trials) > earlier_trials:
+            fix = _NOTHING_HELPS
+        else:
+            fix = input_fixes.usual_advice(measured, sequential=sequential)
         if alone > step:
             fix += " Do work that repeats in every epoch, such as decoding, once: see `feedline preprocess`."
     where = measured.workload.where
-    if culprit:
-        evidence += f" {culprit.evidence}"
-        where = culprit.where or where
+    if line:
+        evidence += f" {line.evidence}"
+        where = line.where or where
     yield Cause(wait, evidence, fix, where, outcome.gain if outcome else (step + wait) / step, bool(outcome))

@@ -21,6 +21,7 @@ from feedline.runtime.watch import watch
 # Workers that wait for a disk or a network need no core of their own.
 _MAX_WORKERS_WITH_FEW_CORES = 8
 _PREFETCH = 4
+_MIN_GAIN = 1.15
 _ON_A_THREAD = f"Prefetch on a thread: feedline.watch(data, prefetch={_PREFETCH})."
 _ADVICE = {
     inputs.TF_DATA: "End the dataset with .prefetch(tf.data.AUTOTUNE), and give each map num_parallel_calls.",
@@ -35,21 +36,21 @@ def best(measured: Measurements, *, sequential: bool) -> Outcome | None:
     if tracker.data_loaders:
         changes = list(_data_loader_changes(measured))
     elif tracker.datasets:
-        changes = list(_dataset_changes(measured))
+        changes = list(_dataset_changes(measured, overlaps=not sequential))
     else:
         changes = [_prefetch_on_a_thread(measured.loop)] if sequential else []
     if not changes:
         raise CheckSkipped("no setting of this input is left to try")
-    return best_of(measured, changes, min_gain=1.1)
+    return best_of(measured, changes, min_gain=_MIN_GAIN)
 
 
 def usual_advice(measured: Measurements, *, sequential: bool) -> str:
-    """For when no change was tried, or none helped."""
-    if measured.trials:
-        return "Make that work cheaper, or use a machine with more cores: none of the settings that were tried helps."
+    """For when no change was tried."""
     kind = measured.workload.input_kind
     if measured.loaders and (measured.loaders.data_loaders or measured.loaders.datasets):
         kind = inputs.DATA_LOADER if measured.loaders.data_loaders else inputs.TF_DATA
+        if any(loader.num_workers >= cpu_count() for loader in measured.loaders.data_loaders):
+            return "Make that work cheaper, or use a machine with more cores: the workers already have them all."
     return _ADVICE.get(kind, _ON_A_THREAD if sequential else "Spread the loading over several workers.")
 
 
@@ -96,7 +97,8 @@ def _data_loader_changes(measured: Measurements) -> Iterator[Change]:
         measured.not_made["more workers"] = "each would repeat the IterableDataset's examples, unless it splits them"
     for count in counts:
         yield data_loader_change(measured, num_workers=count, **keep)
-    if counts and (cores := cpu_count()) < counts[0] + torch.get_num_threads() and torch.get_num_threads() > 1:
+    threads = torch.get_num_threads()
+    if counts and measured.input_computes and threads > 1 and (cores := cpu_count()) < counts[0] + threads:
         # Workers that compute would otherwise hold up the step's threads, which wait for one another.
         workers = min(counts[0], max(cores - 1, 1))
         if workers > loader.num_workers:
@@ -116,11 +118,14 @@ def _useful_counts(measured: Measurements, now: int) -> list[int]:
     needed = 1.25 * max(now, 1) * measured.input.seconds / measured.step.seconds
     enough = 2 ** max(math.ceil(math.log2(needed)), 0)
     cores = cpu_count()
-    counts = {min(enough, cores), min(enough, max(cores, _MAX_WORKERS_WITH_FEW_CORES))}
+    counts = {
+        min(enough, cores),
+        min(enough, cores if measured.input_computes else max(cores, _MAX_WORKERS_WITH_FEW_CORES)),
+    }
     return sorted(count for count in counts if count > now)
 
 
-def _dataset_changes(measured: Measurements) -> Iterator[Change]:
+def _dataset_changes(measured: Measurements, *, overlaps: bool) -> Iterator[Change]:
     tracker = measured.tracker
     stages = tf_stages.stages_run(tracker.datasets[0])
     autotune = sys.modules["tensorflow"].data.AUTOTUNE
@@ -134,7 +139,7 @@ def _dataset_changes(measured: Measurements) -> Iterator[Change]:
     def applying(calls: int | None) -> Any:
         return functools.partial(tracker.datasets_with, functools.partial(change, calls=calls))
 
-    if not prefetches:
+    if not prefetches and not overlaps:
         yield Change("prefetch", ending, applying(None))
     if not (sequential := [stage for stage in stages if stage.is_sequential]):
         return

@@ -19,12 +19,12 @@ _PROFILE_SECONDS = 1.0
 _MIN_SAMPLES = 10
 
 
-class Culprit(NamedTuple):
+class SlowLine(NamedTuple):
     where: str | None
     evidence: str
 
 
-def find(measured: Measurements) -> Culprit:
+def find(measured: Measurements) -> SlowLine:
     tracker = measured.tracker
     assert measured.input
     measured.require_time(_PROFILE_SECONDS + 2 + 4 * measured.input.seconds)
@@ -32,10 +32,10 @@ def find(measured: Measurements) -> Culprit:
         return _slow_stage(measured)
     line = _hot_line(measured)
     loader_line = next(map(tracker.made_at, tracker.data_loaders), None)
-    return Culprit(line.where or loader_line, _described(line))
+    return SlowLine(line.where or loader_line, _described(line))
 
 
-def _slow_stage(measured: Measurements) -> Culprit:
+def _slow_stage(measured: Measurements) -> SlowLine:
     datasets = {tf_stages.stages_of(dataset)[-1].where: dataset for dataset in measured.tracker.datasets}
     seconds = {
         stage: each for dataset in datasets.values() for stage, each in tf_stages.seconds_by_stage(dataset).items()
@@ -47,7 +47,7 @@ def _slow_stage(measured: Measurements) -> Culprit:
             evidence += (
                 f" It runs Python, most of all {line.where}: `{source_text(line.frame.filename, line.frame.line)}`."
             )
-    return Culprit(stage.where, evidence)
+    return SlowLine(stage.where, evidence)
 
 
 def _hot_line(measured: Measurements) -> HotLine:
@@ -97,9 +97,8 @@ def _start_worker(parent: int, users_function: Callable[[int], None] | None, num
 
 
 def _described(line: HotLine) -> str:
-    share = (
-        f"{line.fraction:.0%} of the {'workers' if line.in_worker else 'input'}'{'' if line.in_worker else 's'} time"
-    )
+    whose = "workers'" if line.in_worker else "input's"
+    share = f"{line.fraction:.0%} of the {whose} time"
     if line.where:
         return f"{share} goes on `{source_text(line.frame.filename, line.frame.line)}`, in {line.frame.function}."
     return f"No line of yours is to blame: {share} goes on {line.frame.function}, in {line.frame.filename}."

@@ -2,6 +2,7 @@
 
 import statistics
 
+from feedline.doctor.checks.input import input_verdict
 from feedline.doctor.checks.shapes import shapes_keep_coming
 from feedline.doctor.findings import Cause, CheckResults, CheckSkipped, Trial
 from feedline.doctor.loops.compiling import CompiledStep
@@ -32,6 +33,8 @@ def check_compiled(measured: Measurements) -> CheckResults:
         raise CheckSkipped("XLA would compile each of the batches' shapes; pad them to a few fixed ones first")
     if is_retraced(measured):
         raise CheckSkipped("the step is traced again and again; fix that first")
+    if not is_eager and input_verdict(measured)[0] == "input-bound":
+        raise CheckSkipped("XLA cannot speed up a loop that waits for its input; fix that first")
     changes = [_compiling(loop, xla=loop.framework == "jax" or not is_eager)]
     if is_eager and loop.framework == "tensorflow":
         measured.not_made["xla"] = "it is tried once the step is a tf.function"
@@ -39,6 +42,8 @@ def check_compiled(measured: Measurements) -> CheckResults:
     if outcome and outcome.saved_seconds >= MIN_GAIN_SECONDS:
         now = f"{duration(outcome.baseline_seconds)} {'run eagerly' if is_eager else 'as a graph'}"
         evidence = f"A step takes {now}, and {duration(outcome.seconds)} with {outcome.change.name}."
+        if is_eager:
+            evidence += " Any Python in it that is not TensorFlow's or JAX's, such as a print, then runs only once."
         yield Cause(outcome.saved_seconds, evidence, outcome.change.fix, loop.step_call, outcome.gain, True)
 
 

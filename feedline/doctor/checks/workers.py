@@ -1,5 +1,6 @@
 """`worker-restarts`: a DataLoader starts its workers anew for every epoch, and its epochs are short."""
 
+from feedline.doctor import inputs
 from feedline.doctor.checks.input_fixes import data_loader_change
 from feedline.doctor.findings import Cause, CheckResults, CheckSkipped
 from feedline.doctor.measurements import Measurements
@@ -14,16 +15,17 @@ def check(measured: Measurements) -> CheckResults:
     tracker = measured.tracker
     loader = next((loader for loader in tracker.data_loaders if loader.num_workers), None)
     if loader is None:
+        if measured.workload.input_kind == inputs.GENERATOR:
+            raise CheckSkipped("the loop reads an iterator that the doctor cannot start again")
         return
     where = tracker.made_at(loader)
     is_made_anew = tracker.is_made_anew(loader)
     if (loader.persistent_workers and not is_made_anew) or not measured.loop.is_repeated:
         return
-    together = measured.together
-    if not (together and together.fetch_seconds is not None and measured.pass_length):
+    if not (measured.together and measured.pass_length):
         raise CheckSkipped("the length of an epoch is not known")
-    if together.fetch_seconds < (1 - 1 / _MIN_GAIN) * together.seconds or together.start_seconds:
-        return  # The loop waits too little, or not for the start of an epoch.
+    if not measured.epochs_start_slowly:
+        return
     change = data_loader_change(measured, persistent_workers=True)
     if outcome := best_of(measured, [change], min_gain=_MIN_GAIN):
         measured.explained_wait_seconds += outcome.saved_seconds

@@ -26,6 +26,7 @@ class LoaderTracker:
         self.threads_set_at: str | None = None
         """The line that last called `torch.set_num_threads`."""
         self._made_at = weakref.WeakKeyDictionary[Any, str | None]()
+        self._made_in_pass = weakref.WeakSet[Any]()
         self._watching = False
         self._substitute: Callable[[Any], Any] = lambda source: source
 
@@ -41,10 +42,8 @@ class LoaderTracker:
         return self._made_at.get(data_loader)
 
     def is_made_anew(self, data_loader: Any) -> bool:
-        """Whether the line that made it makes another for each pass."""
-        line = self.made_at(data_loader)
-        others = [each for each in self.data_loaders if each is not data_loader and self.made_at(each) == line]
-        return bool(others)
+        """Whether the loop makes it for each pass, as in `for batch in DataLoader(...)`."""
+        return data_loader in self._made_in_pass
 
     def batches_an_epoch(self) -> int | None:
         if self.data_loaders:
@@ -103,6 +102,8 @@ class LoaderTracker:
             by_user = is_users(sys._getframe(2).f_code.co_filename)
             earlier = [line for other, line in self._made_at.items() if other.dataset is loader.dataset]
             self._made_at[loader] = earlier[-1] if earlier and not by_user else users_line()
+            if self._watching:
+                self._made_in_pass.add(loader)
 
         def starting(start: Any, loader: Any) -> Any:
             if self._watching:

@@ -15,7 +15,7 @@ from feedline.doctor.patching import patch, wrapped
 class Event(NamedTuple):
     framework: str
     is_update: bool = False
-    """An optimizer's step. Otherwise it is a gradient, or a call of a compiled function that has one."""
+    """An optimizer's step, or a call of a compiled function that has one. Otherwise there is only a gradient."""
     compiled: bool = False
     traced: bool = False
     """The compiled function was traced in this call."""
@@ -35,11 +35,11 @@ class Events:
         self.has_gradient = False
         """Whether the script has computed any so far."""
         self._listener: Listener | None = None
-        self._thread = threading.get_ident()
-        self._in_compiled_call = False
-        self._gradient_traced = False
-        # By id, with the function so that the id stays its own.
-        self._with_gradient: dict[int, Any] = {}
+        self._thread: int | None = None
+        self._compiled_calls: dict[int, list[Event]] = {}
+        """For each thread that is in a compiled function, the events that have been traced in it."""
+        self._traced: dict[int, tuple[Any, list[Event]]] = {}
+        """The same for each function that has any, by its id. The function is kept, so that the id stays its own."""
 
     def install(self) -> None:
         """Imports nothing, since the script may yet set what a framework reads when it is imported."""
@@ -59,14 +59,21 @@ class Events:
         finally:
             self._listener = before
 
+    def only_from_this_thread(self) -> None:
+        self._thread = threading.get_ident()
+
     def _send(self, event: Event) -> None:
-        if threading.get_ident() != self._thread:
-            return
         self.has_gradient = True
-        if self._in_compiled_call:
-            self._gradient_traced = True
-        elif self._listener:
+        if (traced := self._being_traced()) is not None:
+            traced.append(event)
+        elif self._listener and self._thread in (None, threading.get_ident()):
             self._listener(event)
+
+    def _being_traced(self) -> list[Event] | None:
+        # A strategy of TensorFlow's traces each replica on a thread of its own, while the caller waits.
+        is_replica = "Replica" in type(threading.current_thread()).__name__
+        own = self._compiled_calls.get(threading.get_ident())
+        return next(iter(self._compiled_calls.values()), None) if own is None and is_replica else own
 
     def _reporting(self, event: Event, function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
         result = function(*arguments, **named)
@@ -74,21 +81,20 @@ class Events:
         return result
 
     def _call_compiled(self, event: Event, function: Any, call: Callable[[], Any]) -> Any:
-        if threading.get_ident() != self._thread:
+        _, earlier = self._traced.get(id(function), (None, []))
+        if (outer := self._being_traced()) is not None:
+            outer += earlier
             return call()
-        if self._in_compiled_call:
-            self._gradient_traced |= id(function) in self._with_gradient
-            return call()
-        self._in_compiled_call = True
-        self._gradient_traced = False
+        traced = self._compiled_calls[threading.get_ident()] = []
         try:
             result = call()
         finally:
-            self._in_compiled_call = False
-        if self._gradient_traced:
-            self._with_gradient[id(function)] = function
-        if id(function) in self._with_gradient:
-            self._send(event._replace(traced=self._gradient_traced, result=result))
+            del self._compiled_calls[threading.get_ident()]
+        if traced:
+            self._traced[id(function)] = (function, traced)
+        if inside := traced or earlier:
+            is_update = any(each.is_update for each in inside)
+            self._send(event._replace(is_update=is_update, traced=bool(traced), result=result))
         return result
 
     def _hook_torch(self, torch: Any) -> None:
@@ -123,9 +129,8 @@ class Events:
         patch(type(tf.function(lambda: None)), "__call__", calling)
 
     def _hook_keras(self, keras: Any) -> None:
-        if keras.backend.backend() != "jax":
-            event = Event(keras.backend.backend(), is_update=True)
-            patch(keras.optimizers.Optimizer, "apply", functools.partial(self._reporting, event))
+        event = Event(keras.backend.backend(), is_update=True)
+        patch(keras.optimizers.Optimizer, "apply", functools.partial(self._reporting, event))
 
     def _hook_jax(self, jax: Any) -> None:
         reporting = functools.partial(self._reporting, Event("jax"))

@@ -1,6 +1,7 @@
 """Decides which of a running script's loops is the training loop, and stops the script between two of its steps."""
 
 import ast
+import itertools
 import os
 import sys
 from collections.abc import Callable
@@ -9,7 +10,8 @@ from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
 from feedline.doctor.loops.events import Event, Events
-from feedline.doctor.loops.syntax import LoopSyntax, loops_around, loops_in, names_assigned
+from feedline.doctor.loops.syntax import LoopSyntax, calls_next, loops_around, loops_in, names_assigned
+from feedline.doctor.tensors import arrays
 from feedline.doctor.user_code import callers, is_users, users_line
 from feedline.errors import ConfigError, FeedlineError
 
@@ -18,7 +20,9 @@ _MAX_ACCUMULATED = 256
 # So many steps, with no loop of the script's coming round, are those of a library's own loop.
 _MAX_HIDDEN_STEPS = 300
 # Likewise with no loop of the script's around them. A few may only warm up.
-_MAX_STEPS_OUTSIDE_LOOPS = 12
+_MAX_STEPS_OUTSIDE_LOOPS = 24
+_MAX_WARM_UP_STEPS = 5
+_MAX_PARTS = 16
 
 HOW_TO_MARK = (
     "Mark its training loop with `feedline doctor --loop LINE SCRIPT`, or call feedline.diagnose(step, data) in it, "
@@ -40,11 +44,13 @@ class LoopFinder:
         self,
         events: Events,
         *,
+        training: Callable[[], None],
         found: Callable[[], None],
         between_steps: Callable[[RunningLoop], NoReturn],
         fail: Callable[[FeedlineError], NoReturn],
     ) -> None:
-        """`found` is called in the loop's first step, and `between_steps` at the end of that step."""
+        """`training` is called at any step, `found` in the loop's first, and `between_steps` after that one."""
+        self._training = training
         self._events = events
         self._found = found
         self._between_steps = between_steps
@@ -77,20 +83,28 @@ class LoopFinder:
         sys.settrace(on_call)
 
     def _on_event(self, event: Event) -> None:
-        waits_for_update = event.framework == "torch" and self._events.has_torch_optimizer and not event.is_update
-        self._gradients = self._gradients + 1 if waits_for_update else 0
-        if waits_for_update and self._gradients < _MAX_ACCUMULATED:
+        self._gradients = 0 if event.is_update else self._gradients + 1
+        if 0 < self._gradients < _MAX_ACCUMULATED and self._expects_update(event):
             self._around_gradient = [] if self._chosen else _running_loops()
             return
-        running = [] if self._chosen else _running_loops()
-        self._steps += self._chosen or not running
+        self._gradients = 0
+        if not self._chosen:
+            self._training()
+        loops = [] if self._chosen else _training_loops(_running_loops())
+        if loops:
+            self._choose(next((loop for loop in loops if loop in self._around_gradient), loops[0]))
+            return
+        self._steps += 1
         if self._steps > (_MAX_HIDDEN_STEPS if self._chosen else _MAX_STEPS_OUTSIDE_LOOPS):
             cause = f"{users_line()} trains in a loop that the doctor cannot reach, such as that of a library"
             self._fail(ConfigError(f"{cause}, and was stopped after {self._steps} steps. {HOW_TO_MARK}"))
-        loops = list(filter(_may_be_training_loop, running))
-        around_both = [loop for loop in loops if loop in self._around_gradient]
-        if loops := around_both or loops:
-            self._choose(loops[0])
+
+    def _expects_update(self, event: Event) -> bool:
+        """Then a gradient alone is no step. A Keras script may compute some before its `fit`, as for saliency maps."""
+        keras = sys.modules.get("keras")
+        if keras and event.framework != "tensorflow" and keras.backend.backend() == event.framework:
+            return True
+        return event.framework == "torch" and self._events.has_torch_optimizer
 
     def _choose(self, loop: RunningLoop) -> None:
         instruction = loop.frame.f_lasti
@@ -105,6 +119,7 @@ class LoopFinder:
             return on_line
 
         self._chosen = True
+        self._events.only_from_this_thread()
         self._found()
         loop.frame.f_trace = on_line
         sys.settrace(lambda *call: None)  # A frame's own function is called only while there is a global one.
@@ -131,15 +146,34 @@ def marked_loop(script: Path, mark: str) -> LoopSyntax:
     return max(around, key=lambda loop: loop.node.lineno)
 
 
-def _may_be_training_loop(loop: RunningLoop) -> bool:
-    """Not one that warms up, repeats a part of a step, or goes through several optimizers."""
+def _training_loops(running: list[RunningLoop]) -> list[RunningLoop]:
+    """Not those that warm up, or that only repeat a part of a step."""
+    pairs = itertools.zip_longest(running, running[1:])
+    return [loop for loop, outer in pairs if not (_warms_up(loop) or (outer and _is_part_of_step(loop, outer)))]
+
+
+def _warms_up(loop: RunningLoop) -> bool:
+    """As `for _ in range(3)` does before the real loop."""
     syntax = loop.syntax
     is_followed = any(other.node.lineno >= syntax.lines.stop for other in loops_in(syntax.filename))
-    if syntax.only_repeats_a_few_times and (loop.is_repeated or is_followed):
-        return False
-    targets = names_assigned([syntax.node.target]) if isinstance(syntax.node, ast.For) else set()
-    classes = [parent for name in targets for parent in type(loop.frame.f_locals.get(name)).__mro__]
-    return not any(each.__name__ == "Optimizer" for each in classes)
+    count = syntax.repeats({})
+    return is_followed and not loop.is_repeated and "_" in _targets(loop) and 0 < (count or 0) <= _MAX_WARM_UP_STEPS
+
+
+def _is_part_of_step(loop: RunningLoop, outer: RunningLoop) -> bool:
+    """As a loop over several optimizers is, or one that takes a few steps of a GAN's critic on each batch."""
+    if any(parent.__name__ == "Optimizer" for value in _targets(loop).values() for parent in type(value).__mro__):
+        return True
+    count = loop.syntax.repeats(loop.frame.f_globals | dict(loop.frame.f_locals)) or 0
+    # An array of one dimension may be the rows of a fold.
+    has_batch = any(len(array.shape) > 1 for array in arrays(_targets(outer)))
+    return has_batch and 0 < count <= _MAX_PARTS and not calls_next(loop.syntax.node)
+
+
+def _targets(loop: RunningLoop) -> dict[str, Any]:
+    node = loop.syntax.node
+    names = names_assigned([node.target]) if isinstance(node, ast.For) else set()
+    return {name: loop.frame.f_locals.get(name) for name in names}
 
 
 def _running_loops() -> list[RunningLoop]:

@@ -8,15 +8,16 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import wrapt
 
-from feedline.doctor.patching import Wrapper, wrapped
+from feedline.doctor.patching import Wrapper, patch, wrapped
 from feedline.doctor.user_code import callers, is_users, users_line
 
 _CHANGES = ("remove", "unlink", "rmdir", "mkdir", "rename", "replace", "link", "symlink", "truncate")
-# Those that write from native code or from other threads. All others go through `open`.
+# Those that write from native code. Most others go through `open`.
 _SAVERS = {
     "torch": ["save", "jit.save"],
     "safetensors.torch": ["save_file"],
@@ -29,8 +30,11 @@ _SAVERS = {
         "train.Checkpoint.write",
         "train.CheckpointManager.save",
         "saved_model.save",
+        "io.write_file",
     ],
     "orbax.checkpoint": ["CheckpointManager.save", "Checkpointer.save", "AsyncCheckpointer.save"],
+    "flax.training.checkpoints": ["save_checkpoint"],
+    "cv2": ["imwrite"],
 }
 # These write only caches and temporary files, and read them back.
 _MAY_WRITE = (
@@ -51,54 +55,62 @@ _MAY_WRITE = (
 
 
 class WriteGuard:
-    """While it is active on the loop's thread, a save does nothing and a file opened for writing is the null device."""
+    """On a thread where it is active, a save does nothing, and a file opened for writing is the null device."""
 
     def __init__(self) -> None:
         self.lines: dict[str, None] = {}
         """The user's lines that tried, in order."""
-        self._thread: int | None = None
-        self._process = os.getpid()
+        self._threads = threading.local()
+        self._process: int | None = None
+        self._blocked = 0
 
     @property
     def is_active(self) -> bool:
-        return self._thread == threading.get_ident() and self._process == os.getpid()
+        return getattr(self._threads, "is_active", False) and self._process == os.getpid()
 
-    def install(self) -> None:
-        """It is active from here on."""
-        self._thread = threading.get_ident()
-        self._wrap(builtins, "open", self._open)
-        io.open = builtins.open
-        for name in _CHANGES:
-            self._wrap(os, name, self._skip)
+    def start(self) -> None:
+        """Makes it active on this thread from here on."""
+        self._threads.is_active = True
+        if self._process is not None:
+            return
+        self._process = os.getpid()
+        _wrap_everywhere([(builtins, "open", self._open), *((os, name, self._skip) for name in _CHANGES)])
         for module, names in _SAVERS.items():
             wrapt.register_post_import_hook(functools.partial(self._wrap_savers, names), module)
+        wrapt.register_post_import_hook(lambda h5py: patch(h5py.File, "__init__", self._open_hdf5), "h5py")
+        patch(threading.Thread, "start", self._start_thread)
+        patch(ThreadPoolExecutor, "submit", self._submit)
 
     @contextlib.contextmanager
     def active(self, is_active: bool = True) -> Iterator[None]:
-        before = self._thread
-        self._thread = threading.get_ident() if is_active else None
+        before = getattr(self._threads, "is_active", False)
+        self._threads.is_active = is_active
         try:
             yield
         finally:
-            self._thread = before
+            self._threads.is_active = before
 
-    def _wrap_savers(self, names: list[str], module: Any) -> None:
-        for path in names:
+    @contextlib.contextmanager
+    def missing_files_ignored(self) -> Iterator[None]:
+        """Ends the block if it misses a file that it was kept from writing, as in a copy of the latest checkpoint."""
+        before = self._blocked
+        try:
+            yield
+        except FileNotFoundError:
+            if self._blocked == before:
+                raise
+
+    def _wrap_savers(self, paths: list[str], module: Any) -> None:
+        targets = []
+        for path in paths:
             *owners, name = path.split(".")
             with contextlib.suppress(AttributeError):  # Not every version has them all.
-                self._wrap(functools.reduce(getattr, owners, module), name, self._skip)
+                owner = functools.reduce(getattr, owners, module)
+                getattr(owner, name)
+                targets.append((owner, name, self._skip))
+        _wrap_everywhere(targets)
 
-    def _wrap(self, owner: Any, name: str, wrapper: Wrapper) -> None:
-        original = getattr(owner, name)
-        replacement = wrapped(original, wrapper)
-        setattr(owner, name, replacement)
-        # The script may have written `from torch import save`.
-        for module in list(sys.modules.values()):
-            names = vars(module) if type(module) is type(sys) else {}
-            if isinstance(names.get("__file__"), str) and is_users(names["__file__"]):
-                names.update({key: replacement for key, value in names.items() if value is original})
-
-    def _skip(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    def _skip(self, original: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
         return None if self._blocks() else original(*arguments, **named)
 
     def _open(self, original: Callable[..., Any], file: Any, mode: str = "r", *others: Any, **named: Any) -> Any:
@@ -106,6 +118,23 @@ class WriteGuard:
             file = os.devnull
             mode = mode.replace("x", "w")
         return original(file, mode, *others, **named)
+
+    def _open_hdf5(self, original: Any, file: Any, name: Any, mode: str = "r", *others: Any, **named: Any) -> None:
+        if mode != "r" and isinstance(name, str | os.PathLike) and self._blocks():
+            name = io.BytesIO()
+            mode = "w"
+        original(file, name, mode, *others, **named)
+
+    def _start_thread(self, start: Any, thread: Any) -> None:
+        """A step may save in the background."""
+        if self.is_active:
+            thread.run = self.active()(thread.run)
+        start(thread)
+
+    def _submit(self, submit: Any, executor: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:
+        guarded = self.active(self.is_active)(function)
+        with self.active(False):  # The pool's threads may also do other work.
+            return submit(executor, guarded, *arguments, **named)
 
     def _blocks(self) -> bool:
         if not self.is_active:
@@ -115,6 +144,22 @@ class WriteGuard:
                 break
             if str(frame.f_globals.get("__name__")).startswith(_MAY_WRITE):
                 return False
+        self._blocked += 1
         if line := users_line():
             self.lines[line] = None
         return True
+
+
+def _wrap_everywhere(targets: list[tuple[Any, str, Wrapper]]) -> None:
+    """Wraps each owner's function, also in the modules that have imported it by name."""
+    replacements = {}
+    for owner, name, wrapper in targets:
+        original = getattr(owner, name)
+        replacements[id(original)] = wrapped(original, wrapper)
+        setattr(owner, name, replacements[id(original)])
+    for module in list(sys.modules.values()):
+        names = vars(module) if type(module) is type(sys) else {}
+        if names.get("__file__"):  # Python's built-in modules keep their own.
+            names.update(
+                {key: replacements[id(value)] for key, value in list(names.items()) if id(value) in replacements}
+            )

@@ -5,7 +5,8 @@ import copy
 import functools
 import inspect
 import linecache
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
@@ -14,7 +15,9 @@ from feedline.doctor.user_code import place
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp)
-_MAX_WARM_UP_STEPS = 5
+# A call inside one of these does not run exactly once.
+_CONDITIONAL = (*_SCOPES, *_COMPREHENSIONS, ast.DictComp, ast.SetComp, ast.IfExp, ast.BoolOp)
+COMPREHENSION_FRAMES = ("<listcomp>", "<genexpr>", "<setcomp>", "<dictcomp>")
 
 Position = tuple[int, int]
 """A line and a column."""
@@ -49,30 +52,36 @@ class LoopSyntax:
     def lines(self) -> range:
         return range(self.node.lineno, (self.node.body[-1].end_lineno or 0) + 1)
 
-    @property
-    def only_repeats_a_few_times(self) -> bool:
-        """As in `for _ in range(3)`, which warms up or repeats a part of a step."""
+    def repeats(self, variables: dict[str, Any]) -> int | None:
+        """The count of a `for` over `range(count)`."""
         match self.node:
-            case ast.For(ast.Name("_"), ast.Call(ast.Name("range"), [ast.Constant(int(count))])):
-                return count <= _MAX_WARM_UP_STEPS
-        return False
+            case ast.For(iter=ast.Call(ast.Name("range"), [count])):
+                value = count.value if isinstance(count, ast.Constant) else value_of(ast.unparse(count), variables)
+                return value if isinstance(value, int) else None
+        return None
 
-    def assignment_of(self, name: str) -> ast.Assign | None:
-        """The last statement before the loop, in its function, that gives that name the result of a call."""
-        found = None
-        for node in _walk_scope(self.scope):
-            match node:
-                case ast.Assign([ast.Name(target)], ast.Call() | ast.GeneratorExp()) if target == name:
-                    is_later = found is None or node.lineno > found.lineno
-                    found = node if is_later and node.lineno < self.node.lineno else found
-        return found
+    def assignment_of(self, path: str) -> ast.Assign | None:
+        """The statement before the loop that made the value of that name or attribute, if it can be run again."""
+        earlier = [
+            node
+            for node in _walk_scope(self.scope)
+            if isinstance(node, ast.Assign) and node.lineno < self.node.lineno and ast.unparse(node.targets[0]) == path
+        ]
+        if not earlier:
+            return None
+        last = max(earlier, key=_start)
+        branches = [node for node in _walk_scope(self.scope) if isinstance(node, ast.If | ast.Try | ast.Match)]
+        holds_only_it = [each for each in branches if _holds([each], _start(last)) > _holds([each], _start(self.node))]
+        may_not_have_run = len(earlier) > 1 and holds_only_it
+        is_call = isinstance(last.value, ast.Call | ast.GeneratorExp)
+        return last if is_call and not may_not_have_run and path not in paths_read([last.value]) else None
 
 
 def loops_around(frame: FrameType) -> list[LoopSyntax]:
     """The loops of a frame whose body it is running, the innermost first."""
     here = end_of_call(frame)
     loops = [loop for loop in loops_in(frame.f_code.co_filename) if _holds(loop.node.body, here)]
-    if frame.f_code.co_name in ("<listcomp>", "<genexpr>", "<setcomp>", "<dictcomp>"):
+    if frame.f_code.co_name in COMPREHENSION_FRAMES:
         loops = [loop for loop in loops if loop.is_comprehension]  # The others are those of the calling frame.
     # A function that is defined inside a loop does not run that loop.
     scope = max(_scopes_around(frame.f_code.co_filename, here), key=_start)
@@ -115,12 +124,30 @@ def calls_next(node: ast.AST) -> bool:
     return any(map(is_next, ast.walk(node)))
 
 
-def with_next_hoisted(body: Sequence[ast.stmt]) -> list[ast.stmt]:
-    """Rewrites `step(next(batches))` as two statements, one for the input and one for the step."""
+def paths_read(nodes: Iterable[ast.AST]) -> set[str]:
+    """The names that are read, and their attributes, as in `self.loader`."""
+    found = [each for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name | ast.Attribute)]
+    return {ast.unparse(each) for each in found if isinstance(each.ctx, ast.Load)}
+
+
+def value_of(path: str, variables: dict[str, Any]) -> Any:
+    """None unless `path` is a variable, or an attribute of one."""
+    name, *attributes = path.split(".")
+    value = variables.get(name)
+    try:
+        return functools.reduce(getattr, attributes, value)
+    except Exception:  # A property may fail in any way.
+        return None
+
+
+def with_calls_hoisted(body: Sequence[ast.stmt], is_wanted: Callable[[ast.Call], bool]) -> list[ast.stmt]:
+    """Gives each wanted call inside a simple statement a statement of its own, before that one."""
     statements: list[ast.stmt] = []
     for statement in copy.deepcopy(list(body)):
-        if isinstance(statement, ast.Assign | ast.AugAssign | ast.Expr) and not is_next(statement.value):
-            statement = _NextHoister(statements).visit(statement)
+        if isinstance(statement, ast.Assign | ast.AugAssign | ast.Expr) and not isinstance(
+            statement.value, _CONDITIONAL
+        ):
+            _CallHoister(statements, is_wanted).generic_visit(statement.value)
         statements.append(statement)
     return statements
 
@@ -129,10 +156,13 @@ def compile_statements(statements: Sequence[ast.stmt], filename: str, *, is_inpu
     """Statements of a loop's body, to `exec` once for each step. Tracebacks and profiles show their own lines.
 
     In the step, `continue` skips the rest of them, and `break` and `return` do nothing: they end a loop at its last
-    step, and the doctor needs more. In the input, `continue` raises `SkipBatch` and the other two raise `EndPass`.
+    step, and the doctor needs more. In the input, `continue` raises `SkipBatch` and the other two raise `EndPass`,
+    unless they too only limit the steps.
     """
     body = [_ExitRewriter(is_input).visit(copy.deepcopy(statement)) for statement in statements]
-    once = ast.For(ast.Name("__once__", ast.Store()), ast.Tuple([ast.Constant(None)], ast.Load()), body or [ast.Pass()], [])
+    once = ast.For(
+        ast.Name("__once__", ast.Store()), ast.Tuple([ast.Constant(None)], ast.Load()), body or [ast.Pass()], []
+    )
     module = ast.Module([ast.copy_location(once, statements[0]) if statements else once], [])
     return compile(ast.fix_missing_locations(module), filename, "exec", dont_inherit=True)
 
@@ -144,19 +174,20 @@ def assignment(target: ast.expr | str, value: ast.expr | str, like: ast.AST) -> 
     return ast.fix_missing_locations(ast.copy_location(ast.Assign([target], value), like))
 
 
-class _NextHoister(ast.NodeTransformer):
-    def __init__(self, statements: list[ast.stmt]) -> None:
+class _CallHoister(ast.NodeTransformer):
+    def __init__(self, statements: list[ast.stmt], is_wanted: Callable[[ast.Call], bool]) -> None:
         self._statements = statements
+        self._is_wanted = is_wanted
 
     def visit(self, node: ast.AST) -> Any:
-        if isinstance(node, (*_SCOPES, *_COMPREHENSIONS, ast.DictComp, ast.SetComp, ast.IfExp, ast.BoolOp)):
-            return node  # A call in these does not run exactly once.
-        match node:
-            case ast.Call(ast.Name("next"), [ast.Name()]):
-                name = f"__next_{len(self._statements)}__"
-                self._statements.append(assignment(name, node, node))
-                return ast.copy_location(ast.Name(name, ast.Load()), node)
-        return self.generic_visit(node)
+        if isinstance(node, _CONDITIONAL):
+            return node
+        node = self.generic_visit(node)
+        if not (isinstance(node, ast.Call) and self._is_wanted(node)):
+            return node
+        name = f"__value_{len(self._statements)}__"
+        self._statements.append(assignment(name, node, node))
+        return ast.copy_location(ast.Name(name, ast.Load()), node)
 
 
 class _ExitRewriter(ast.NodeTransformer):
@@ -175,6 +206,9 @@ class _ExitRewriter(ast.NodeTransformer):
             return self._raising("__skip_batch__", node)
         if isinstance(node, ast.Global | ast.Nonlocal):
             return self._raising(None, node)
+        match node:
+            case ast.If(test, [*_, ast.Break() | ast.Return() as end]) if _is_limit(test) and not self._inner_loops:
+                node.body[-1] = self._raising(None, end)
         is_loop = isinstance(node, ast.For | ast.While)
         self._inner_loops += is_loop
         node = self.generic_visit(node)
@@ -183,6 +217,13 @@ class _ExitRewriter(ast.NodeTransformer):
 
     def _raising(self, name: str | None, like: ast.AST) -> ast.stmt:
         return ast.copy_location(ast.Raise(ast.Name(name, ast.Load())) if name else ast.Pass(), like)
+
+
+def _is_limit(test: ast.expr) -> bool:
+    """As in `step >= max_steps`, and unlike `batch is None` or `len(batch) < 32`, which say that the data has ended."""
+    operators = [operator for node in ast.walk(test) if isinstance(node, ast.Compare) for operator in node.ops]
+    compares = any(isinstance(operator, ast.Gt | ast.GtE | ast.Lt | ast.LtE | ast.Eq) for operator in operators)
+    return compares and not re.search(r"\b(len|shape|size)\b", ast.unparse(test))
 
 
 def is_next(node: ast.AST) -> bool:

@@ -61,7 +61,11 @@ class LightningLoop(_TrainerLoop):
 
         self.is_repeated = trainer.max_epochs != 1
         self._loader: Any = None
-        kept = [each for each in trainer.callbacks if not isinstance(each, lightning.callbacks.Checkpoint)]
+        # The two finders save a checkpoint, and load it again.
+        saving = tuple(
+            getattr(lightning.callbacks, name) for name in ("Checkpoint", "LearningRateFinder", "BatchSizeFinder")
+        )
+        kept = [each for each in trainer.callbacks if not isinstance(each, saving)]
         trainer.callbacks = [*kept, Handover()]
         trainer.loggers = [lightning.loggers.logger.DummyLogger()] if trainer.loggers else []
         trainer.limit_val_batches = 0

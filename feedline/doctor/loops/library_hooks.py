@@ -1,4 +1,4 @@
-"""Wraps the calls that start training in a library, and those that would take it out of the doctor's reach."""
+"""Wraps the libraries' calls that start training, take it to other processes, or would end it too early."""
 
 import functools
 import inspect
