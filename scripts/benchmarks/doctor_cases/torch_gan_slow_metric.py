@@ -26,21 +26,21 @@ def nearest_distance(generated: torch.Tensor, real: torch.Tensor) -> float:
 
 def convolutions(inputs: int) -> nn.Module:
     return nn.Sequential(
-        nn.Conv1d(inputs, 40, 5, padding=2),
+        nn.Conv1d(inputs, 32, 5, padding=2),
         nn.LeakyReLU(0.2),
-        nn.Conv1d(40, 40, 5, padding=2),
+        nn.Conv1d(32, 32, 5, padding=2),
         nn.LeakyReLU(0.2),
-        nn.Conv1d(40, 1, 5, padding=2),
+        nn.Conv1d(32, 1, 5, padding=2),
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--steps", type=int, default=55)
     parser.add_argument("--repaired", action="store_true")
     args = parser.parse_args()
 
-    waves = torch.sin(torch.rand(6000, 1, 1) * torch.arange(SAMPLES))
+    waves = torch.sin(torch.rand(10_000, 1, 1) * torch.arange(SAMPLES))
     loader = DataLoader(waves, batch_size=BATCH_SIZE, shuffle=True, drop_last=True)
     generator = convolutions(LATENT)
     discriminator = convolutions(1)
