@@ -93,7 +93,7 @@ class _Child:
 @contextlib.contextmanager
 def _started(command: list[str], folder: Path) -> Iterator[_Child]:
     theirs, ours = os.pipe()
-    with contextlib.ExitStack() as cleanup, open(ours, "wb"):
+    with contextlib.ExitStack() as cleanup, open(ours, "wb") as to_reaper:
         with open(theirs, "rb"), os_errors_explained("start the script", "Check the limits on memory and processes."):
             reaper = subprocess.Popen(
                 python_command("feedline.doctor.reaper", str(theirs), str(folder), *command),
@@ -114,7 +114,8 @@ def _started(command: list[str], folder: Path) -> Iterator[_Child]:
         try:
             yield child
         finally:
-            if reaper.poll() is not None:
+            to_reaper.close()
+            if reaper.wait():  # It was killed, and has ended nothing.
                 end_all(child.script, folder)
 
 

@@ -66,7 +66,7 @@ EACH_IN_A_FORK = """import json, tempfile
 
 def test_what_cannot_be_diagnosed_is_explained_and_train_on_batch_is_diagnosed_without_its_input(script):
     refused = [
-        ("import torch; list(map(torch.optim.SGD(model.parameters()).step, [None] * 99))", 2, "cannot reach"),
+        ("import torch; list(map(torch.optim.SGD(model.parameters()).step, [None] * 999))", 2, "cannot reach"),
         ("import torch; torch.multiprocessing.spawn(print, nprocs=2)", 2, "trains in 2 processes"),
         ("model.fit(x[:, :3], x[:, 0])", 1, "fails in fit, at line 18: ValueError"),
     ]

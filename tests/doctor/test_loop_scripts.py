@@ -150,7 +150,7 @@ def test_workers_that_start_in_every_epoch_and_a_slow_line(doctor):
         found.line("report"),
         False,
     )
-    assert found["breakdown"][0]["name"].endswith(found.line("report").rpartition("/")[2])
+    assert found["breakdown"][0]["name"] == f"report ({found.line('report').rpartition('/')[2]})"
 
 
 def test_lightning(doctor):

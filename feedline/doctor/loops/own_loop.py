@@ -152,7 +152,8 @@ class OwnLoop(ScriptLoop):
         passes = itertools.chain.from_iterable(self._batches(self.variables) for _ in range(2))
         for _ in itertools.islice(passes, _MAX_PROBE_STEPS):
             stepped = True
-            with contextlib.suppress(syntax.SkipBatch, syntax.EndPass, StopIteration, SystemExit):
+            ends = (syntax.SkipBatch, syntax.EndPass, StopIteration, SystemExit)
+            with contextlib.suppress(*ends), self._guard.missing_files_ignored():
                 for statement in statements:
                     self._probe_statement(statement)
                     if body.runs_model(statement, self.variables):
@@ -174,7 +175,7 @@ class OwnLoop(ScriptLoop):
 
         code = syntax.compile_statements([statement], self.filename, is_input=True)
         only_reads = isinstance(statement, ast.Assign) and syntax.is_next(statement.value)
-        with self.events.sent_to(record), self._guard.active(not only_reads), self._guard.missing_files_ignored():
+        with self.events.sent_to(record), self._guard.active(not only_reads):
             exec(code, self.variables)
 
 
