@@ -21,7 +21,7 @@ from feedline.runtime.loader import live_loaders
 
 
 def diagnose(model: Any, data: Any, *, batch_size: int = 32) -> Diagnosis:
-    """Time the input, the step and both together, and look for the usual causes of a slow step.
+    """Time the input, the step and both together, break the step down, and look for the usual causes of a slow one.
 
     Weights, optimisers and the positions of pipelines are left as they were. A generator loses the batches it gave.
 

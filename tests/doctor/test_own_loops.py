@@ -166,7 +166,7 @@ def test_the_loop_is_the_one_with_the_update_too(loop_of):
                     update()
     """
     loop = loop_of(source, has_optimizer=True)
-    assert (line_of(loop), loop.is_repeated) == (3, True)
+    assert (line_of(loop), loop.is_repeated, loop.step_call.rpartition(":")[2]) == (3, True, "5")
 
 
 def test_counters_go_on_while_the_batch_stays(loop_of):

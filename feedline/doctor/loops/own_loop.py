@@ -34,6 +34,8 @@ class CallSite(NamedTuple):
 
     event: Event
     statement: ast.stmt
+    """The statement of the body itself, which may hold many lines."""
+    line: int
     call_end: syntax.Position
     is_inline: bool
     """The statement calls the framework itself, and not through a function of the user's."""
@@ -73,7 +75,7 @@ class OwnLoop(ScriptLoop):
     @property
     def step_call(self) -> str:
         """The loop's line that computes the gradient."""
-        return place(self.filename, self.sites[0].statement.lineno) if self.sites else self.where
+        return place(self.filename, self.sites[0].line) if self.sites else self.where
 
     @property
     def untraced_seconds(self) -> float | None:
@@ -170,8 +172,9 @@ class OwnLoop(ScriptLoop):
         def record(event: Event) -> None:
             users = [frame for frame in callers() if is_users(frame.f_code.co_filename)]
             depth = next(number for number, frame in enumerate(users) if frame.f_code is code)
-            end = syntax.end_of_call(users[depth])
-            self.sites.append(CallSite(event._replace(result=None), statement, end, is_inline=not depth))
+            frame = users[depth]
+            end = syntax.end_of_call(frame)
+            self.sites.append(CallSite(event._replace(result=None), statement, frame.f_lineno, end, not depth))
 
         code = syntax.compile_statements([statement], self.filename, is_input=True)
         only_reads = isinstance(statement, ast.Assign) and syntax.is_next(statement.value)
