@@ -81,6 +81,8 @@ def position_restored(data: Any) -> Iterator[Any]:
 
 def diagnose_workload(workload: Workload, loaders: LoaderTracker | None = None) -> Diagnosis:
     measured = Measurements(workload, loaders)
+    if isinstance(workload, ScriptLoop):
+        measured.count_start_up()
     findings: list[Finding] = []
     with random_state_restored():
         measured.time_input()

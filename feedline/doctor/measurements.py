@@ -34,6 +34,7 @@ MIN_GAIN_SECONDS = 0.002
 
 # The limit of a whole diagnosis, for steps of up to a second. For slower steps it is this many times a step.
 _ALLOWED_SECONDS = 48.0
+_START_UP_SECONDS = 14.0
 _MAX_SAMPLES = 12
 _MAX_SAMPLE_ELEMENTS = 100_000_000
 # A generator may be short, and the batches that go on timing the input alone are lost to the other timings.
@@ -114,6 +115,10 @@ class Measurements:
     @property
     def seconds_left(self) -> float:
         return self.started + _ALLOWED_SECONDS * max(self.step.seconds, 1) - time.monotonic()
+
+    def count_start_up(self) -> None:
+        """The script's imports and first step count toward the minute, but not a long preparation of its data."""
+        self.started -= min(time.time() - psutil.Process().create_time(), _START_UP_SECONDS)
 
     def require_time(self, seconds: float) -> None:
         """Skips the check unless there is time for a measurement of about this length."""

@@ -115,5 +115,5 @@ def _samples_in(path: Path) -> list[Sample]:
 
 
 def _starts_work(frame: Frame) -> bool:
-    is_worker = frame.function == "_bootstrap" and frame.filename.endswith("process.py")
+    is_worker = frame.function.endswith("_bootstrap") and frame.filename.endswith("process.py")
     return is_worker or (frame.function == "profile" and frame.filename == __file__)

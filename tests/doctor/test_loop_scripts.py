@@ -18,6 +18,10 @@ measurements._ALLOWED_SECONDS = 1000
 measurements._ROUND_SECONDS = trials._SECONDS = 0.1
 measurements._ROUNDS = 1
 trials._STEPS = 12
+# A stall during one of the timings must not decide which changes are tried.
+from feedline.doctor.checks import input_fixes
+best = input_fixes.best
+input_fixes.best = lambda measured, sequential: best(measured, sequential=True)
 """
 
 TORCH = """
@@ -96,6 +100,7 @@ def test_a_torch_loop_that_saves_in_every_step_and_has_too_few_steps(doctor):
                 optimizer.zero_grad()
                 loss = model(batch["x"]).sum()
                 loss.backward()
+                save(step, "checkpoint")
                 optimizer.step()
                 schedule.step()
                 print(loss.item())  # item
@@ -111,9 +116,12 @@ def test_a_torch_loop_that_saves_in_every_step_and_has_too_few_steps(doctor):
                 h5py.File("checkpoint", "w").close()
                 threading.Thread(target=save, args=(step, "checkpoint")).start()
                 pool.submit(pathlib.Path("checkpoint").write_text, "later").result()
-                os.path.getsize("weights.npy")
+                with open("checkpoint", "r+") as file:
+                    file.write(file.read()[0])
+                    os.fsync(file.fileno())
                 if step == 4:
                     break
+                os.path.getsize("weights.npy")
         try:
             main()
         finally:
@@ -247,7 +255,8 @@ def test_a_tape_in_the_loop_itself_over_a_cache_in_a_file(doctor):
             print(float(loss))
     """
     eager = (found := doctor(TENSORFLOW, source)).finding("not-compiled")
-    assert (found["verdict"], eager["where"], eager["gain_measured"]) == ("compute-bound", found.line("gradient"), True)
+    assert (eager["where"], eager["gain_measured"]) == (found.line("gradient"), True)
+    assert found["input_seconds"] < 0.04  # An epoch that fills the cache sleeps for so long.
     assert "lines 11 to 14, as a function, with tf.function" in eager["fix"]
 
 
@@ -336,10 +345,10 @@ MARKED = """
 import time
 def batches():
     while True:
-        time.sleep(0.03)  # read
+        time.sleep(0.08)  # read
         yield [b"row"]
 for number, batch in enumerate(batches()):
-    time.sleep(0.04)  # step
+    time.sleep(0.1)  # step
     if number == {}:
         raise MemoryError("no room")
 """

@@ -121,6 +121,22 @@ SAME_LOOP = {
                     train(next(self.batches))
         Trainer().run()
     """,
+    "a closure": "def main():\n    step = lambda: train(x)\n    for x in data:\n        step()\nmain()",
+    "private names and annotations": """
+        class Trainer:
+            __step = staticmethod(train)
+            def run(self):
+                for x in data:
+                    loss: NotImported = self.__step(x)
+        Trainer().run()
+    """,
+    "work after the last step": """
+        for number, x in enumerate(data):
+            train(x)
+            if number >= 2:
+                log.append("saved")
+                break
+    """,
     "an end that the data marks": """
         it = iter(data)
         while True:
@@ -172,9 +188,9 @@ def test_the_loop_is_the_one_with_the_update_too(loop_of):
 def test_counters_go_on_while_the_batch_stays(loop_of):
     source = """
         done = 0
-        for number, x in enumerate(data):
+        for number, x in zip(range(0, 32, 8), data):
             done += 1
-            rows = 1 + number % 2
+            rows = 1 + number // 8 % 2
             x = x.repeat(rows) + 0 * done
             train(x)
             log.append((number, done, rows))
@@ -183,7 +199,7 @@ def test_counters_go_on_while_the_batch_stays(loop_of):
     first, *_ = loop.batches()
     loop.run_cached([first], steps(4))
     numbers, done, rows = zip(*loop.log, strict=True)
-    assert (sorted(numbers), np.diff(sorted(done)).tolist()) == ([0, 1, 2, 3], [1, 1, 1])
+    assert (sorted(numbers), np.diff(sorted(done)).tolist()) == ([0, 8, 16, 24], [1, 1, 1])
     assert rows == (1, 1, 1, 1)
 
 
@@ -232,6 +248,29 @@ def test_an_evaluation_before_the_batch_is_no_input(loop_of):
     assert ([batch.keys() for batch in loop.batches()], loop.log) == ([{"step", "x"}] * 4, [])
     loop.run_with_input(steps(4))
     assert loop.log == ["evaluated"] * 2
+
+
+def test_a_while_loop_over_slices_starts_again_at_their_end(loop_of):
+    loop = loop_of(
+        "rows = np.arange(3)\ni = 0\nwhile i < len(rows):\n    x = rows[i : i + 1]\n    train(x)\n    i += 1"
+    )
+    loop.run_with_input(steps(4))
+    assert loop.trained == [[1], [2], [1], [2]]
+
+
+def test_calls_keep_their_order(loop_of):
+    source = """
+        def after():
+            log.append(len(loop_trained))
+            return 0
+        loop_trained = []
+        for x in data:
+            loop_trained.clear()
+            total = sum([bool(loop_trained.append(train(x))), after()])
+    """
+    loop = loop_of(source)
+    loop.run_with_input(steps(2))
+    assert loop.log == [1, 1]
 
 
 def test_a_few_steps_on_each_batch_are_one_step(loop_of):

@@ -36,10 +36,10 @@ def _not_compiled(measured: Measurements) -> CheckResults:
 
 # The quick ones first, since the rest may run out of time.
 CHECKS = {
+    "read-back": read_back.check,
     "worker-restarts": workers.check,
     "input-bound": input.check,
     "too-many-threads": threads.check,
-    "read-back": read_back.check,
     "slow-line": slow_line.check,
     "no-accelerator": accelerator.check,
     "recompiles": _recompiles,

@@ -64,6 +64,9 @@ def _hot_line(measured: Measurements) -> HotLine:
                         break
 
     with _workers_readable(measured):
+        if any(loader.num_workers for loader in measured.tracker.data_loaders):
+            with contextlib.closing(measured.workload.batches()) as batches:
+                next(batches, None)  # The profiler gives up on a worker whose Python is still starting.
         samples = _working(profiler.profile(read_input))
     if len(samples) < _MIN_SAMPLES:
         raise CheckSkipped("the profiler saw too little of the input at work")

@@ -9,6 +9,9 @@ from feedline.doctor.loops import syntax
 from feedline.doctor.tensors import arrays, is_array
 from feedline.doctor.user_code import is_users
 
+# The methods of a model that a loop may call before it gets its batch.
+_NOT_RUNNING = ("train", "eval", "zero_grad", "parameters", "requires_grad_")
+
 
 def with_input_calls_apart(body: list[ast.stmt], variables: dict[str, Any]) -> list[ast.stmt]:
     """Rewrites `step(next(batches))` or `step(get_batch())` as two statements, so that the first can be input."""
@@ -16,7 +19,8 @@ def with_input_calls_apart(body: list[ast.stmt], variables: dict[str, Any]) -> l
     def may_be_input(call: ast.Call) -> bool:
         function = syntax.value_of(ast.unparse(call.func), variables)
         is_plain = inspect.isfunction(function) or inspect.ismethod(function)
-        return syntax.is_next(call) or (is_plain and is_users(inspect.unwrap(function).__code__.co_filename))
+        code = getattr(inspect.unwrap(function), "__code__", None) if is_plain else None
+        return syntax.is_next(call) or bool(code and is_users(code.co_filename))
 
     return syntax.with_calls_hoisted(body, may_be_input)
 
@@ -81,6 +85,7 @@ def _is_needed(statement: ast.stmt, wanted: set[str], variables: dict[str, Any],
 
 
 def _has_weights(value: Any) -> bool:
+    value = value.__self__ if inspect.ismethod(value) and value.__name__ not in _NOT_RUNNING else value
     torch = sys.modules.get("torch")
     keras = sys.modules.get("keras")
     if keras and issubclass(type(value), keras.Layer):

@@ -86,11 +86,14 @@ class LoopFinder:
         self._gradients = 0 if event.is_update else self._gradients + 1
         if 0 < self._gradients < _MAX_ACCUMULATED and self._expects_update(event):
             self._around_gradient = [] if self._chosen else _running_loops()
+            if self._around_gradient and self._events.has_torch_optimizer:
+                self._training()  # A loop that accumulates gradients may save before its first update.
             return
         self._gradients = 0
-        if not self._chosen:
-            self._training()
         loops = [] if self._chosen else _training_loops(_running_loops())
+        # A Keras script may try a gradient, and then write its data, before its `fit`.
+        if not self._chosen and (event.is_update or "keras" not in sys.modules):
+            self._training()
         if loops:
             self._choose(next((loop for loop in loops if loop in self._around_gradient), loops[0]))
             return

@@ -6,9 +6,9 @@ import itertools
 import os
 import statistics
 import time
-from collections.abc import Generator, Iterator, Sequence
-from types import FrameType
-from typing import Any, NamedTuple
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from types import CellType, FrameType, FunctionType
+from typing import Any, NamedTuple, cast
 
 from feedline.doctor import inputs
 from feedline.doctor.loops import body, syntax
@@ -56,18 +56,25 @@ class OwnLoop(ScriptLoop):
         """The time of each step in which the compiled step was traced again."""
         self._untraced_seconds: list[float] = []
         self._node = loop.syntax.node
+        self._cells = _closure_cells(loop.frame)
+        self._position: Batch = {}
+        """For a loop such as `while start < len(data)`, the first value of `start`, which the step advances."""
         self._counters: list[Batch] = []
         self._cached_steps = 0
         self._iterators = LoopIterators(loop.syntax, self.variables)
         if not self._iterators.can_restart:
             self.input_kind = inputs.GENERATOR
         statements = body.with_input_calls_apart(self._node.body, self.variables)
+        first = dict(self.variables)
         self._set_input([])
         of_input = body.input_statements(statements, self._probe(statements), self._input_names, self.variables)
         self._set_input(of_input)
         self.step_statements = [statement for statement in statements if statement not in of_input]
         self.step_code = syntax.compile_statements(self.step_statements, self.filename)
         self._results = syntax.names_assigned(self.step_statements)
+        if isinstance(self._node, ast.While):
+            names = syntax.names_read([self._node.test]) & syntax.names_read(of_input) & self._results
+            self._position = {name: first[name] for name in names - self._input_names if type(first.get(name)) is int}
         if self.sites:
             self.framework = self.sites[0].event.framework
         self.device = next((device for device in map(device_of, self._result_arrays([])) if device != HOST), HOST)
@@ -96,6 +103,8 @@ class OwnLoop(ScriptLoop):
 
     def take_step(self, batch: Batch) -> Any:
         self.variables.update(batch)
+        for name in self._cells.keys() & batch.keys():
+            self._cells[name].cell_contents = batch[name]
         events: list[Event] = []
         started = time.perf_counter()
         with self.events.sent_to(events.append), contextlib.suppress(SystemExit), self._guard.missing_files_ignored():
@@ -117,8 +126,8 @@ class OwnLoop(ScriptLoop):
 
     def _is_counter(self, name: str) -> bool:
         """Not a batch's length or its number of rows, which must stay with its arrays."""
-        first, *others = (each.get(name) for each in self._counters[:3])
-        return first is not None and others == [first + 1, first + 2][: len(others)]
+        strides = {later.get(name, 0) - each.get(name, 0) for each, later in itertools.pairwise(self._counters[:5])}
+        return len(strides) == 1
 
     def _set_input(self, statements: list[ast.stmt]) -> None:
         if isinstance(self._node, ast.For):
@@ -132,10 +141,8 @@ class OwnLoop(ScriptLoop):
 
     def _batches(self, variables: dict[str, Any]) -> Generator[Batch, None, None]:
         self._iterators.before_pass(variables)
-        items = itertools.repeat(None)
-        if isinstance(self._node, ast.For):
-            items = eval(compile(ast.Expression(self._node.iter), self.filename, "eval"), variables)
-        for variables["__item__"] in items:
+        for item in self._items(variables):
+            variables["__item__"] = item
             try:
                 for code, is_guarded in self._input_code:
                     with self._guard.active(is_guarded):
@@ -146,6 +153,15 @@ class OwnLoop(ScriptLoop):
                 break
             yield {name: variables[name] for name in sorted(self._input_names) if name in variables}
         self._iterators.after_pass(variables)
+
+    def _items(self, variables: dict[str, Any]) -> Iterable[Any]:
+        """What the loop's own line gives in one pass. A `while` that only limits the steps is endless."""
+        node = self._node
+        code = compile(ast.Expression(node.iter if isinstance(node, ast.For) else node.test), self.filename, "eval")
+        if isinstance(node, ast.For):
+            return cast(Iterable[Any], eval(code, variables))
+        variables.update(self._position)
+        return iter(lambda: not self._position or bool(eval(code, variables)), False)
 
     def _probe(self, statements: list[ast.stmt]) -> set[ast.stmt]:
         """Runs a step one statement at a time, and returns those that run the model or its gradient."""
@@ -187,6 +203,13 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
         return variables_of(frame.f_back) | dict(frame.f_locals)
     # One dict for both, so that a lambda or a comprehension in the loop sees the function's variables.
     return frame.f_globals if frame.f_locals is frame.f_globals else frame.f_globals | dict(frame.f_locals)
+
+
+def _closure_cells(frame: FrameType) -> dict[str, CellType]:
+    """Where the functions that are defined beside the loop read its variables."""
+    functions = [value for value in frame.f_locals.values() if type(value) is FunctionType]
+    cells = [pair for each in functions for pair in zip(each.__code__.co_freevars, each.__closure__ or (), strict=True)]
+    return {name: cell for name, cell in cells if name in frame.f_code.co_cellvars}
 
 
 def _is_data(value: Any) -> bool:

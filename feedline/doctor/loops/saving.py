@@ -5,7 +5,9 @@ import contextlib
 import functools
 import io
 import os
+import shutil
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,10 +15,23 @@ from typing import Any
 
 import wrapt
 
+from feedline.doctor import channel
 from feedline.doctor.patching import Wrapper, patch, wrapped
 from feedline.doctor.user_code import callers, is_users, users_line
 
-_CHANGES = ("remove", "unlink", "rmdir", "mkdir", "rename", "replace", "link", "symlink", "truncate")
+_CHANGES = (
+    "remove",
+    "unlink",
+    "rmdir",
+    "mkdir",
+    "rename",
+    "replace",
+    "link",
+    "symlink",
+    "truncate",
+    "fsync",
+    "fdatasync",
+)
 # Those that write from native code. Most others go through `open`.
 _SAVERS = {
     "torch": ["save", "jit.save"],
@@ -74,7 +89,8 @@ class WriteGuard:
         if self._process is not None:
             return
         self._process = os.getpid()
-        _wrap_everywhere([(builtins, "open", self._open), *((os, name, self._skip) for name in _CHANGES)])
+        changes = [name for name in _CHANGES if hasattr(os, name)]
+        _wrap_everywhere([(builtins, "open", self._open), *((os, name, self._skip) for name in changes)])
         for module, names in _SAVERS.items():
             wrapt.register_post_import_hook(functools.partial(self._wrap_savers, names), module)
         wrapt.register_post_import_hook(lambda h5py: patch(h5py.File, "__init__", self._open_hdf5), "h5py")
@@ -115,7 +131,9 @@ class WriteGuard:
 
     def _open(self, original: Callable[..., Any], file: Any, mode: str = "r", *others: Any, **named: Any) -> Any:
         if not isinstance(file, int) and set(mode) & set("wax+") and self._blocks():
-            file = os.devnull
+            reads_too = "+" in mode and "w" not in mode and os.path.exists(file)
+            with self.active(False):
+                file = shutil.copy(file, channel.temporary_folder() or tempfile.mkdtemp()) if reads_too else os.devnull
             mode = mode.replace("x", "w")
         return original(file, mode, *others, **named)
 

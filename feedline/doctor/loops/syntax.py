@@ -174,16 +174,40 @@ def assignment(target: ast.expr | str, value: ast.expr | str, like: ast.AST) -> 
     return ast.fix_missing_locations(ast.copy_location(ast.Assign([target], value), like))
 
 
+class _Standalone(ast.NodeTransformer):
+    """Makes statements mean the same outside their function and class."""
+
+    def __init__(self) -> None:
+        self._class = ""
+
+    def visit(self, node: ast.AST) -> Any:
+        outer = self._class
+        self._class = node.name.lstrip("_") if isinstance(node, ast.ClassDef) else outer
+        node = self.generic_visit(node)
+        self._class = outer
+        match node:
+            case ast.Attribute(attr=name) if outer and name.startswith("__") and not name.endswith("__"):
+                node.attr = f"_{outer}{name}"
+            case ast.AnnAssign(target, _, value):  # Only outside a function would the annotation be evaluated.
+                return ast.copy_location(ast.Assign([target], value) if value else ast.Pass(), node)
+        return node
+
+
 class _CallHoister(ast.NodeTransformer):
     def __init__(self, statements: list[ast.stmt], is_wanted: Callable[[ast.Call], bool]) -> None:
         self._statements = statements
         self._is_wanted = is_wanted
+        self._has_passed_a_call = False
 
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, _CONDITIONAL):
             return node
         node = self.generic_visit(node)
-        if not (isinstance(node, ast.Call) and self._is_wanted(node)):
+        if not isinstance(node, ast.Call):
+            return node
+        # A later call may depend on what this one does, so it cannot go first.
+        self._has_passed_a_call |= not self._is_wanted(node)
+        if self._has_passed_a_call:
             return node
         name = f"__value_{len(self._statements)}__"
         self._statements.append(assignment(name, node, node))
@@ -208,7 +232,7 @@ class _ExitRewriter(ast.NodeTransformer):
             return self._raising(None, node)
         match node:
             case ast.If(test, [*_, ast.Break() | ast.Return() as end]) if _is_limit(test) and not self._inner_loops:
-                node.body[-1] = self._raising(None, end)
+                node.body = [self._raising(None, end)]  # With whatever it does after the last step.
         is_loop = isinstance(node, ast.For | ast.While)
         self._inner_loops += is_loop
         node = self.generic_visit(node)
@@ -240,7 +264,7 @@ def _as_statement(node: ast.ListComp | ast.GeneratorExp) -> ast.For:
 
 @functools.cache
 def _scopes(filename: str) -> list[ast.AST]:
-    module = ast.parse("".join(linecache.getlines(filename)), filename)
+    module = _Standalone().visit(ast.parse("".join(linecache.getlines(filename)), filename))
     return [module, *(node for node in ast.walk(module) if isinstance(node, _SCOPES))]
 
 
