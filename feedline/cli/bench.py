@@ -10,7 +10,7 @@ from feedline.cli.common import AsJson, DatasetOrConfig, Overrides, names_config
 from feedline.utils.formatting import byte_size, duration
 
 if TYPE_CHECKING:
-    from feedline.cli.bench_trials import Trial
+    from feedline.cli.bench_trials import BenchTrial
 
 
 BackendName = enum.StrEnum("BackendName", ["numpy", "tf", "dali", "torch", "jax"])
@@ -48,7 +48,7 @@ def bench(
         text += "With no training step to overlap, the loop always waits. Pass --step-ms to test a real step time."
         return report(result, text, as_json)
 
-    def run_with(threads: int, prefetch: int) -> "Trial":
+    def run_with(threads: int, prefetch: int) -> "BenchTrial":
         settings = [*given, f"pipeline.threads={threads}", f"pipeline.prefetch={prefetch}"]
         return run_trial(DatasetBuilder(config, overrides=settings).pipeline(split), name, step_ms, seconds)
 
@@ -57,7 +57,7 @@ def bench(
     report(result | {"can_feed": best.feeds, "suggested": suggested}, text + _answer(current, best, step_ms), as_json)
 
 
-def _answer(current: "Trial", best: "Trial", step_ms: float) -> str:
+def _answer(current: "BenchTrial", best: "BenchTrial", step_ms: float) -> str:
     settings = f"`threads: {best.threads}` and `prefetch: {best.prefetch}`"
     if not best.feeds:
         shortest = duration(1 / best.rates["batches_per_second"])

@@ -17,7 +17,7 @@ _LEAST_DEPTH = 4
 _MOST_THREADS = 64
 
 
-class Trial(NamedTuple):
+class BenchTrial(NamedTuple):
     threads: int
     prefetch: int
     rates: dict[str, float]
@@ -28,7 +28,7 @@ class Trial(NamedTuple):
         return self.stats.verdict == "compute-bound"
 
 
-def run_trial(pipeline: Pipeline, backend: str, step_ms: float, seconds: float) -> Trial:
+def run_trial(pipeline: Pipeline, backend: str, step_ms: float, seconds: float) -> BenchTrial:
     with pipeline:
         batches = _endless(pipeline if backend == "numpy" else getattr(pipeline, f"as_{backend}")())
         next(batches)  # Start-up is not part of the rate.
@@ -47,10 +47,10 @@ def run_trial(pipeline: Pipeline, backend: str, step_ms: float, seconds: float) 
         stats = pipeline.stats()
     amounts = {"batches": steps, "examples": sum(map(_total, weights)), "bytes": size}
     rates = {f"{name}_per_second": amount / elapsed for name, amount in amounts.items()}
-    return Trial(pipeline._loader.threads, pipeline._loader.settings.prefetch, rates, stats)
+    return BenchTrial(pipeline._loader.threads, pipeline._loader.settings.prefetch, rates, stats)
 
 
-def suggest(current: Trial, step_ms: float, run: Callable[[int, int], Trial]) -> Trial:
+def suggest(current: BenchTrial, step_ms: float, run: Callable[[int, int], BenchTrial]) -> BenchTrial:
     """The leanest trial that feeds the step, or else the quickest. Stage times only say what is worth trying."""
     stages = current.stats.to_dict()["stages"]
     work_ms = sum(stage["ms_per_batch"] for name, stage in stages.items() if name != TRANSFER_STAGE)

@@ -28,7 +28,7 @@ _SCRATCH = "scratch"
 _PROGRESS_LAYOUT = struct.Struct("qq")
 
 
-class Progress(NamedTuple):
+class ScriptProgress(NamedTuple):
     steps: int
     preparing: bool
     """Whether the script may stay busy for any time before its next step."""
@@ -39,7 +39,7 @@ class _Connection:
     folder: Path
     pid: int
     progress: memoryview
-    """The fields of `Progress`, in memory that forks share."""
+    """The fields of `ScriptProgress`, in memory that forks share."""
 
 
 _connection: _Connection | None = None
@@ -99,8 +99,8 @@ def create(folder: Path) -> None:
     (folder / _SCRATCH).mkdir()
 
 
-def read_progress(folder: Path) -> Progress:
-    return Progress(*_PROGRESS_LAYOUT.unpack((folder / _PROGRESS).read_bytes()))
+def read_progress(folder: Path) -> ScriptProgress:
+    return ScriptProgress(*_PROGRESS_LAYOUT.unpack((folder / _PROGRESS).read_bytes()))
 
 
 def read_result(folder: Path) -> Diagnosis | FeedlineError | None:

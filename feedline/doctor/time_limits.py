@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import psutil
 
-from feedline.doctor.channel import Progress
+from feedline.doctor.channel import ScriptProgress
 
 IDLE_SECONDS = 60.0
 BUSY_SECONDS = 600.0
@@ -44,7 +44,7 @@ class TimeLimits:
     _last_active: float = 0.0
     _usage: Usage = field(default_factory=Usage)
 
-    def exceeded(self, now: float, progress: Progress, usage: Usage) -> str | None:
+    def exceeded(self, now: float, progress: ScriptProgress, usage: Usage) -> str | None:
         """What the script did wrong, if it is to be stopped now."""
         stepped = progress.steps != self._steps
         if stepped:

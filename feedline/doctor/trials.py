@@ -53,7 +53,8 @@ def best_of(measured: Measurements, changes: list[Change], *, min_gain: float = 
         try:
             outcome = _try(measured, change, min_gain)
         except CheckSkipped as reason:
-            failure = measured.not_made[change.name] = str(reason)
+            failure = str(reason)
+            measured.not_made[change.name] = failure
             continue
         measured.trials.append(Trial(change.name, outcome.gain))
         if best is None or outcome.gain > _BETTER * best.gain or best.gain < min_gain <= outcome.gain:

@@ -87,6 +87,7 @@ SAME_LOOP = {
     "generator object": "batches = (x for x in data)\nfor x in batches:\n    train(x)",
     "next": "it = iter(data)\nfor step in range(99):\n    x = next(it)\n    train(x)",
     "next as an argument": "it = iter(data)\nwhile True:\n    train(next(it))",
+    "next after a call": "it = iter(data)\nwhile True:\n    train(*list(), next(it))",
     "slices": "rows = np.arange(4)\nfor start in range(4):\n    x = rows[start : start + 1]\n    train(x)",
     "comprehension": "def main():\n    rows = data\n    return [train(x) for x in rows]\nmain()",
     "generator expression": "total = sum(train(x) for x in data)",
@@ -201,6 +202,13 @@ def test_counters_go_on_while_the_batch_stays(loop_of):
     numbers, done, rows = zip(*loop.log, strict=True)
     assert (sorted(numbers), np.diff(sorted(done)).tolist()) == ([0, 8, 16, 24], [1, 1, 1])
     assert rows == (1, 1, 1, 1)
+
+
+def test_a_batchs_length_stays_with_it(loop_of):
+    loop = loop_of("for x in [np.ones(2)] * 5 + [np.ones(1)]:\n    rows = len(x)\n    x = x[:rows]\n    train(rows)")
+    first, *_ = loop.batches()
+    loop.run_cached([first], steps(6))
+    assert loop.trained == [2] * 6
 
 
 def test_what_a_step_changes_is_no_input_and_a_cached_batch_stays_whole(loop_of):

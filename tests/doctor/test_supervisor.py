@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from feedline.doctor import channel, supervisor
-from feedline.doctor.channel import Progress
+from feedline.doctor.channel import ScriptProgress
 from feedline.doctor.time_limits import TimeLimits, Usage, usage_of
 from tests.support import cli_in_process, eventually
 
@@ -209,15 +209,15 @@ def stopped_at(timeout, at):
 @pytest.mark.parametrize(
     ("timeout", "at", "expected"),
     [
-        (None, lambda now: (Progress(0, False), Usage(0.001 * now, 0)), 60),
-        (None, lambda now: (Progress(0, True), Usage(0, min(now, 1000))), 1060),
-        (None, lambda now: (Progress(0, False), Usage(0.1 * now, 0)), 600),
-        (None, lambda now: (Progress(min(now, 100), False), Usage(0, now)), 700),
-        (None, lambda now: (Progress(0, True), Usage(now, 0)), None),
-        (None, lambda now: (Progress(now // 50, False), Usage()), None),
-        (30, lambda now: (Progress(0, True), Usage(now, 0)), 30),
-        (90, lambda now: (Progress(min(now, 10), False), Usage()), 100),
-        (0, lambda now: (Progress(0, False), Usage()), None),
+        (None, lambda now: (ScriptProgress(0, False), Usage(0.001 * now, 0)), 60),
+        (None, lambda now: (ScriptProgress(0, True), Usage(0, min(now, 1000))), 1060),
+        (None, lambda now: (ScriptProgress(0, False), Usage(0.1 * now, 0)), 600),
+        (None, lambda now: (ScriptProgress(min(now, 100), False), Usage(0, now)), 700),
+        (None, lambda now: (ScriptProgress(0, True), Usage(now, 0)), None),
+        (None, lambda now: (ScriptProgress(now // 50, False), Usage()), None),
+        (30, lambda now: (ScriptProgress(0, True), Usage(now, 0)), 30),
+        (90, lambda now: (ScriptProgress(min(now, 10), False), Usage()), 100),
+        (0, lambda now: (ScriptProgress(0, False), Usage()), None),
     ],
 )
 def test_the_time_limits(timeout, at, expected):

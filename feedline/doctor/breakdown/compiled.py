@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from feedline.compat import profilers
-from feedline.doctor.breakdown.hlo import Program, Source
+from feedline.doctor.breakdown.hlo import InstructionSource, Program
 from feedline.doctor.breakdown.names import Frame
 from feedline.doctor.breakdown.owners import Owners
 from feedline.doctor.breakdown.timeline import GRADIENTS, GRAPH, OUTSIDE, UNNAMED, UPDATE, Activity
-from feedline.doctor.breakdown.xspace import MARK, Operation, Profile
+from feedline.doctor.breakdown.xspace import MARK, Profile, ProfiledOperation
 
 _TF_CONTROL_FLOW = ("While", "If", "Case", "PartitionedCall", "XlaLaunch", "XlaRun")
 _TF_FUNCTION = ("__inference_", "__forward_")
@@ -70,7 +70,7 @@ class Profiler:
         with annotation(MARK):
             self._marked = time.perf_counter()
 
-    def _xla_work(self, operation: Operation, program: Program | None, only_during: Activity | None) -> Work:
+    def _xla_work(self, operation: ProfiledOperation, program: Program | None, only_during: Activity | None) -> Work:
         votes = Counter(map(self._owner, program.sources(operation.name) if program else []))
         activity = max(votes, key=lambda each: (each != UNNAMED, votes[each]), default=UNNAMED)
         if program and program.is_control_flow(operation.name):
@@ -80,10 +80,10 @@ class Profiler:
     def _programs(self, profile: Profile, names: set[str]) -> Iterable[bytes]:
         raise NotImplementedError
 
-    def _work(self, operation: Operation, program: Program | None) -> Work:
+    def _work(self, operation: ProfiledOperation, program: Program | None) -> Work:
         raise NotImplementedError
 
-    def _owner(self, source: Source) -> Activity:
+    def _owner(self, source: InstructionSource) -> Activity:
         raise NotImplementedError
 
 
@@ -104,11 +104,11 @@ class JaxProfiler(Profiler):
     def _programs(self, profile: Profile, names: set[str]) -> Iterable[bytes]:
         return profilers.jax_programs(names)
 
-    def _work(self, operation: Operation, program: Program | None) -> Work:
+    def _work(self, operation: ProfiledOperation, program: Program | None) -> Work:
         # All lines that use an operation on the same shapes share its program, which names only the first.
         return self._xla_work(operation, program, OUTSIDE if program and program.is_one_line else None)
 
-    def _owner(self, source: Source) -> Activity:
+    def _owner(self, source: InstructionSource) -> Activity:
         return self._owners.of_jax(*source)
 
 
@@ -136,18 +136,22 @@ class TensorFlowProfiler(Profiler):
     def _programs(self, profile: Profile, names: set[str]) -> Iterable[bytes]:
         return profile.programs()
 
-    def _work(self, operation: Operation, program: Program | None) -> Work:
+    def _work(self, operation: ProfiledOperation, program: Program | None) -> Work:
         # Eager operations are in the profile too, without their scopes. A device goes on after the call has returned.
         only_during = None if operation.on_device else GRAPH
         if operation.program:
             return self._xla_work(operation, program, only_during)
         path, _, kind = _REWRITTEN.sub("", operation.name).rpartition(":")
-        activity = UPDATE if kind.startswith(("ResourceApply", "ResourceSparseApply")) else self._owner(Source(path))
+        activity = (
+            UPDATE
+            if kind.startswith(("ResourceApply", "ResourceSparseApply"))
+            else self._owner(InstructionSource(path))
+        )
         if kind.endswith(_TF_CONTROL_FLOW) or kind.startswith(_TF_FUNCTION):
             return Work(activity, _CONTROL_FLOW, only_during)
         return Work(activity, _ON_DEVICE if operation.on_device else _ON_HOST, only_during)
 
-    def _owner(self, source: Source) -> Activity:
+    def _owner(self, source: InstructionSource) -> Activity:
         activity = self._owners.of_tensorflow(source.path, ())
         if activity in (UNNAMED, GRADIENTS):  # Reading a stack is slow.
             return self._owners.of_tensorflow(source.path, self._frames(source.path))

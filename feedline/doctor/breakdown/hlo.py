@@ -19,7 +19,7 @@ _HUBS = {"parameter", "constant", "tuple"}
 _MAX_NEIGHBOURS = 50
 
 
-class Source(NamedTuple):
+class InstructionSource(NamedTuple):
     path: str
     """The name scopes, and then the name of the framework's operation."""
     frames: tuple[Frame, ...] = ()
@@ -43,7 +43,7 @@ class Program:
         self._computations = defaultdict[int, list[str]](list)
         self._neighbours = defaultdict[str, list[str]](list)
         self._callers: dict[int, str] = {}
-        self._sources: dict[str, list[Source]] = {}
+        self._sources: dict[str, list[InstructionSource]] = {}
         for computation in module.messages(3):
             self._add(computation)
         self._stacks = _stacks(module.message(17))
@@ -57,7 +57,7 @@ class Program:
     def is_control_flow(self, name: str) -> bool:
         return name in self._instructions and self._instructions[name].opcode in _CONTROL_FLOW
 
-    def sources(self, name: str) -> list[Source]:
+    def sources(self, name: str) -> list[InstructionSource]:
         """The source of each operation that was fused into that instruction.
 
         One that the compiler added, such as a copy, has none. It counts as the nearest that has, or as its loop.
@@ -67,7 +67,7 @@ class Program:
             self._sources[name] = self._nearest_sources(name) or (self.sources(caller) if caller else [])
         return self._sources.get(name, [])
 
-    def _nearest_sources(self, name: str) -> list[Source]:
+    def _nearest_sources(self, name: str) -> list[InstructionSource]:
         waiting = deque([name])
         seen = {name}
         while waiting:
@@ -98,7 +98,7 @@ class Program:
                 self._neighbours[name].append(operand)
                 self._neighbours[operand].insert(0, name)
 
-    def _own_sources(self, instruction: _Instruction) -> list[Source]:
+    def _own_sources(self, instruction: _Instruction) -> list[InstructionSource]:
         working = [each for each in self._inside(instruction) if each.opcode not in _FREE and each.metadata.text(2)]
         costly = [each for each in working if each.opcode in _COSTLY]
         return list(map(self._source, costly or working))
@@ -110,10 +110,10 @@ class Program:
                 for name in self._computations[computation]:
                     yield from self._inside(self._instructions[name])
 
-    def _source(self, instruction: _Instruction) -> Source:
+    def _source(self, instruction: _Instruction) -> InstructionSource:
         metadata = instruction.metadata
         innermost = (("", metadata.text(3), metadata.integer(4)),) if metadata.text(3) else ()
-        return Source(metadata.text(2), self._stacks.get(metadata.integer(15), innermost))
+        return InstructionSource(metadata.text(2), self._stacks.get(metadata.integer(15), innermost))
 
 
 def _stacks(index: Message) -> dict[int, tuple[Frame, ...]]:

@@ -13,7 +13,7 @@ from feedline.doctor.breakdown import names
 from feedline.doctor.breakdown.compiled import JaxProfiler, Run, TensorFlowProfiler
 from feedline.doctor.breakdown.owners import Owners, live_instances
 from feedline.doctor.breakdown.python_calls import PythonCalls
-from feedline.doctor.breakdown.timeline import GRADIENTS, OVERHEAD, UPDATE, Span, Timeline
+from feedline.doctor.breakdown.timeline import GRADIENTS, OVERHEAD, UPDATE, ActivitySpan, Timeline
 from feedline.doctor.findings import first_line
 from feedline.doctor.measurements import Measurements
 from feedline.doctor.tensors import waiter_for
@@ -27,7 +27,7 @@ _MAX_ACCUMULATION_STEPS = 130
 
 
 class Recording(NamedTuple):
-    spans: list[Span]
+    spans: list[ActivitySpan]
     """What Python did, without a gap from the first step to the last."""
     runs: list[Run]
     """What the compiled operations did."""

@@ -17,7 +17,7 @@ class Activity(NamedTuple):
     backward: bool = False
 
 
-class Span(NamedTuple):
+class ActivitySpan(NamedTuple):
     """Its times are those of `time.perf_counter`."""
 
     start: float
@@ -76,9 +76,9 @@ class Timeline:
         self.stack[-1] = activity
         self._note()
 
-    def spans(self) -> Iterator[Span]:
+    def spans(self) -> Iterator[ActivitySpan]:
         for (start, activity), (end, _) in zip(self.changes, self.changes[1:], strict=False):
-            yield Span(start, end, activity)
+            yield ActivitySpan(start, end, activity)
 
     def _note(self) -> None:
         if self.current != self.changes[-1][1]:

@@ -19,7 +19,7 @@ _XLA_OPERATION = re.compile(r"[\w.-]+")
 _END = "end: "
 
 
-class Operation(NamedTuple):
+class ProfiledOperation(NamedTuple):
     name: str
     """An instruction of an XLA program, or else TensorFlow's `scope/name:Type`."""
     program: tuple[str, int] | None = None
@@ -27,23 +27,23 @@ class Operation(NamedTuple):
     on_device: bool = False
 
 
-class Event(NamedTuple):
+class ProfileEvent(NamedTuple):
     start: float
     """In seconds after the mark."""
     end: float
-    operation: Operation
+    operation: ProfiledOperation
 
 
 class Profile:
     def __init__(self, xspace: bytes) -> None:
         self._planes = Message(xspace).messages(1)
 
-    def events(self) -> list[Event]:
+    def events(self) -> list[ProfileEvent]:
         events = [event for plane in self._planes for event in _Plane(plane).events()]
         mark = next((event.start for event in events if event.operation.name == MARK), None)
         if mark is None:
             return []
-        return [Event(start - mark, end - mark, what) for start, end, what in events if what.name != MARK]
+        return [ProfileEvent(start - mark, end - mark, what) for start, end, what in events if what.name != MARK]
 
     def programs(self) -> Iterator[bytes]:
         """The `HloModuleProto` of each XLA program that the profiler saved."""
@@ -65,7 +65,7 @@ class _Plane:
         self._stat_names = _names_by_id(plane.messages(5))
         self._stats: dict[bytes, tuple[str, Any]] = {}
 
-    def events(self) -> Iterator[Event]:
+    def events(self) -> Iterator[ProfileEvent]:
         wanted = {key for key, name in self._names.items() if self._on_device or _may_be_operation(name)}
         ends = defaultdict[str, list[float]](list)
         events = []
@@ -82,16 +82,16 @@ class _Plane:
                 if name.startswith(_END):
                     ends[name.removeprefix(_END)].append(origin + offset)
                 elif operation:
-                    events.append(Event(origin + offset, origin + offset + duration, operation))
+                    events.append(ProfileEvent(origin + offset, origin + offset + duration, operation))
         for times in ends.values():
             times.sort()
         # On a CPU, an XLA operation may only hand its work to other threads. Another event then marks its end.
         for start, end, operation in events:
             times = ends[operation.name]
             index = bisect.bisect_left(times, start)
-            yield Event(start, max(end, times[index]) if index < len(times) else end, operation)
+            yield ProfileEvent(start, max(end, times[index]) if index < len(times) else end, operation)
 
-    def _read(self, name: str, values: Iterator[tuple[int, Any]]) -> tuple[float, float, Operation | None]:
+    def _read(self, name: str, values: Iterator[tuple[int, Any]]) -> tuple[float, float, ProfiledOperation | None]:
         """The offset and the duration of an event in seconds, and its operation if it is one."""
         named = not self._on_device and (name == MARK or ":" in name)
         picoseconds = {2: 0, 3: 0}
@@ -103,12 +103,12 @@ class _Plane:
                 break
             else:
                 stats.update([self._stat(value)])
-        operation = Operation(name) if named else None
+        operation = ProfiledOperation(name) if named else None
         if "hlo_op" in stats:
             program = (stats.get("hlo_module", ""), stats.get("program_id", 0))
-            operation = Operation(stats["hlo_op"], program, self._on_device)
+            operation = ProfiledOperation(stats["hlo_op"], program, self._on_device)
         elif "tf_op" in stats:
-            operation = Operation(stats["tf_op"], None, self._on_device)
+            operation = ProfiledOperation(stats["tf_op"], None, self._on_device)
         return picoseconds[2] * 1e-12, picoseconds[3] * 1e-12, operation
 
     def _stat(self, data: bytes) -> tuple[str, Any]:

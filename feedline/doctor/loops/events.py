@@ -85,7 +85,8 @@ class Events:
         if (outer := self._being_traced()) is not None:
             outer += earlier
             return call()
-        traced = self._compiled_calls[threading.get_ident()] = []
+        traced: list[Event] = []
+        self._compiled_calls[threading.get_ident()] = traced
         try:
             result = call()
         finally:

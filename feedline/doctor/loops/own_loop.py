@@ -127,7 +127,7 @@ class OwnLoop(ScriptLoop):
     def _is_counter(self, name: str) -> bool:
         """Not a batch's length or its number of rows, which must stay with its arrays."""
         strides = {later.get(name, 0) - each.get(name, 0) for each, later in itertools.pairwise(self._counters[:5])}
-        return len(strides) == 1
+        return len(strides) == 1 and 0 not in strides
 
     def _set_input(self, statements: list[ast.stmt]) -> None:
         if isinstance(self._node, ast.For):

@@ -78,6 +78,7 @@ class WriteGuard:
         self._threads = threading.local()
         self._process: int | None = None
         self._blocked = 0
+        self._copies: dict[str, str] = {}
 
     @property
     def is_active(self) -> bool:
@@ -132,10 +133,16 @@ class WriteGuard:
     def _open(self, original: Callable[..., Any], file: Any, mode: str = "r", *others: Any, **named: Any) -> Any:
         if not isinstance(file, int) and set(mode) & set("wax+") and self._blocks():
             reads_too = "+" in mode and "w" not in mode and os.path.exists(file)
-            with self.active(False):
-                file = shutil.copy(file, channel.temporary_folder() or tempfile.mkdtemp()) if reads_too else os.devnull
+            file = self._copy_of(os.path.abspath(file)) if reads_too else os.devnull
             mode = mode.replace("x", "w")
         return original(file, mode, *others, **named)
+
+    def _copy_of(self, path: str) -> str:
+        """Made only once, since a loop may map a large file anew for every batch."""
+        if path not in self._copies:
+            with self.active(False):
+                self._copies[path] = shutil.copy(path, tempfile.mkdtemp(dir=channel.temporary_folder()))
+        return self._copies[path]
 
     def _open_hdf5(self, original: Any, file: Any, name: Any, mode: str = "r", *others: Any, **named: Any) -> None:
         if mode != "r" and isinstance(name, str | os.PathLike) and self._blocks():

@@ -205,9 +205,9 @@ class _CallHoister(ast.NodeTransformer):
         node = self.generic_visit(node)
         if not isinstance(node, ast.Call):
             return node
-        # A later call may depend on what this one does, so it cannot go first.
+        # A later call may depend on what this one does, so it cannot go first. An iterator's next batch does not.
         self._has_passed_a_call |= not self._is_wanted(node)
-        if self._has_passed_a_call:
+        if self._has_passed_a_call and not is_next(node):
             return node
         name = f"__value_{len(self._statements)}__"
         self._statements.append(assignment(name, node, node))
