@@ -226,7 +226,7 @@ def test_what_a_step_changes_is_no_input_and_a_cached_batch_stays_whole(loop_of)
 
 
 def test_input_that_is_hidden_in_the_step_is_not_taken_for_none(loop_of):
-    loop = loop_of("for step, name in enumerate('abc'):\n    train(data[step])")
+    loop = loop_of("for step, name in enumerate('abc'):\n    train(data[step], next(iter(data)))")
     assert not loop.gives_data(next(loop.batches()))
 
 

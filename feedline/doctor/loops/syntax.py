@@ -207,7 +207,8 @@ class _CallHoister(ast.NodeTransformer):
             return node
         # A later call may depend on what this one does, so it cannot go first. An iterator's next batch does not.
         self._has_passed_a_call |= not self._is_wanted(node)
-        if self._has_passed_a_call and not is_next(node):
+        reads_iterator = is_next(node) and not any(isinstance(argument, ast.Call) for argument in node.args)
+        if self._has_passed_a_call and not reads_iterator:
             return node
         name = f"__value_{len(self._statements)}__"
         self._statements.append(assignment(name, node, node))
