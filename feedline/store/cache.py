@@ -51,6 +51,11 @@ class Cache:
                         self._fetch_and_pin(remotes, pins)
             yield
 
+    def discard(self, file: StoredFile) -> None:
+        """Remove a damaged copy, even if it is pinned, so that the next `pinned` fetches it again."""
+        with os_errors_explained(f"remove the damaged {self.path_of(file)}", "Remove it, or change `storage.cache`."):
+            self.path_of(file).unlink(missing_ok=True)
+
     def mark_wanted(self, file: StoredFile) -> int:
         """Ask that the file be evicted last. Returns a descriptor; closing it withdraws the request."""
         self.folder.mkdir(parents=True, exist_ok=True)
