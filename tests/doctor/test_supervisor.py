@@ -3,7 +3,9 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
+from pathlib import Path
 
 import psutil
 import pytest
@@ -37,8 +39,9 @@ def lives(pid):
 
 
 class Project:
-    def __init__(self, root):
+    def __init__(self, root, temporary):
         self.root = root
+        self.temporary = temporary
         self.script = root / "träin.py"
 
     def write(self, *parts):
@@ -60,15 +63,16 @@ class Project:
 
     def is_clean(self):
         pids = map(int, (self.root / "pids").read_text().split())
-        return not any(map(lives, pids)) and not list((self.root / "tmp").glob("feedline-doctor-*"))
+        return not any(map(lives, pids)) and not list(self.temporary.glob("feedline-doctor-*"))
 
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
-    (tmp_path / "tmp").mkdir()
-    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
-    monkeypatch.setattr("tempfile.tempdir", None)
-    return Project(tmp_path)
+    # Not below `tmp_path`: the path of a fork server's socket may have 107 bytes at most.
+    with tempfile.TemporaryDirectory() as temporary:
+        monkeypatch.setenv("TMPDIR", temporary)
+        monkeypatch.setattr("tempfile.tempdir", None)
+        yield Project(tmp_path, Path(temporary))
 
 
 @pytest.mark.slow
