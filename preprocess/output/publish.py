@@ -10,12 +10,14 @@ import pyarrow as pa
 
 from feedline.config.splits import TRAIN
 from feedline.errors import DataError
+from feedline.preprocess.output.checksums import with_checksums
 from feedline.preprocess.output.fields import with_fields
 from feedline.preprocess.output.folder import Output
 from feedline.preprocess.output.receipts import STAMP, Receipt
 from feedline.preprocess.preprocessor import FitInput, Preprocessor, Totals, add_totals
 from feedline.preprocess.sources.discovery import CHECK, Source
 from feedline.preprocess.sources.fields import FieldValues, fields_from_json
+from feedline.store.checksums import checksum_names, without_checksums
 from feedline.store.fields import Fields
 from feedline.store.index import SUMMARY_PREFIX, write_table
 from feedline.store.manifest import Manifest
@@ -35,10 +37,11 @@ def write_index(
     receipts = sorted(receipts, key=lambda receipt: (receipt.facts.shard.split, receipt.rows["id"][0].as_py()))
     shards = [receipt.facts.shard for receipt in receipts]
     numbers = np.repeat(np.arange(len(shards)), [shard.examples for shard in shards])
-    if len({(str(receipt.facts.arrays), *_without_summaries(receipt.rows).column_names) for receipt in receipts}) > 1:
+    if len({(str(receipt.facts.arrays), *_compared(receipt.rows).column_names) for receipt in receipts}) > 1:
         raise DataError(
             f"new examples have other keys or types than those in {output.folder}. Make them alike, or start anew."
         )
+    receipts = with_checksums(output, receipts)
     table = pa.concat_tables([receipt.rows for receipt in receipts], promote_options="default")
     table = table.drop_columns(STAMP)
     table = table.append_column("shard", pa.array(numbers)).sort_by("id")
@@ -57,10 +60,13 @@ def write_index(
     is_train = np.array([shard.split in training for shard in shards])[table["shard"].to_numpy()]
 
     arrays = receipts[0].facts.arrays
-    fingerprint = _fingerprint(_without_summaries(table), arrays, split_of_row)
+    fingerprint = _fingerprint(_compared(table), arrays, split_of_row)
+    # They come last, where `feedline verify --add-checksums` puts them too, and the kind never sees them.
+    checksums = {name: table[name] for name in checksum_names(arrays)}
+    table = without_checksums(table)
     table = with_fields(table, _fields_by_id(output, preprocessor, receipts, sources), fields_earlier, notes)
     fit = preprocessor.fit(FitInput(table, is_train, totals, fitted_earlier, notes))
-    for name, column in fit.columns.items():
+    for name, column in (fit.columns | checksums).items():
         table = table.append_column(name, column)
     write_table(table, draft := output.draft())
     return Manifest(
@@ -77,7 +83,9 @@ def write_index(
     )
 
 
-def _without_summaries(table: Any) -> Any:
+def _compared(table: Any) -> Any:
+    """Without the summaries and checksums, which depend on the release that wrote a shard."""
+    table = without_checksums(table)
     return table.drop_columns([name for name in table.column_names if name.startswith(SUMMARY_PREFIX)])
 
 

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from feedline.preprocess.output.folder import Output
 from feedline.preprocess.output.receipts import STAMP, Receipt, ShardFacts, fields_digest
 from feedline.preprocess.preprocessor import Converted, Totals, add_totals
 from feedline.preprocess.sources.discovery import Source
 from feedline.preprocess.sources.fields import FieldValues, fields_to_json
+from feedline.store.checksums import CHECKSUM_PREFIX, block_checksums, checksum_column
 from feedline.store.example import DoesNotFit, Example, dtype_of, shape_of, size_of
 from feedline.store.formats import WRITERS
 from feedline.store.index import SUMMARY_PREFIX
@@ -88,6 +90,7 @@ class _OpenShard:
         self.writer = WRITERS[target.format](self._draft)
         self.columns: defaultdict[str, list[Any]] = defaultdict(list)
         self._arrays: dict[str, str] = {}
+        self._checksums: defaultdict[str, list[NDArray[np.uint32]]] = defaultdict(list)
         self._totals: Totals = {}
         self._notes: Counter[str] = Counter()
         self._first_with: dict[str, str] = {}
@@ -101,6 +104,7 @@ class _OpenShard:
         for name, payload in example.arrays.items():
             row |= {f"{name}_bytes": size_of(payload), f"{name}_shape": shape_of(payload)}
             self._arrays[name] = dtype_of(payload)
+            self._checksums[CHECKSUM_PREFIX + name].append(block_checksums(payload))
         row |= {f"{name}_values": np.asarray(example.arrays[name], float).ravel() for name in converted.indexed}
         row |= {SUMMARY_PREFIX + name: values.astype(float).ravel() for name, values in converted.summaries.items()}
         for name, value in row.items():
@@ -129,6 +133,8 @@ class _OpenShard:
         )
         columns = {**self.columns, **{f"{name}_offset": values for name, values in offsets.items()}}
         rows = pa.table({name: pa.array(values, _type_of(values[0])) for name, values in columns.items()})
+        for name, checksums in self._checksums.items():
+            rows = rows.append_column(name, checksum_column(checksums))
         Receipt(facts, rows).save(output)
         return shard.name
 
