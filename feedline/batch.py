@@ -104,7 +104,7 @@ class Collator(ABC):
     def compile(self, allocate: Allocate) -> None:
         """Load or compile the kernels, without reading a shard: a batch of filler rows reaches them."""
         # The second epoch, since the first may be sorted, not shuffled. A grouped order would have to lay that one out.
-        indices = self.plan.indices(0 if self.plan.groups else self.plan.steps)
+        indices = self.plan.indices(0 if self.plan.groups or self.plan.shard_groups else self.plan.steps)
         self.collate(indices._replace(items=np.full_like(indices.items, -1)), allocate, lambda stage: None)
 
     def describe(self) -> dict[str, Any]:

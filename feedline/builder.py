@@ -281,7 +281,7 @@ class DatasetBuilder:
     def _volumes(self) -> "StoredVolumes":
         from feedline.volume.stored import StoredVolumes
 
-        if grouped := self._config.pipeline.changed("mix", "shuffle_window", "balance", "fields"):
+        if grouped := self._config.pipeline.changed("mix", "shuffle_window", "shard_groups", "balance", "fields"):
             raise ConfigError(f"agents choose their own volumes, so `pipeline.{grouped[0]}` has no effect. Remove it.")
         volumes = StoredVolumes(self._store())
         volumes.store.keep_cached()

@@ -11,7 +11,7 @@ from feedline.errors import ConfigError, warn
 from feedline.utils.formatting import byte_size, counted, join_lines, table
 
 _PREVIEW_ROWS = 4
-_SHOWN_ABOVE = ("steps", "padding", "left_out", "balance", "augment")
+_SHOWN_ABOVE = ("steps", "padding", "left_out", "balance", "shard_groups", "augment")
 
 
 def inspect(
@@ -69,6 +69,7 @@ def inspect(
         small = config.model_dump(mode="json")
         small["pipeline"] |= {
             "batch": {"size": _PREVIEW_ROWS, "buckets": config.pipeline.batch.buckets},
+            "shard_groups": None,  # So few rows may not suit them.
             "prefetch": 1,
             "threads": 1,
             "fields": [],  # A class called `label` is no label map.
@@ -102,6 +103,9 @@ def _as_text(facts: dict[str, Any]) -> str:
         lines += [f"left out, {cause}: {count:,}" for cause, count in plan.get("left_out", {}).items()]
         if balance := plan.get("balance"):
             lines.append(f"balanced: {len(balance):,} classes of about {max(balance.values()):,} in each epoch")
+        if dealt := plan.get("shard_groups"):
+            shared = f", {dealt['shared_shards']:,} of them shared between groups" if dealt["shared_shards"] else ""
+            lines.append(f"shard groups: {dealt['groups']:,}, from {counted(dealt['shards'], 'shard')}{shared}")
         if "buckets" in plan:
             lines += [f"examples from each dataset: {', '.join(map(str, plan['mix']))}"] if "mix" in plan else []
             rows = [(number, *bucket.values()) for number, bucket in enumerate(plan["buckets"])]

@@ -86,6 +86,10 @@ class PipelineSettings(Section):
         None,
         "Shuffle among this many shards at a time, for [a small cache](large.md#a-cache-smaller-than-the-dataset).",
     )
+    shard_groups: Annotated[Positive, Field(le=4096)] | None = setting(
+        None,
+        "Each epoch deals the train shards into this many groups, so that [a rank reads only its own](cluster.md).",
+    )
     mix: Annotated[list[MixEntry], OneOrMore] = setting(
         [], "[Datasets to mix](large.md#mixing-datasets): each a path, or a `dataset` with a `weight`."
     )
@@ -170,7 +174,7 @@ class PipelineSettings(Section):
             raise ValueError(f"each thread fills one place in the queue; raise prefetch to at least {self.threads}")
         if self.backend == "numpy" and (self.device or "").startswith("gpu"):
             raise ValueError("`backend: numpy` leaves batches on the host; remove `device`, or choose another backend")
-        if (grouped := self.changed("mix", "shuffle_window", "balance")) and (
+        if (grouped := self.changed("mix", "shuffle_window", "balance", "shard_groups")) and (
             ordered := self.changed("shuffle", "shortest_first")
         ):
             raise ValueError(f"`{grouped[0]}` has an order of its own; remove it or `{ordered[0]}`")

@@ -66,10 +66,12 @@ class Bucket:
     mean_length: float
     longest: int
     """The member that sets the edge."""
+    filler: int = 0
+    """The rows of an epoch's global batches that groups of shards leave empty."""
 
     @property
     def steps(self) -> int:
-        return -(-self.count // self.global_rows)
+        return -(-(self.count + self.filler) // self.global_rows)
 
     @property
     def starts(self) -> Numbers:

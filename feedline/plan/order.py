@@ -10,6 +10,7 @@ Numbers = NDArray[np.int64]
 # Each use of randomness hashes its own number into the key, so that none echoes another.
 STEP_ORDER, BUCKET_ORDER, AUGMENT, PATCH, EPISODE_ORDER, EPISODE, REPLAY = range(1, 8)
 GROUP_ORDER, STAGE_ORDER, PASS_ORDER, FOLD = range(8, 12)
+FIRST_DEALING, SHARD_DEALING = range(12, 14)
 
 _ROUNDS = 8
 # Feistel networks on a handful of bits shuffle unevenly.
@@ -65,6 +66,22 @@ def permuted(position: int, count: int, key: np.uint64) -> int:
         position = (left << half) | right
         if position < count:
             return position
+
+
+@kernel(release_gil=True)
+def permutation(count: int, key: tuple[int, int, int, int]) -> Numbers:
+    """A whole shuffle, which is much quicker than `permuted` for every position. `key` is as for `uniforms`."""
+    shared = mix(epoch_key(key[0], key[1], key[2]), key[3])
+    order = np.arange(count)
+    for place in range(1, count):
+        other = below(mix(shared, place), place + 1)
+        order[place], order[other] = order[other], order[place]
+    return order
+
+
+def evenly_spread(count: int, among: int, phase: float) -> Numbers:
+    """`count` different places below `among`, at even distances. `phase` is in [0, 1), and shifts them."""
+    return (np.arange(count) * among + int(phase * among)) // max(count, 1)
 
 
 @kernel()

@@ -1,5 +1,6 @@
 """The batch at any step, for any rank, in constant time."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
@@ -12,6 +13,7 @@ from feedline.errors import ConfigError
 from feedline.plan.buckets import BatchLimit, Bucket, best_edges
 from feedline.plan.groups import GroupOrder
 from feedline.plan.order import Numbers, deal, shuffled_step
+from feedline.plan.shard_groups import ShardGroupOrder
 
 # Saved states name this, and tests/plan freezes the order that it stands for.
 PLAN_VERSION = 1
@@ -39,6 +41,8 @@ class BatchIndices(NamedTuple):
     """Real ones first, then -1 for each filler row."""
     global_count: int
     """The real items of all ranks."""
+    most_on_a_rank: int | None = None
+    """The real items of the rank that has most, if they are not spread evenly."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,8 @@ class Plan:
     facts: Mapping[str, Any]
     """For `feedline inspect`."""
     groups: GroupOrder | None = None
+    shard_groups: ShardGroupOrder | None = None
+    """If there is one, it decides the order, and `groups` has only given it the quotas."""
 
     @classmethod
     def of(cls, items: Numbers, lengths: Numbers, limit: BatchLimit, buckets: int, order: Order, rank: Rank) -> "Plan":
@@ -106,6 +112,8 @@ class Plan:
     def indices(self, step: int, *, of_all_ranks: bool = False) -> BatchIndices:
         """`step` counts on through all epochs."""
         epoch, batch = divmod(step, self.steps)
+        if self.shard_groups:
+            return self._indices_by_shard_groups(self.shard_groups, step, Rank() if of_all_ranks else self.rank)
         by_length = self.order.shortest_first and epoch == 0
         shuffle = self.order.shuffle and not by_length
         if self.groups:
@@ -130,7 +138,9 @@ class Plan:
 
     def rows_at(self, indices: BatchIndices) -> int:
         """The rows of a batch, which are as many on every rank."""
-        return -(-indices.global_count // self.rank.world_size) if self.limit.last == "short" else len(indices.items)
+        if self.limit.last != "short":
+            return len(indices.items)
+        return indices.most_on_a_rank or -(-indices.global_count // self.rank.world_size)
 
     def steps_in_order(self, bucket: int) -> Numbers:
         """The step of each of a bucket's members that is served, when nothing is shuffled."""
@@ -139,7 +149,9 @@ class Plan:
 
     def widest(self, values: Numbers) -> list[int]:
         """For each bucket, the largest of a value that every item has, and at least 1."""
-        return [max(int(values[bucket.members].max()), 1) for bucket in self.buckets]
+        widths = [max(int(values[bucket.members].max()), 1) for bucket in self.buckets]
+        # A group of shards that has too many examples for a bucket puts some in longer ones.
+        return list(itertools.accumulate(widths, max)) if self.shard_groups else widths
 
     def identity(self) -> dict[str, Any]:
         """What decides the global batches, given the dataset. Ranks play no part."""
@@ -149,7 +161,10 @@ class Plan:
         """`unit` is what the items are, such as examples or patches."""
         cells = sum(bucket.steps * bucket.rows * bucket.edge for bucket in self.buckets) * self.rank.world_size
         if self.limit.last == "short":
-            cells = sum(bucket.count * bucket.edge for bucket in self.buckets)
+            rows = [bucket.count for bucket in self.buckets]
+            if self.shard_groups:
+                rows = [own * self.rank.world_size for own in self.shard_groups.short_rows(self.rank.world_size)]
+            cells = sum(own * bucket.edge for own, bucket in zip(rows, self.buckets, strict=True))
         real_cells = sum(round(bucket.count * bucket.mean_length) for bucket in self.buckets)
         return {unit: self.count, "steps": self.steps, "padding": 1 - real_cells / cells, **self.facts}
 
@@ -159,6 +174,14 @@ class Plan:
             for bucket in self.buckets
         ]
         return self.totals("examples") | {"buckets": buckets}
+
+    def _indices_by_shard_groups(self, order: ShardGroupOrder, step: int, rank: Rank) -> BatchIndices:
+        epoch, batch = divmod(step, self.steps)
+        number, real, ranks = order.batch(epoch, batch, rank.world_size)
+        own = real[ranks == rank.number]
+        items = np.full(-(-self.buckets[number].global_rows // rank.world_size), -1)
+        items[: len(own)] = own
+        return BatchIndices(step if order.weighted else epoch, number, items, len(real), int(np.bincount(ranks).max()))
 
     @cached_property
     def _batches(self) -> Numbers:

@@ -17,6 +17,7 @@ from feedline.plan.folds import assign_folds
 from feedline.plan.grouping import balanced, digest_of, mixed
 from feedline.plan.order import Numbers
 from feedline.plan.plan import Order, Plan, Rank
+from feedline.plan.sharding import with_shard_groups
 from feedline.plan.where import filter_rows
 from feedline.store.fields import Field
 from feedline.store.reader import Store
@@ -76,16 +77,23 @@ class Split(Generic[SettingsT]):
         last = "short" if settings.batch.last == "drop" and not self.is_train else settings.batch.last
         batch = settings.batch
         limit = BatchLimit(batch.size, batch.seconds, length_per_second, last, batch.quadratic_seconds)
-        if lengths is None:
-            plan = Plan.of(items, np.ones_like(items), limit, 1, order, self.rank)
-        else:
-            plan = Plan.of(items, lengths, limit, settings.batch.buckets, order, self.rank)
-        if self.is_train and (len(self.weights) > 1 or settings.shuffle_window or settings.balance):
-            plan = self._grouped(plan, [dataset_rows(bucket.members) for bucket in plan.buckets])
+        buckets = 1 if lengths is None else batch.buckets
+        lengths = np.ones_like(items) if lengths is None else lengths
+        plan = Plan.of(items, lengths, limit, buckets, order, self.rank)
+        # Groups of shards each have a window of their own.
+        window = None if settings.shard_groups else settings.shuffle_window
+        if self.is_train and (len(self.weights) > 1 or window or settings.balance):
+            plan = self._grouped(plan, [dataset_rows(bucket.members) for bucket in plan.buckets], window)
         if not plan.steps:
             raise ConfigError(
                 f"{self.store.folder}: {self.name} cannot fill one batch, so `pipeline.batch.last: drop` leaves "
                 "nothing. Lower `batch.size`, or use `last: pad`."
+            )
+        if self.is_train and settings.shard_groups:
+            shards = self.store.index.numbers("shard")[dataset_rows(items)].astype(np.int32)
+            datasets = self.store.dataset_of_shard
+            plan = with_shard_groups(
+                plan, items, lengths, shards, datasets, settings.shard_groups, settings.shuffle_window
             )
         return self._with_selection(plan)
 
@@ -141,7 +149,7 @@ class Split(Generic[SettingsT]):
         """Each row's class, numbered from 0 with no number unused."""
         return np.unique(self._classes(name, key, rows).values[rows], return_inverse=True)[1]
 
-    def _grouped(self, plan: Plan, rows: list[Numbers]) -> Plan:
+    def _grouped(self, plan: Plan, rows: list[Numbers], window: int | None) -> Plan:
         store = self.store
         if len(self.weights) > 1:
             shards = store.index.numbers("shard")
@@ -153,7 +161,7 @@ class Split(Generic[SettingsT]):
             plan = plan.with_settings({"mix": [round(weight / sum(self.weights), 9) for weight in self.weights]})
         if name := self.settings.balance:
             return balanced(plan, store, rows, self.weights, self._classes(name, "balance", self.rows))
-        return mixed(plan, store, rows, self.weights, self.settings.shuffle_window)
+        return mixed(plan, store, rows, self.weights, window)
 
     def _with_selection(self, plan: Plan) -> Plan:
         """Fields are no part of a dataset's fingerprint, so a state has to hold which examples they chose."""

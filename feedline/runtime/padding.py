@@ -44,6 +44,8 @@ def check_padding(collator: Collator, split: Split[Any], limit: int) -> None:
             fillers = bucket.rows - math.ceil(real_rows)
             rows = f"{fillers:,} of its {bucket.rows:,} rows are filler" if fillers else "its other rows are shorter"
             ways_out = [way for key, way in _WAYS_OUT.items() if store.manifest.kind in kinds_with(key)]
+            if collator.plan.shard_groups:
+                ways_out.append("lower `pipeline.shard_groups`, since every group has rows in every bucket")
             raise ConfigError(
                 f"{store.folder}: the batch of {split.name} that holds {example!r} would take {byte_size(size)}, and "
                 f"{rows}. That is {byte_size(size - data)} of padding, more than `pipeline.batch.max_padding` "

@@ -1,5 +1,6 @@
 """When in an epoch each shard is needed."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -12,6 +13,8 @@ from feedline.plan.order import Numbers
 def shard_lifetimes(collator: Collator, *, windowed: bool) -> Callable[[int], Lifetimes]:
     """For any epoch."""
     plan = collator.plan
+    if plan.shard_groups:
+        return functools.partial(plan.shard_groups.lifetimes, rank=plan.rank.number, world_size=plan.rank.world_size)
     if plan.groups and windowed:
         return plan.groups.lifetimes
     first = np.full(len(collator.store.manifest.shards), plan.steps)
@@ -31,7 +34,7 @@ def shard_lifetimes(collator: Collator, *, windowed: bool) -> Callable[[int], Li
 
 
 def most_bytes_at_once(lifetimes: Lifetimes, sizes: Numbers) -> int:
-    change = np.zeros(lifetimes.stop.max() + 1, np.int64)
+    change = np.zeros(lifetimes.stop.max(initial=0) + 1, np.int64)
     np.add.at(change, lifetimes.first, sizes[lifetimes.groups])
     np.subtract.at(change, lifetimes.stop, sizes[lifetimes.groups])
     return int(change.cumsum().max())

@@ -24,7 +24,8 @@ def graph_batches(loader: Loader) -> Any:
     collator = loader.collator
     if not loader.steps:
         raise ConfigError("a replay changes as it is filled, so it cannot run in a graph. Leave in_graph out.")
-    orders = loader.settings.changed("mix", "shuffle_window", "balance", "shortest_first") if loader.resumable else []
+    order_keys = ("mix", "shuffle_window", "shard_groups", "balance", "shortest_first")
+    orders = loader.settings.changed(*order_keys) if loader.resumable else []
     last = [f"batch.last: {loader.settings.batch.last}"] if loader.settings.batch.changed("last") else []
     if refused := [*orders, *last, *collator.not_in_graph]:
         raise ConfigError(
