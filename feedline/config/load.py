@@ -15,6 +15,7 @@ from feedline.config.suggestions import advise, dotted, kind_of_config
 from feedline.config.values import Section
 from feedline.errors import ConfigError
 from feedline.utils.formatting import join_lines
+from feedline.utils.url_text import hide_secrets
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 SectionT = TypeVar("SectionT", bound=Section)
@@ -69,7 +70,7 @@ def _describe(fault: ErrorDetails, schema: type[Section], document: Document, ki
         cause = "write `key: value` pairs here"
     else:
         cause = fault["msg"].removeprefix("Value error, ").replace("Input should be", "it must be")
-    given = "" if isinstance(fault["input"], dict | list) else f" is {str(fault['input'])[:200]!r}"
+    given = "" if isinstance(fault["input"], dict | list) else f" is {hide_secrets(str(fault['input']))[:200]!r}"
     return f"{document.place(keys)}: `{dotted(keys) or 'settings'}`{given}: {cause}"
 
 

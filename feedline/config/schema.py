@@ -1,8 +1,8 @@
 """The config, and its `preprocess` section. Each kind of data adds keys of its own; see compose.py."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from feedline.config.agent import DQNSettings, EnvironmentSettings, ReplaySettings
 from feedline.config.code import Transform
@@ -11,7 +11,7 @@ from feedline.config.source import Sources
 from feedline.config.splits import Splits
 from feedline.config.storage import StorageSettings
 from feedline.config.values import ByteSize, OneOrMore, PathOrUrl, Proportion, Section, setting
-from feedline.utils.url import Location
+from feedline.utils.url import Location, Url
 
 
 class PreprocessSettings(Section):
@@ -52,6 +52,15 @@ class Config(Section):
     replay: ReplaySettings = setting(ReplaySettings(), "[The replay of its steps](#replay).")
     dqn: DQNSettings = setting(DQNSettings(), "[The reference DQN and its training](#dqn).")
     storage: StorageSettings = setting(StorageSettings, "[How data behind a URL is reached](#storage).")
+
+    @model_validator(mode="after")
+    def _limit_first_requests(self) -> Self:
+        """The first request to a URL has a short limit of its own, which `storage.retry_seconds` may lower."""
+        for section in (self, *self.pipeline.mix, *self.preprocess.source):
+            for key, url in list(section):
+                if isinstance(url, Url) and url.retry_seconds > self.storage.retry_seconds:
+                    object.__setattr__(section, key, url.with_retry_seconds(self.storage.retry_seconds))
+        return self
 
     def weights(self) -> dict[Location, float]:
         """The datasets that pipelines serve, starting with the config's own."""

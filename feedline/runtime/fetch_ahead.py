@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import threading
+import weakref
 
 import numpy as np
 
@@ -14,12 +15,13 @@ from feedline.metrics.meters import Meters
 from feedline.metrics.stats import CACHE_QUEUE, FETCH_STAGE
 from feedline.plan.plan import BatchIndices
 from feedline.runtime.shard_use import most_bytes_at_once, shard_lifetimes
+from feedline.store.locks import HeldLock
 from feedline.utils.formatting import byte_size
 
 SHARDS_AHEAD = 8
 _THREADS = 4
-# Each shard that is marked as wanted takes a file descriptor.
-_MOST_MARKED = 256
+# Each mark is a lock, and the kernel searches those of all ranks one by one.
+_MOST_MARKED = 2048
 _PAUSE = 0.05
 
 
@@ -36,7 +38,9 @@ class FetchAhead:
         self._epochs = 2 if repeats else 1
         self._sizes = collator.store.files.sizes * collator.store.is_remote
         self._stopped = False
+        self._cache_renewals = 0
         self._reset()
+        _instances.add(self)
         needed = most_bytes_at_once(self._lifetimes(0), self._sizes)
         if needed > self._store.cache.limit:
             advice = ", or set a `pipeline.shuffle_window` that fits" if collator.plan.order.shuffle else ""
@@ -47,29 +51,40 @@ class FetchAhead:
             )
 
     def _reset(self) -> None:
+        """Also for a forked child, which has neither the threads nor the marks of its parent."""
         self._changed = threading.Condition()
-        self._process = os.getpid()
         self._valid = range(0)
         """The steps for which the lists below hold. Empty until the first step, which starts the threads."""
         self._live: list[int] = []
         self._next: list[int] = []
+        self._fitting: set[int] = set()
         self._to_fetch: list[int] = []
         self._ready: set[int] = set()
         self._claimed: set[int] = set()
-        self._marks: dict[int, int] = {}
+        self._marks: dict[int, HeldLock] = {}
 
     def collate(
         self, collator: Collator, step: int, indices: BatchIndices, allocate: Allocate, enter: EnterStage
     ) -> Batch:
         """Make the batch once its shards are on this machine."""
+        self._notice_deletion()
         self._reach(step)
         enter(FETCH_STAGE)
         with self._store.holding(collator.dataset_rows(indices.items)):
             return collator.collate(indices, allocate, enter)
 
+    def _notice_deletion(self) -> None:
+        """If the cache's folder was deleted, what was ready is to be fetched again."""
+        if (renewals := self._store.cache.renew()) == self._cache_renewals:
+            return
+        with self._changed:
+            self._cache_renewals = renewals
+            self._to_fetch = [shard for shard in dict.fromkeys([*self._live, *self._next]) if shard in self._fitting]
+            self._ready = set()
+            self._report()
+            self._changed.notify_all()
+
     def _reach(self, step: int) -> None:
-        if self._process != os.getpid():
-            self._reset()
         if step in self._valid:
             return
         with self._changed:
@@ -107,14 +122,15 @@ class FetchAhead:
         order = list(dict.fromkeys([*(passing & self._marks.keys()), *self._live, *self._next]))
         fitting = order[: np.searchsorted(self._sizes[order].cumsum(), self._store.cache.limit, "right")]
         self._ready = {shard for shard in self._ready if shard in self._marks or len(fitting) > _MOST_MARKED}
-        self._ready &= set(fitting)
+        self._fitting = set(fitting)
+        self._ready &= self._fitting
         self._to_fetch = [shard for shard in fitting if shard not in self._ready and shard not in passing]
         self._mark(fitting[:_MOST_MARKED])
         self._report()
 
     def _mark(self, shards: list[int]) -> None:
         for shard in self._marks.keys() - set(shards):
-            os.close(self._marks.pop(shard))
+            self._marks.pop(shard).release()
         with contextlib.suppress(OSError):
             for shard in set(shards) - self._marks.keys():
                 self._marks[shard] = self._store.cache.mark_wanted(self._store.manifest.shards[shard])
@@ -149,3 +165,14 @@ class FetchAhead:
                     return shard
                 self._changed.wait()
         return None
+
+
+_instances: weakref.WeakSet[FetchAhead] = weakref.WeakSet()
+
+
+def _reset_all() -> None:
+    for each in _instances:
+        each._reset()
+
+
+os.register_at_fork(after_in_child=_reset_all)

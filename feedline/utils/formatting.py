@@ -4,6 +4,8 @@ import difflib
 import re
 from collections.abc import Iterable, Sequence
 
+from feedline.utils.url_text import hide_secrets
+
 
 def nearest(name: str, valid: Iterable[str]) -> str | None:
     matches = difflib.get_close_matches(name.lower(), list(valid), n=1, cutoff=0.6)
@@ -40,8 +42,9 @@ def printable(text: str) -> str:
     """Escape control characters, so that a file name or transcript can neither drive the terminal nor forge a line.
 
     Every error, warning and report passes through here. Only the line breaks that `join_lines` made are kept.
+    It also removes the signature and the password of any URL, wherever that came from.
     """
-    if isinstance(text, _Lines) or text.isprintable():
+    if isinstance(text, _Lines) or (text := hide_secrets(text)).isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 

@@ -1,27 +1,28 @@
-"""A folder or file behind an fsspec URL. Failed requests are retried with exponential backoff."""
+"""A folder or file behind an fsspec URL. Failed requests are retried."""
 
 import contextlib
 import errno
 import hashlib
-import random
-import re
-import time
+import uuid
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
+from urllib.parse import quote, unquote, urlsplit
 
-from feedline.errors import ConfigError, FeedlineError, SetupError
+from feedline.errors import ConfigError, SetupError
+from feedline.utils.file_systems import Timeouts, open_file_system, timeouts_for
+from feedline.utils.index_page import names_on_page
+from feedline.utils.retries import retried, status_of
+from feedline.utils.url_text import Link, hide_secrets, links_of, text_of, without_secrets
 
 T = TypeVar("T")
 
 _CHUNK_BYTES = 16 << 20
-_FIRST_PAUSE = 0.1
-_LONGEST_PAUSE = 10.0
-# By name, since botocore may not be installed.
-_BOTOCORE_REFUSALS = ("NoCredentialsError", "PartialCredentialsError", "ParamValidationError")
-_HTTP_REFUSALS = (400, 401, 403, 405, 501)
+_REQUESTS_AT_ONCE = 16
+_RANGE_NOT_SATISFIABLE = 416
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "LastModified", "last_modified", "mtime", "updated", "created")
 
 
@@ -31,18 +32,30 @@ class Entry(NamedTuple):
     """Changes when the file does."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Url:
+    """Its query and its `user:password@` go with every request below it. They are neither shown nor compared."""
+
     text: str
-    retry_seconds: float = field(default=10, compare=False)
+    """With the secrets. For messages, digests and keys, use `str(url)`."""
+    retry_seconds: float = 10
     """Short by default, so that a wrong address is soon reported."""
 
     def __str__(self) -> str:
-        return re.sub(r"(://[^/:@]*):[^/@]*@", r"\1:***@", self.text)
+        return without_secrets(self.text)
+
+    def __repr__(self) -> str:
+        return f"Url({str(self)!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Url) and str(self) == str(other)
+
+    def __hash__(self) -> int:
+        return hash(str(self))
 
     def __truediv__(self, name: object) -> "Url":
-        first, chained, rest = self.text.partition("::")
-        return replace(self, text=f"{first.removesuffix('/')}/{name}{chained}{rest}")
+        first = self._links[0]
+        return self._at(f"{first.place.removesuffix('/')}/{quote(str(name)) if first.is_http else name}")
 
     def with_retry_seconds(self, seconds: float) -> "Url":
         """For an address that is known to be right. The URLs that are derived from it wait as long."""
@@ -50,19 +63,31 @@ class Url:
 
     @property
     def name(self) -> str:
-        return self.text.partition("::")[0].rstrip("/").rpartition("/")[2]
+        first = self._links[0]
+        name = first.place.rstrip("/").rpartition("/")[2]
+        return unquote(name) if first.is_http else name
 
     @property
     def parent(self) -> "Url":
-        first, chained, rest = self.text.partition("::")
-        return replace(self, text=first.rstrip("/").rpartition("/")[0] + chained + rest)
+        return self._at(self._links[0].place.rstrip("/").rpartition("/")[0])
+
+    @property
+    def query(self) -> str:
+        """A secret. Without its `?`."""
+        return self._links[-1].query[1:]
 
     def entry(self) -> Entry | None:
         """None unless it is a file."""
+        over_http = self._links[0].is_http
+        # After a HEAD that timed out, fsspec would wait as long again for a GET.
+        limit = {"timeout": self._timeouts.silence} if over_http else {}
         try:
-            info = self._request(lambda system, path: system.info(path))
+            info = self._request(lambda system, path: system.info(path, **limit))
         except (FileNotFoundError, NotADirectoryError):
             return None
+        if over_http and info.get("mimetype") == "text/html":
+            if urlsplit(info.get("url", "")).path.endswith("/") or "." not in self.name:  # A folder's index page.
+                return None
         return _entry_of(info) if info["type"] == "file" else None
 
     def exists(self) -> bool:
@@ -70,6 +95,8 @@ class Url:
 
     def files(self, *, deep: bool = True) -> dict[str, Entry]:
         """The files below this folder, by their relative paths."""
+        if self._links[0].is_http:
+            return self._files_on_index_pages(deep)
 
         def find(system: Any, path: str) -> dict[str, Entry]:
             # A walk would skip a folder that fails to list, as if its files were removed. Object stores do not walk.
@@ -113,7 +140,7 @@ class Url:
                 return system.put_file(str(source), path)  # type: ignore[no-any-return]
             folder, _, name = path.rpartition("/")
             system.makedirs(folder, exist_ok=True)
-            system.put_file(str(source), draft := f"{folder}/.{name}.{_jitter.getrandbits(32):x}")
+            system.put_file(str(source), draft := f"{folder}/.{name}.{uuid.uuid4().hex[:8]}")
             system.mv(draft, path)
 
         self._request(put)
@@ -133,57 +160,69 @@ class Url:
         with contextlib.suppress(FileNotFoundError):
             self._request(lambda system, path: system.rm_file(path))
 
-    def _request(self, request: Callable[[Any, str], T]) -> T:
-        deadline = time.monotonic() + self.retry_seconds
-        pause = _FIRST_PAUSE
-        while True:
-            try:
-                system, path = self._open()
-                system.invalidate_cache()
-                return request(system, path)
-            except (FileNotFoundError, FileExistsError, NotADirectoryError, FeedlineError):
-                raise
-            except Exception as error:  # Each protocol has exceptions of its own.
-                if _is_permanent(error):
-                    raise SetupError(f"{self} is refused ({error}). Check the address and the credentials.") from None
-                if time.monotonic() > deadline:
-                    raise SetupError(
-                        f"{self} has not answered for {self.retry_seconds:g} s ({error!s:.200}). "
-                        "Check the address and the network. `storage.retry_seconds` sets how long to wait."
-                    ) from None
-            time.sleep(pause * _jitter.uniform(0.5, 1))  # Ranks that failed together do not come back together.
-            pause = min(2 * pause, _LONGEST_PAUSE)
+    @property
+    def _links(self) -> list[Link]:
+        return links_of(self.text)
 
-    def _open(self) -> Any:
-        """The fsspec file system, and the path in it."""
-        import fsspec
+    @property
+    def _timeouts(self) -> Timeouts:
+        return timeouts_for(self._links, self.retry_seconds)
 
+    def _at(self, place: str) -> "Url":
+        first, *others = self._links
+        return replace(self, text=text_of([first._replace(place=place), *others]))
+
+    def _files_on_index_pages(self, deep: bool) -> dict[str, Entry]:
+        """fsspec's own listing loses the query and the sizes, and takes a server that is down for an empty folder."""
+        names = list(self._names_on_index_pages(deep))
+        pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
         try:
-            return fsspec.core.url_to_fs(self.text)
+            entries = list(pool.map(lambda name: (self / name).entry(), names))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return {name: entry for name, entry in zip(names, entries, strict=True) if entry}
+
+    def _names_on_index_pages(self, deep: bool) -> Iterator[str]:
+        page = self / ""
+        try:
+            names = names_on_page(page.read_bytes(), str(page))
+        except FileNotFoundError:
+            return
+        for name in names:
+            if not name.endswith("/"):
+                yield name
+            elif deep:
+                yield from (name + below for below in (self / name)._names_on_index_pages(deep))
+
+    def _request(self, request: Callable[[Any, str], T]) -> T:
+        def attempt() -> T:
+            system, path = self._open()
+            system.invalidate_cache()
+            return request(system, path)
+
+        over_http = self._links[-1].is_http
+        timeout = self._timeouts.longest
+        return retried(attempt, str(self), seconds=self.retry_seconds, timeout=timeout, over_http=over_http)
+
+    def _open(self) -> tuple[Any, str]:
+        try:
+            return open_file_system(self._links, self._timeouts)
         except ImportError as error:
             advice = "Install it with: pip install 'feedline[s3]'" if self.text.startswith("s3") else f"{error}"
             raise SetupError(f"{self} needs a package that is not installed. {advice}") from None
         except ValueError as error:
+            # A parser may quote any piece of a password that it took for a host or a port.
+            cause = "it is malformed" if self._links[-1].user else hide_secrets(str(error))
             raise ConfigError(
-                f"{self} cannot be opened ({error}). Check how it begins, as in s3://bucket/name."
+                f"{self} cannot be opened ({cause}). Check how it begins, as in s3://bucket/name."
             ) from None
 
 
 Location = Path | Url
-# Its own generator, since the user may have seeded the shared one.
-_jitter = random.SystemRandom()
 
 
 def location_of(given: Any) -> Location:
     return given if isinstance(given, Url) else Url(str(given)) if "://" in str(given) else Path(given).expanduser()
-
-
-def _is_permanent(error: Exception) -> bool:
-    return (
-        isinstance(error, PermissionError | NotImplementedError | TypeError)
-        or type(error).__name__ in _BOTOCORE_REFUSALS
-        or getattr(error, "status", None) in _HTTP_REFUSALS
-    )
 
 
 def _entry_of(info: dict[str, Any]) -> Entry:
@@ -193,7 +232,8 @@ def _entry_of(info: dict[str, Any]) -> Entry:
 def _read_range(system: Any, path: str, start: int, end: int) -> bytes:
     try:
         return bytes(system.cat_file(path, start=start, end=end))
-    except OSError as error:
-        if error.errno == errno.EINVAL and system.size(path) <= start:  # The file is shorter than it should be.
-            return b""
+    except Exception as error:
+        is_invalid = isinstance(error, OSError) and error.errno == errno.EINVAL
+        if status_of(error) == _RANGE_NOT_SATISFIABLE or (is_invalid and system.size(path) <= start):
+            return b""  # The file is shorter than it should be.
         raise

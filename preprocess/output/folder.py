@@ -28,7 +28,7 @@ class Output:
     def __init__(self, folder: Location, storage: StorageSettings, part: str = "") -> None:
         self._without_long_retries = folder
         self.folder = folder.with_retry_seconds(storage.retry_seconds) if isinstance(folder, Url) else folder
-        self.local = (storage.cache / "jobs" / digest(folder.text) if isinstance(folder, Url) else folder) / WORK
+        self.local = (storage.cache / "jobs" / digest(str(folder)) if isinstance(folder, Url) else folder) / WORK
         """On this machine, for locks and scratch files."""
         self.part = part
         self.scratch = self.local / "scratch" / part

@@ -6,10 +6,12 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePath, PureWindowsPath
+from urllib.parse import unquote
 
 from feedline.errors import BadFile
 from feedline.preprocess.sources.archive import is_inside, sandbox_of
 from feedline.preprocess.sources.discovery import digest
+from feedline.utils.url_text import links_of, text_of, without_secrets
 
 # SpeechBrain writes `$data_root/a.wav` in a table and `{data_root}/a.wav` in JSON, and fills in the folder later.
 _FOLDER_VARIABLE = re.compile(r"(\$[\w.]+|\$?\{[\w.]+\})/")
@@ -64,10 +66,10 @@ def as_listed(path: str, text: str) -> str:
 
 def url_as_path(url: str) -> Path:
     """Where a mirror keeps it."""
-    first, _, rest = url.partition("::")
-    protocol, _, path = first.partition("://")
-    parts = [part for part in re.sub("^[^/]*@", "", path).split("/") if part not in ("", ".", "..")]
-    return Path(protocol + (digest(rest) if rest else ""), *parts)
+    first, *rest = links_of(without_secrets(url))
+    path = unquote(first.place) if first.is_http else re.sub("^[^/]*@", "", first.place)
+    parts = [part for part in path.split("/") if part not in ("", ".", "..")]
+    return Path(first.protocol + (digest(text_of(rest)) if rest else ""), *parts)
 
 
 def short_names(paths: Sequence[PurePath]) -> list[str]:

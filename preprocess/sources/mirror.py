@@ -19,8 +19,10 @@ from feedline.preprocess.sources.discovery import Rejection, Source, digest
 from feedline.preprocess.sources.globs import has_glob
 from feedline.preprocess.sources.locate import url_as_path
 from feedline.preprocess.sources.tf_examples import is_named_like_tfrecord
+from feedline.utils.retries import Refused
 from feedline.utils.textfile import read_head
 from feedline.utils.url import Entry, Url
+from feedline.utils.url_text import hide_secrets
 
 _NEVER_READ = (*ARCHIVE_SUFFIXES, ".arrow", ".feather")
 _FOLDER = f"remote{SANDBOX_SUFFIX}"
@@ -54,17 +56,21 @@ class Mirror:
     archives: dict[Path, str] = field(default_factory=dict)
     on_demand: tuple[str, ...] = field(default_factory=_self_contained_suffixes)
     """The suffixes of the files that get placeholders."""
+    _queries: dict[Url, str] = field(default_factory=dict, repr=False)
 
     def add(self, url: Url) -> Path:
         """The local path that stands for the URL."""
-        path = self.scratch / _FOLDER / url_as_path(url.text)
+        # A query is no part of a path, since it may be a secret. But it may also choose what the server sends.
+        is_other_version = self._queries.setdefault(url, url.query) != url.query
+        home = Path(tempfile.mkdtemp(dir=self.scratch)) if is_other_version else self.scratch
+        path = home / _FOLDER / url_as_path(url.text)
         if entry := url.entry():
             self.origins[path.parent] = url.parent
             _copy(url.parent, {url.name: entry}, path.parent, self._is_on_demand)
             head = "" if path.name.lower().endswith(self.on_demand + ARCHIVE_SUFFIXES) else read_head(path).lower()
             suffixes = (suffix for kind in all_kinds().values() for suffix in kind.suffixes)
             if any(sign in head for sign in (*suffixes, *_SIGNS_OF_A_LIST)):  # A list, whose files lie beside it.
-                _copy(url.parent, url.parent.files(), path.parent, self._is_bulk)
+                _copy(url.parent, _files_beside(url), path.parent, self._is_bulk)
         elif files := url.files():
             self.origins[path] = url
             _copy(url, files, path, self._is_bulk)
@@ -87,7 +93,7 @@ class Mirror:
             text = text.replace(str(path), name)
         for path, url in self.origins.items():
             text = text.replace(str(path), str(url).rstrip("/"))
-        return text
+        return hide_secrets(text)  # A list may name signed URLs.
 
     @contextlib.contextmanager
     def fetched(self, unit: Sequence[Source]) -> Iterator[tuple[list[Source], dict[str, str]]]:
@@ -119,6 +125,15 @@ class Mirror:
             return None
         home = next(filter(path.is_relative_to, self.origins), None)
         return self.origins[home] / path.relative_to(home).as_posix() if home else None
+
+
+def _files_beside(url: Url) -> dict[str, Entry]:
+    try:
+        return url.parent.files()
+    except Refused:
+        if _is_packed(url.name) or url.name.lower().endswith(".parquet"):
+            return {}  # It may hold the audio that it names, and a signature may be for this one file.
+        raise
 
 
 def _copy(url: Url, files: dict[str, Entry], folder: Path, is_skipped: Callable[[str], bool]) -> None:
@@ -155,8 +170,9 @@ def listing_digest(url: Url) -> str:
 
 
 def _absent(url: Url) -> ConfigError:
-    if has_glob(url.text.partition("?")[0]):
+    if has_glob(str(url)):
         return ConfigError(
             f"the source {url} is a glob, which a URL cannot be. Copy or mount its folder, and give that."
         )
-    return ConfigError(f"the source {url} does not exist. Check `preprocess.source`, or --source.")
+    note = " Its `?` starts a query, since a URL cannot be a glob." if url.query and "=" not in url.query else ""
+    return ConfigError(f"the source {url} does not exist.{note} Check `preprocess.source`, or --source.")
