@@ -56,7 +56,8 @@ class Config(Section):
     @model_validator(mode="after")
     def _limit_first_requests(self) -> Self:
         """The first request to a URL has a short limit of its own, which `storage.retry_seconds` may lower."""
-        for section in (self, *self.pipeline.mix, *self.preprocess.source):
+        sections: list[Section] = [self, *self.pipeline.mix, *self.preprocess.source]
+        for section in sections:
             for key, url in list(section):
                 if isinstance(url, Url) and url.retry_seconds > self.storage.retry_seconds:
                     object.__setattr__(section, key, url.with_retry_seconds(self.storage.retry_seconds))

@@ -9,7 +9,7 @@ import hashlib
 import os
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from feedline.config.storage import StorageSettings
@@ -51,11 +51,12 @@ class Cache:
         with contextlib.ExitStack() as pins:
             with self._errors_explained():
                 self._pin(remotes, pins)
-                if self._missing(remotes):
+                if missing := self._missing(remotes):
                     pins.close()
                     self._locks.renew()
+                    folders = {folder for folder, _ in missing}
                     # One at a time, or two could each hold half of what they need and leave no room for the rest.
-                    with self._locks.turn():
+                    with self._locks.turn(lambda: self._check_outages(folders, began)):
                         self._pin(remotes, pins)
                         self._fetch_missing(remotes, began)
             yield
@@ -88,6 +89,12 @@ class Cache:
             except OSError as error:
                 raise_if_out_of_descriptors(error, action)
                 raise
+
+    def _check_outages(self, folders: Iterable[Url], since: float) -> None:
+        """Threads that queue for a silent server would otherwise each wait for `retry_seconds` in turn."""
+        for folder in folders:
+            if (outage := self._outages.get(folder)) and outage[0] > since:
+                raise NoAnswer(outage[1])
 
     def _pin(self, remotes: Sequence[Remote], pins: contextlib.ExitStack) -> None:
         for _, file in remotes:
@@ -139,12 +146,10 @@ class Cache:
 
     def _fetch_once(self, folder: Url, file: StoredFile, urgent: bool, began: float) -> bool:
         path = self.path_of(file)
-        with self._locks.downloading(file.sha256):
+        with self._locks.downloading(file.sha256, lambda: self._check_outages([folder], began)):
             if self._has(file):
                 return True
-            # Threads that queue for a silent server would otherwise each wait for `retry_seconds` in turn.
-            if (outage := self._outages.get(folder)) and outage[0] > began:
-                raise NoAnswer(outage[1])
+            self._check_outages([folder], began)
             if path.exists():
                 self._space.remove(path)
             # A name of its own, since the lock does not exclude a download that began before the folder was deleted.

@@ -1,5 +1,6 @@
 """What each lock of a cache means. A process that dies leaves none of them held."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from feedline.store.locks import HeldLock, lock_file
@@ -33,15 +34,15 @@ class CacheLocks:
     def is_wanted(self, name: str) -> bool:
         return _is_refused(self._wanted.try_acquire(_slot(name), exclusive=True))
 
-    def downloading(self, name: str) -> HeldLock:
-        return self._changes.acquire(_slot(name), exclusive=True)
+    def downloading(self, name: str, check: Callable[[], None]) -> HeldLock:
+        return self._changes.acquire(_slot(name), exclusive=True, check=check)
 
     def is_downloading(self, name: str) -> bool:
         return _is_refused(self._changes.try_acquire(_slot(name), exclusive=True))
 
-    def turn(self) -> HeldLock:
+    def turn(self, check: Callable[[], None]) -> HeldLock:
         """For collecting several files that are needed at once."""
-        return self._changes.acquire(_TURN, exclusive=True)
+        return self._changes.acquire(_TURN, exclusive=True, check=check)
 
     def space(self) -> HeldLock:
         """For counting, reserving and freeing bytes."""

@@ -23,7 +23,7 @@ _TOTAL_BYTES = 8
 _FILES_PER_RESERVATION = 16
 
 
-class _Listed(NamedTuple):
+class _CachedFile(NamedTuple):
     last_used: int
     name: str
     size: int
@@ -35,7 +35,7 @@ class CacheSpace:
         self._limit = limit
         self._locks = locks
         self._total_path = folder / "usage"
-        self._oldest_first: deque[_Listed] = deque()
+        self._oldest_first: deque[_CachedFile] = deque()
         self._reservations_left = 0
 
     def reserve(self, name: str, size: int, part: Path, *, urgent: bool) -> bool:
@@ -78,7 +78,7 @@ class CacheSpace:
                             total += entry.stat().st_size
                     elif _COMPLETE.fullmatch(entry.name):
                         status = entry.stat()
-                        files.append(_Listed(status.st_mtime_ns, entry.name, status.st_size))
+                        files.append(_CachedFile(status.st_mtime_ns, entry.name, status.st_size))
         self._oldest_first = deque(sorted(files))
         self._reservations_left = len(files) // _FILES_PER_RESERVATION
         return total + sum(file.size for file in files)
@@ -96,7 +96,7 @@ class CacheSpace:
             total -= self._evict(wanted.pop())  # The one fetched last is needed last.
         return total
 
-    def _evict(self, file: _Listed) -> int:
+    def _evict(self, file: _CachedFile) -> int:
         """Returns the bytes freed. A file that is pinned, or was used since it was listed, stays."""
         path = self._folder / file.name
         if lock := self._locks.try_evicting(file.name):

@@ -12,6 +12,7 @@ import fcntl
 import os
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -67,12 +68,14 @@ class LockFile:
         self._held: dict[int, _Holders] = {}
         self._close()
 
-    def acquire(self, slot: int, *, exclusive: bool) -> HeldLock:
+    def acquire(self, slot: int, *, exclusive: bool, check: Callable[[], None] = lambda: None) -> HeldLock:
+        """Wait for the lock. `check` is called meanwhile, and may raise to give up."""
         # It polls. A blocking call would report deadlocks that are none, since it takes all threads for one holder,
         # and it would go on waiting for a file that has been deleted.
         pause = _FIRST_PAUSE
         with self._changed:
             while not (held := self.try_acquire(slot, exclusive=exclusive)):
+                check()
                 self._changed.wait(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
             return held

@@ -45,11 +45,12 @@ def open_file_system(links: list[Link], timeouts: Timeouts) -> tuple[Any, str]:
         fsspec.get_filesystem_class("http")  # Its ImportError says what to install.
         options[last.protocol] = _http_options(timeouts)
         links = [*links[:-1], _encoded(last)]
+        system = _keep(fsspec.filesystem("http", **options[last.protocol]))
+        if len(links) == 1:  # fsspec would take a `::` in it for a chain.
+            return system, text_of(links)
     elif last.protocol in _S3:
         options[last.protocol] = _s3_options(timeouts)
         _keep(fsspec.filesystem(last.protocol, **options[last.protocol])).retries = timeouts.attempts
-    if links[0].is_http:  # fsspec would take a `::` in it for a chain.
-        return _keep(fsspec.filesystem("http", **options[last.protocol])), text_of(links)
     links = [link._replace(query=link.query.replace("::", "%3A%3A")) for link in links]
     system, path = fsspec.core.url_to_fs(text_of(links), **options)
     return _keep(system), path

@@ -85,9 +85,9 @@ class Url:
             info = self._request(lambda system, path: system.info(path, **limit))
         except (FileNotFoundError, NotADirectoryError):
             return None
-        if over_http and info.get("mimetype") == "text/html":
-            if urlsplit(info.get("url", "")).path.endswith("/") or "." not in self.name:  # A folder's index page.
-                return None
+        is_page = over_http and info.get("mimetype") == "text/html"
+        if is_page and (urlsplit(info.get("url", "")).path.endswith("/") or "." not in self.name):
+            return None  # A folder's index page.
         return _entry_of(info) if info["type"] == "file" else None
 
     def exists(self) -> bool:

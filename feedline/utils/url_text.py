@@ -33,7 +33,7 @@ class Link(NamedTuple):
 
 
 def links_of(url: str) -> list[Link]:
-    links = []
+    links: list[Link] = []
     while True:
         first, chained, rest = url.partition("::")
         if not chained or _link(first).is_http:  # HTTP ends a chain, and may have `::` in its host or query.
