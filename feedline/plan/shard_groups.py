@@ -1,8 +1,8 @@
 """The order in which each slice of a global batch comes from one group of shards, so that a rank reads only its own.
 
 Steps and shapes have to be the same in every epoch. So the shards are first dealt as evenly as possible, and the
-buckets get the slots that this dealing needs, and a few more. Each epoch then deals anew, by swaps that keep every group
-within its slots.
+buckets get the slots that this dealing needs, and a few more. Each epoch then deals anew, by swaps that keep every
+group within its slots.
 """
 
 import os
