@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from feedline.config.source import SourceSettings
     from feedline.plan.split import Split
     from feedline.preprocess.preprocessor import Preprocessor
+    from feedline.preprocess.sources.file_list import FileList
     from feedline.store.reader import Store
     from feedline.utils.preview import Strip
 
@@ -55,11 +56,11 @@ class Kind(ABC):
     self_contained_suffixes: tuple[str, ...] = ()
     """Of the files that need not be opened to list the examples, and so are downloaded only to be converted."""
 
-    def find_data_file(self, files: list[Path]) -> Path | None:
+    def find_data_file(self, files: FileList) -> Path | None:
         """A file whose name alone shows that a source holds this kind of data."""
         return None
 
-    def recognizes(self, source: SourceSettings, files: list[Path]) -> bool:
+    def recognizes(self, source: SourceSettings, files: FileList) -> bool:
         """Asked of each kind in turn when no file name decides it. This may look inside the files."""
         return False
 

@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,25 +20,39 @@ from feedline.config.schema import Config
 from feedline.errors import ConfigError, FeedlineError, SetupError, os_errors_explained, require_extra
 from feedline.preprocess.execution.clock import StageClock
 from feedline.preprocess.execution.converter import Converter
-from feedline.preprocess.execution.locks import locked
+from feedline.preprocess.execution.local import read_examples, run_tasks
+from feedline.preprocess.execution.locks import listing_lock, locked
 from feedline.preprocess.execution.on_ray import run_on_ray
 from feedline.preprocess.execution.parts import collect_done, record_done
 from feedline.preprocess.execution.progress import show_progress
-from feedline.preprocess.execution.tasks import Task, TaskContext, TaskResult, plan_tasks, run_tasks
-from feedline.preprocess.execution.workers import convert_all
+from feedline.preprocess.execution.shared_tasks import PartTasks, SharedTasks
+from feedline.preprocess.execution.tasks import Task, TaskContext, TaskResult, plan_tasks
+from feedline.preprocess.execution.workers import Workers
 from feedline.preprocess.output.dry_run import DryRun, refusal_for
-from feedline.preprocess.output.folder import WORK, Output
+from feedline.preprocess.output.folder import RECEIPTS, WORK, Output
 from feedline.preprocess.output.publish import write_index
-from feedline.preprocess.output.receipts import Receipt, count_examples, load_receipts, take_inventory
+from feedline.preprocess.output.receipts import (
+    Receipt,
+    count_examples,
+    intact_receipts,
+    load_receipts,
+    shards_with_receipts,
+    stamps_in,
+    take_inventory,
+)
 from feedline.preprocess.output.shards import ShardTarget
 from feedline.preprocess.output.splits import GROUPED_BY, Cuts, subjects_in_several_splits
 from feedline.preprocess.output.staleness import changed_settings
 from feedline.preprocess.output.summary import Summary, check_rejected
-from feedline.preprocess.preprocessor import Converted, Preprocessor
+from feedline.preprocess.preprocessor import Preprocessor
 from feedline.preprocess.sources.detection import recorded_settings
-from feedline.preprocess.sources.discovery import CHECK, Discovery, Source, digest
+from feedline.preprocess.sources.discovery import CHECK, Discovery
 from feedline.preprocess.sources.gather import Gathered, gather, needs_scratch
 from feedline.preprocess.sources.mirror import Mirror
+from feedline.preprocess.sources.source import digest
+from feedline.preprocess.sources.source_table import SourceTable
+from feedline.preprocess.spill.arrow import in_batches
+from feedline.preprocess.spill.texts import hashes_of, is_among
 from feedline.store.example import Example
 from feedline.store.fields import Fields
 from feedline.store.manifest import MANIFEST, Manifest
@@ -49,7 +64,7 @@ _SHARD_GENERATION = 1
 class _JobPlan(NamedTuple):
     gathered: Gathered
     published: Manifest | None
-    sources: list[Source]
+    sources: SourceTable
     cuts: Cuts
     kept: list[Receipt]
     """Of the shards that need not be made again."""
@@ -88,6 +103,7 @@ class Job:
                 "Add `preprocess: {source: {path: FOLDER}}` to the config, or pass --source."
             )
         self._clock = StageClock()
+        self._workers = Workers(self.workers)
         self._started = time.monotonic()
         self._output = Output(self.config.dataset, self.config.storage)
 
@@ -98,7 +114,10 @@ class Job:
             plan = self._plan(gathered, refit=self.refit and not only_publish)
             if self.refit and only_publish:
                 _note_partial_refit(plan)
-            return self._publish(plan, collect_done(self._output, plan.tasks) if only_publish else self._convert(plan))
+            return self._publish(
+                plan,
+                collect_done(self._output, plan.tasks) if only_publish else self._convert(plan.context, plan.tasks),
+            )
 
     def run_if_missing(self) -> Summary | None:
         """Like `run`, but None if another process published first, as when every rank calls `prepare()`."""
@@ -106,15 +125,17 @@ class Job:
             if (self._output.folder / MANIFEST).exists():
                 return None
             plan = self._plan(gathered)
-            return self._publish(plan, self._convert(plan))
+            return self._publish(plan, self._convert(plan.context, plan.tasks))
 
     def run_part(self, number: int, parts: int) -> dict[str, int]:
         """Convert one of several parts of the tasks, and publish nothing. Returns counts for the report."""
-        self._output = Output(self.config.dataset, self.config.storage, f"part-{number % parts}-of-{parts}")
-        with self._lock() as gathered:
-            plan = self._plan(gathered)
-            tasks = [task for task in plan.tasks if task.number % parts == number % parts]
-            result = self._convert(plan._replace(tasks=tasks), parts)
+        part = number % parts
+        self._output = Output(self.config.dataset, self.config.storage, f"part-{part}-of-{parts}")
+        shared = SharedTasks(self.config, self._output, parts)
+        with self._lock(may_gather=False):
+            context, tasks = self._tasks_of_part(shared, part, parts)
+            result = self._convert(context, tasks, parts)
+            shared.mark_done(part)
             converted = count_examples(load_receipts(self._output, result.shards))
         return {"tasks": len(tasks), "converted": converted, "rejected": len(result.rejected)}
 
@@ -126,7 +147,7 @@ class Job:
                 self._output.refuse_if_foreign()
                 self._output.scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="feedline-")), WORK)
                 self._output.scratch.mkdir()
-                gathered = self._gather()
+                gathered = gather(self.config, self._output.scratch, self._clock.enter)
             sources = gathered.found.sources
             refusal: FeedlineError | None
             try:
@@ -138,11 +159,11 @@ class Job:
             yield DryRun(self.config.preprocess.source, gathered, sources, refusal)
 
     @contextlib.contextmanager
-    def _lock(self) -> Iterator[Gathered | None]:
+    def _lock(self, *, may_gather: bool = True) -> Iterator[Gathered | None]:
         """Step 1. Gathering comes first where it writes nothing, so that a wrong source leaves no folder behind."""
         try:
             self._output.refuse_if_foreign()
-            gathered = None if needs_scratch(self.config) else self._gather()
+            gathered = self._gather(self._output.scratch) if may_gather and not needs_scratch(self.config) else None
             self._clock.enter(None)
             with locked(self._output):
                 yield gathered
@@ -151,13 +172,35 @@ class Job:
                 f"cannot write to {self._output.folder}: {error.strerror or error}. "
                 "Free some space or check the path and its permissions, then run again; finished shards are kept."
             ) from None
+        finally:
+            self._workers.close()
 
-    def _gather(self) -> Gathered:
-        return gather(self.config, self._output.scratch, self._clock.enter)
+    def _gather(self, scratch: Path) -> Gathered:
+        return gather(self.config, scratch, self._clock.enter, self._start_workers)
+
+    def _start_workers(self, files: int) -> None:
+        """An update may have nothing to convert, and neither has a job whose parts have done it all."""
+        if self.executor == "local" and not self._output.sizes(RECEIPTS):
+            self._workers.start_early(files)
+
+    def _tasks_of_part(self, shared: SharedTasks, part: int, parts: int) -> tuple[TaskContext, list[Task]]:
+        """Steps 1 and 2, unless another part has taken them."""
+        with listing_lock(self._output):
+            if not (own := shared.load(part)):
+                known_shards = shards_with_receipts(self._output)
+                plan = self._plan(self._gather(shared.new_scratch()))
+                shared.save(PartTasks(plan.context.converter, plan.tasks, known_shards))
+                return plan.context, [task for task in plan.tasks if task.number % parts == part]
+        target = self._target(own.converter.preprocessor)
+        new_shards = sorted(set(shards_with_receipts(self._output)).difference(own.known_shards))
+        written = stamps_in(intact_receipts(self._output, new_shards, target.settings_digest))
+        return TaskContext(own.converter, target), [
+            left for task in own.tasks if (left := task.without(written)).sources
+        ]
 
     def _plan(self, gathered: Gathered | None, *, refit: bool = False) -> _JobPlan:
         """Step 2."""
-        gathered = gathered or self._gather()
+        gathered = gathered or self._gather(self._output.scratch)
         preprocessor = gathered.preprocessor
         settings = self.config.preprocess
         published = self._output.published()
@@ -166,24 +209,27 @@ class Job:
         if preprocessor.surveys:
             preprocessor.survey(sources, earlier, partial(self._read_all, gathered.mirror))
 
-        shaping = [settings.format, settings.shard_size, preprocessor.shard_settings, preprocessor.transforms.digests()]
-        settings_digest = digest([_SHARD_GENERATION, preprocessor.kind, *shaping])
-        target = ShardTarget(
-            self._output, settings.format, settings.shard_size, settings_digest, bool(settings.transforms)
-        )
-        inventory = take_inventory(self._output, settings_digest, sources, published, preprocessor, refit=refit)
-        sources = list(inventory.sources.values())
-        tasks = plan_tasks({source.stamp: source for source in sources}, inventory, target)
+        target = self._target(preprocessor)
+        inventory = take_inventory(self._output, target.settings_digest, sources, published, preprocessor, refit=refit)
+        tasks = plan_tasks(inventory, target)
         self._clock.enter(None)
         context = TaskContext(Converter(preprocessor, gathered.mirror, settings.max_seconds_per_file), target)
-        return _JobPlan(gathered, published, sources, cuts, inventory.published + inventory.unpublished, context, tasks)
+        kept = inventory.published + inventory.unpublished
+        return _JobPlan(gathered, published, inventory.sources, cuts, kept, context, tasks)
 
-    def _read_all(self, mirror: Mirror, reader: Preprocessor, sources: list[Source]) -> list[Example]:
+    def _target(self, preprocessor: Preprocessor) -> ShardTarget:
+        settings = self.config.preprocess
+        shaping = [settings.format, settings.shard_size, preprocessor.shard_settings, preprocessor.transforms.digests()]
+        settings_digest = digest([_SHARD_GENERATION, preprocessor.kind, *shaping])
+        return ShardTarget(
+            self._output, settings.format, settings.shard_size, settings_digest, bool(settings.transforms)
+        )
+
+    def _read_all(self, mirror: Mirror, reader: Preprocessor, sources: SourceTable) -> list[Example]:
         converter = Converter(reader, mirror, self.config.preprocess.max_seconds_per_file)
-        units = convert_all(converter, [[source] for source in sources], self.workers, self._clock)
-        return [each.example for outcomes in units for each in outcomes if isinstance(each, Converted)]
+        return read_examples(converter, sources, self._workers, self._clock)
 
-    def _split(self, gathered: Gathered, published: Manifest | None) -> tuple[list[Source], Cuts]:
+    def _split(self, gathered: Gathered, published: Manifest | None) -> tuple[SourceTable, Cuts]:
         """Under the same rules, the published dataset's examples stay where they are."""
         preprocessor = gathered.preprocessor
         found = gathered.found
@@ -203,12 +249,14 @@ class Job:
         splits = self.config.preprocess.splits
         if not (found.other_ids and splits and splits.fractions and (splits.by or published.split_by or "id") == "id"):
             return
-        index = self._output.published_index(published)
-        gone = set(index.columns["id"].to_pylist() if index else ()).difference(each.id for each in found.sources)
-        if renamed := gone.intersection(found.other_ids):
+        if not (index := self._output.published_index(published)):
+            return
+        before = hashes_of(each for ids in in_batches(index.columns["id"]) for each in ids.to_pylist())
+        gone = before[~is_among(before, hashes_of(found.sources.ids()))]
+        if renamed := min(compress(found.other_ids, is_among(hashes_of(found.other_ids), gone)), default=None):
             unusable = "".join(f" {path}: {reason}." for path, reason in found.rejected[:1])
             raise ConfigError(
-                f"{self._output.folder}: examples such as {min(renamed)!r} would get new ids, and so could move to "
+                f"{self._output.folder}: examples such as {renamed!r} would get new ids, and so could move to "
                 f"another split, since packs that repeat their ids were added or lost.{unusable} Restore a lost pack, "
                 "give new ones as a further source with a `name`, or build the dataset in a new folder."
             )
@@ -220,14 +268,16 @@ class Job:
         shards = index.numbers("shard").tolist()
         return dict(zip(index.columns["id"].to_pylist(), (published.shards[n].split for n in shards), strict=True))
 
-    def _convert(self, plan: _JobPlan, parts: int | None = None) -> TaskResult:
+    def _convert(self, context: TaskContext, tasks: list[Task], parts: int | None = None) -> TaskResult:
         """Step 3. One of several `parts` records each task's result for the job that publishes."""
         total = TaskResult()
-        run = run_on_ray if self.executor == "ray" else run_tasks
-        with (
-            show_progress(plan.tasks) as advance,
-            contextlib.closing(run(plan.context, plan.tasks, self.workers, self._clock, advance)) as results,
-        ):
+        with contextlib.ExitStack() as stack:
+            advance = stack.enter_context(show_progress(tasks))
+            if self.executor == "ray":
+                results = run_on_ray(context, tasks, self.workers, self._clock, advance)
+            else:
+                results = run_tasks(context, tasks, self._workers, self._clock, advance)
+            stack.callback(results.close)
             for task, result in results:
                 total.add(result)
                 if parts:
@@ -281,7 +331,7 @@ class Job:
         superseded = sum(output.superseded(manifest).values())
         changes = changed_settings(published, settings) if published else []
         converted = count_examples(made)
-        source_bytes = sum(source.size for source in plan.sources)
+        source_bytes = int(plan.sources.sizes().sum())
         advice = preprocessor.advise_on_size(source_bytes, sum(shard.bytes for shard in manifest.shards))
         stages = self._clock.seconds
         return Summary(output.folder, manifest, rejected, converted, seconds, stages, superseded, changes, advice)

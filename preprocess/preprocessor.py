@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +14,13 @@ from feedline.config.source import SourceSettings
 from feedline.config.splits import Splits
 from feedline.errors import ConfigError
 from feedline.preprocess.output.splits import Cuts, assign_splits
-from feedline.preprocess.sources.discovery import Discovery, Source, Unread
+from feedline.preprocess.sources.discovery import Discovery, Unread
 from feedline.preprocess.sources.fields import RESERVED_NAMES, FieldValues
+from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.sources.leftovers import general_advice
 from feedline.preprocess.sources.python_source import RunPython
+from feedline.preprocess.sources.source import Source
+from feedline.preprocess.sources.source_table import SourceTable
 from feedline.preprocess.transforms import Transforms
 from feedline.runtime.user_functions import functions_of
 from feedline.store.example import Example
@@ -48,7 +51,7 @@ class FitInput(NamedTuple):
     """What is known of a dataset once all its examples are in shards."""
 
     table: Any
-    """The index: an Arrow table with a row for each example."""
+    """The index: an Arrow table with a row for each example. Read a large column through `in_batches`."""
     is_train: NDArray[np.bool_]
     totals: Totals
     earlier: dict[str, Any]
@@ -68,7 +71,7 @@ class Fit:
     notes: dict[str, int] = field(default_factory=dict)
 
 
-ReadAll = Callable[["Preprocessor", list[Source]], list[Example]]
+ReadAll = Callable[["Preprocessor", SourceTable], list[Example]]
 """Runs a preprocessor on sources, in the workers, and stores nothing. Bad files are passed over."""
 
 
@@ -107,7 +110,7 @@ class Preprocessor(ABC):
         """The settings that decide the bytes of a shard. Shards made under others are not reused."""
 
     @abstractmethod
-    def discover(self, source: SourceSettings, files: list[Path], found: Discovery) -> None:
+    def discover(self, source: SourceSettings, files: FileList, found: Discovery) -> None:
         """Add a `Source` to `found.sources` for each example, reading as little as possible.
 
         Args:
@@ -140,15 +143,14 @@ class Preprocessor(ABC):
     def unify_sources(self, found: Discovery) -> None:  # noqa: B027
         """Give the examples of all sources the same columns, and reject those that cannot have them."""
 
-    def split(self, sources: list[Source], rules: Splits | None, earlier: Cuts) -> tuple[list[Source], Cuts]:
+    def split(self, sources: SourceTable, rules: Splits | None, earlier: Cuts) -> tuple[SourceTable, Cuts]:
         """The examples, each with its split, and the boundaries between the splits.
 
         `earlier` are the boundaries of the published dataset. Keeping them moves no example to another split.
         """
-        splits, cuts = assign_splits(sources, rules, earlier)
-        return [replace(source, split=split) for source, split in zip(sources, splits, strict=True)], cuts
+        return assign_splits(sources, rules, earlier)
 
-    def survey(self, sources: list[Source], earlier: Manifest | None, read_all: ReadAll) -> None:  # noqa: B027
+    def survey(self, sources: SourceTable, earlier: Manifest | None, read_all: ReadAll) -> None:  # noqa: B027
         """Settle the settings that depend on the data, before any example is converted.
 
         Args:
@@ -156,6 +158,13 @@ class Preprocessor(ABC):
             earlier: The published dataset. Keep what it has settled, or all its shards must be made again.
             read_all: Reads examples.
         """
+
+    def get_state(self) -> dict[str, Any]:
+        """What `convert` needs of all that listing has settled, as JSON can hold it. Parts share one listing."""
+        return {}
+
+    def set_state(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Takes the place of the methods above, in a part that does not list the sources itself."""
 
     def describe(self, source: Source) -> dict[str, Any]:
         """What a dry run shows of an example beside its id, files, labels and fields, as values that JSON can hold."""

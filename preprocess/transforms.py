@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from feedline.batch import EnterStage
-from feedline.preprocess.sources.discovery import Source
 from feedline.preprocess.sources.fields import GROUP_FIELDS, FieldValues, check_field_name, field_value
+from feedline.preprocess.sources.source import Source
 from feedline.runtime.user_functions import Function, TransformError, Values, ValuesWithFields
 from feedline.store.fields import FieldValue
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from feedline.preprocess.spill import containers
 from tests import slow_list
 from tests.s3 import S3Server
 from tests.support import ROOT, build, namespace, write_librispeech
@@ -20,6 +21,9 @@ pytest_plugins = ["tests.gpu_runs"]
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+
+# The tests' corpora are tiny. With this, listing them goes through the disk as it does for millions of examples.
+containers.ITEMS_IN_MEMORY = 3
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)

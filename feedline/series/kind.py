@@ -1,9 +1,8 @@
 """Time series as a `Kind`."""
 
-from pathlib import Path
-
 from feedline.config.source import SourceSettings
 from feedline.kind import Kind
+from feedline.preprocess.sources.file_list import FileList
 from feedline.series import config
 from feedline.utils.lazy import imported
 
@@ -24,7 +23,7 @@ class SeriesKind(Kind):
     prepare_mixture = imported("feedline.series.stored:prepare_mixture")
     preview = imported("feedline.series.preview:draw_window")
 
-    def recognizes(self, source: SourceSettings, files: list[Path]) -> bool:
+    def recognizes(self, source: SourceSettings, files: FileList) -> bool:
         from feedline.preprocess.series.files import has_rows_of_numbers, is_table
 
         return (source.root.is_file() and has_rows_of_numbers(source.root)) or any(map(is_table, files))

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from feedline.kind import Kind
+from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.speech.files import AUDIO_SUFFIXES, is_audio
 from feedline.speech import config
 from feedline.speech.augment.settings import SpeechAugmentStep
@@ -39,8 +40,8 @@ class SpeechKind(Kind):
     prepare_mixture = imported("feedline.speech.stored:prepare_mixture")
     preview = imported("feedline.speech.preview:draw_spectrogram")
 
-    def find_data_file(self, files: list[Path]) -> Path | None:
-        return next(filter(is_audio, files), None)
+    def find_data_file(self, files: FileList) -> Path | None:
+        return next(filter(is_audio, files.with_endings(*AUDIO_SUFFIXES)), None)
 
 
 KIND = SpeechKind()

@@ -5,7 +5,7 @@ dictionary-encoded, and the dictionary's order gives the class ids. The text col
 `speaker`, are fields as well.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -126,16 +126,16 @@ def field_columns(columns: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def encode_field(
-    name: str, values: Sequence[FieldValue | None], ids: Sequence[str], classes: Sequence[str] = ()
+    name: str, values: Sequence[FieldValue | None], id_at: Callable[[int], str], classes: Sequence[str] = ()
 ) -> Any:
     """The index's column for one value of each example. None, NaN and empty text are missing values.
 
-    `classes` are those of the dataset's last version, which keep their ids. `ids` name the examples in errors.
+    `classes` are those of the dataset's last version, which keep their ids. `id_at` names a row in errors.
     """
     given = [None if is_missing(value) else value for value in values]
-    examples = {type_of(value): row for row, value in reversed(list(enumerate(given))) if value is not None}
+    examples = {type_of(value): row for row in reversed(range(len(given))) if (value := given[row]) is not None}
     if len(examples) > 1:
-        clash = " and ".join(f"{kind} in {ids[row]!r}" for kind, row in examples.items())
+        clash = " and ".join(f"{kind} in {id_at(row)!r}" for kind, row in examples.items())
         raise DataError(f"the field {name!r} is {clash}. Give it one type and shape in every example.")
     first = next((given[row] for row in examples.values()), "")
     if isinstance(first, str):

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from feedline.config.source import SourceSettings
 from feedline.kind import Kind
-from feedline.preprocess.speech.files import is_audio
+from feedline.preprocess.sources.file_list import FileList
+from feedline.preprocess.speech.files import AUDIO_SUFFIXES, is_audio
 from feedline.preprocess.volume.files import DICOM_SUFFIXES, VOLUME_SUFFIXES, is_dicom, is_volume
 from feedline.utils.lazy import imported
 from feedline.volume import config
@@ -44,14 +45,15 @@ class VolumeKind(Kind):
     prepare_mixture = imported("feedline.volume.stored:check_mixture")
     preview = imported("feedline.volume.preview:draw_slices")
 
-    def find_data_file(self, files: list[Path]) -> Path | None:
+    def find_data_file(self, files: FileList) -> Path | None:
         from feedline.preprocess.series.files import is_flat_array
 
         # Speech corpora often keep features or embeddings in .npy files.
-        candidates = [path for path in files if path.suffix != ".npy"] if any(map(is_audio, files)) else files
+        has_audio = any(map(is_audio, files.with_endings(*AUDIO_SUFFIXES)))
+        candidates = (path for path in files.with_endings(*VOLUME_SUFFIXES) if not has_audio or path.suffix != ".npy")
         return next((path for path in candidates if is_volume(path) and not is_flat_array(path)), None)
 
-    def recognizes(self, source: SourceSettings, files: list[Path]) -> bool:
+    def recognizes(self, source: SourceSettings, files: FileList) -> bool:
         from feedline.preprocess.series.files import has_rows_of_numbers
         from feedline.preprocess.volume.discover import names_volumes
 

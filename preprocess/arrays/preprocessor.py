@@ -1,7 +1,6 @@
 """Plain arrays as a `Preprocessor`."""
 
 import re
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -11,9 +10,11 @@ from feedline.config.schema import PreprocessSettings
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile, ConfigError
 from feedline.preprocess.preprocessor import Converted, Fit, FitInput, Preprocessor
-from feedline.preprocess.sources.discovery import Discovery, Source
+from feedline.preprocess.sources.discovery import Discovery
 from feedline.preprocess.sources.fields import GROUP_FIELDS, FieldValues, field_value
+from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.sources.python_source import Arrays, PythonExample, RunPython, SpooledSource, texts_and_arrays
+from feedline.preprocess.sources.source import Source
 from feedline.preprocess.transforms import Transforms
 from feedline.store.example import Example
 from feedline.store.fields import FIELD_PREFIX
@@ -30,7 +31,7 @@ class ArraysPreprocessor(Preprocessor):
         super().__init__(settings)
         self.needs_workers = bool(self.transforms)
 
-    def discover(self, source: SourceSettings, files: list[Path], found: Discovery) -> None:
+    def discover(self, source: SourceSettings, files: FileList, found: Discovery) -> None:
         raise ConfigError(
             f"plain arrays come from your own code, not from {source}. Name it in `preprocess.source.examples`."
         )

@@ -1,6 +1,7 @@
 """Messages between a job and a worker. multiprocessing's pipe would copy each array several more times."""
 
 import pickle
+import select
 import socket
 import struct
 from typing import Any
@@ -33,6 +34,12 @@ class Channel:
         self.socket.sendall(_SIZE.pack(len(head)) + head)
         for part in large:
             self.socket.sendall(part)
+
+    def wait(self, seconds: float) -> bool:
+        """Whether a message starts, or the other end goes, within this time."""
+        readable = select.poll()
+        readable.register(self.socket, select.POLLIN)
+        return bool(readable.poll(1000 * seconds))
 
     def receive(self, seconds: float | None) -> Any:
         """Raises TimeoutError after so long a silence, and EOFError if the other end has gone."""

@@ -1,13 +1,15 @@
 """Converts one unit of sources, wherever that runs."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 from feedline.errors import BadFile
 from feedline.preprocess.execution.clock import StageClock
 from feedline.preprocess.preprocessor import Converted, Preprocessor
-from feedline.preprocess.sources.discovery import Rejection, Source
+from feedline.preprocess.sources.discovery import Rejection
 from feedline.preprocess.sources.mirror import Mirror
+from feedline.preprocess.sources.source import Source
 from feedline.preprocess.transforms import Dropped
 from feedline.runtime.user_functions import TransformError
 
@@ -63,6 +65,21 @@ class Converter(NamedTuple):
             except (BadFile, TransformError, MemoryError) as error:
                 outcomes.append(_rejection(error, source, unit))
         return outcomes
+
+
+def chunks_of(units: Iterable[Unit], most_units: int, size: int) -> Iterator[list[Unit]]:
+    """Each ends at so many units, or once it has this size."""
+    chunk: list[Unit] = []
+    left = size
+    for unit in units:
+        chunk.append(unit)
+        left -= unit[0].size
+        if len(chunk) == most_units or left <= 0:
+            yield chunk
+            chunk = []
+            left = size
+    if chunk:
+        yield chunk
 
 
 def reject_all(unit: Unit, error: Exception) -> list[Outcome]:

@@ -13,13 +13,14 @@ from pathlib import Path
 import filelock
 
 from feedline.errors import FeedlineError
-from feedline.preprocess.output.folder import WORK, Output
+from feedline.preprocess.output.folder import Output
 from feedline.utils.formatting import printable
 from feedline.utils.url import Url
 
 _HEARTBEAT_SECONDS = 5.0
 _BEATS_MISSED = 12
 _WAITING = "Waiting for another job that is writing %s"
+_WAITING_FOR_LISTING = "Waiting for another part that is listing the sources of %s"
 
 _log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ def locked(output: Output) -> Iterator[None]:
                 with _file_lock(path, output):
                     pass
         if isinstance(output.folder, Url):
-            lease = output.folder / WORK / f"{output.part or 'job'}.lease"
+            lease = output.folder / output.lease_name
             held.enter_context(_leased(lease, f"{socket.gethostname()} {output.local}", output))
         shutil.rmtree(output.scratch, ignore_errors=True)
         output.scratch.mkdir(parents=True)
@@ -46,12 +47,17 @@ def locked(output: Output) -> Iterator[None]:
         yield
 
 
-def _file_lock(path: Path, output: Output) -> contextlib.AbstractContextManager[object]:
+def listing_lock(output: Output) -> contextlib.AbstractContextManager[object]:
+    """One part lists the sources, while the others wait for its tasks."""
+    return _file_lock(output.local / "listing.lock", output, _WAITING_FOR_LISTING)
+
+
+def _file_lock(path: Path, output: Output, message: str = _WAITING) -> contextlib.AbstractContextManager[object]:
     lock = filelock.FileLock(path)
     try:
         return lock.acquire(timeout=0)
     except filelock.Timeout:
-        _log.warning(_WAITING, printable(str(output.folder)))
+        _log.warning(message, printable(str(output.folder)))
         return lock.acquire()
 
 

@@ -14,8 +14,11 @@ import cloudpickle
 from feedline.compat.ray import stay_on_loopback
 from feedline.errors import ConfigError, FeedlineError, SetupError
 from feedline.preprocess.execution.clock import StageClock
-from feedline.preprocess.execution.tasks import Advance, Task, TaskContext, TaskResult, run_tasks
-from feedline.preprocess.execution.workers import pickling_problem
+from feedline.preprocess.execution.local import run_tasks
+from feedline.preprocess.execution.progress import Advance
+from feedline.preprocess.execution.tasks import Task, TaskContext, TaskResult
+from feedline.preprocess.execution.workers import Workers, pickling_problem
+from feedline.preprocess.sources.source_table import SourceTable
 
 # After the loss of a node or a process. Faults in files and settings are never tried again.
 _RETRIES = 5
@@ -44,14 +47,16 @@ def run_on_ray(
                 room = max_running or _TASKS_A_CORE * max(int(ray.cluster_resources().get("CPU", 1)), 1)
                 while waiting and len(running) < room:
                     task = waiting.popleft()
-                    running[remote.remote(shared, cloudpickle.dumps(task))] = task
+                    running[remote.remote(shared, cloudpickle.dumps((task.number, task.name, list(task.sources))))] = (
+                        task
+                    )
                 for reference in ray.wait(list(running), timeout=1)[0]:
                     task = running.pop(reference)
                     reply = ray.get(reference)
                     if isinstance(reply, Exception):
                         raise reply
                     clock.add(reply[1])
-                    advance(len(task.units), task.size)
+                    advance(len(sizes := task.unit_sizes()), int(sizes.sum()))
                     yield task, reply[0]
         except ray.exceptions.RayError as error:
             cause = str(error).strip().splitlines()[-1]
@@ -90,18 +95,19 @@ def _run_task(pickled_context: bytes, pickled_task: bytes) -> tuple[TaskResult, 
     """Our own errors are returned, since Ray would wrap them in a traceback."""
     clock = StageClock()
     context: TaskContext = pickle.loads(pickled_context)
-    task: Task = pickle.loads(pickled_task)
+    number, name, sources = pickle.loads(pickled_task)
+    task = Task(number, name, SourceTable(sources))
     output = context.target.output
     try:
         needed = [output.scratch] if isinstance(output.folder, Path) else []
-        files = (path for unit in task.units for path in unit[0].files())
+        files = (path for source in task.sources for path in source.files())
         if not context.converter.mirror.origins and not any(path.exists() for path in files):
-            needed += task.units[0][0].files()
+            needed += task.sources[0].files()
         if absent := [path for path in needed if not path.exists()]:
             advice = "Mount it at that path everywhere, or use URLs."
             raise SetupError(f"a node of the cluster has no {absent[0]}. {advice}")
         output.scratch.mkdir(parents=True, exist_ok=True)
-        ((_, done),) = run_tasks(context, [task], 1, clock, lambda units, size: None)
+        ((_, done),) = run_tasks(context, [task], Workers(1), clock, lambda units, size: None)
     except (FeedlineError, OSError) as error:
         return error
     return done, dict(clock.seconds)

@@ -26,7 +26,7 @@ def collect_done(output: Output, tasks: list[Task]) -> TaskResult:
         if task.name in records:
             rejected, notes = json.loads((output.folder / DONE / records[task.name]).read_bytes())
             result = TaskResult([], [Rejection(*entry) for entry in rejected], Counter(notes))
-        if len(result.rejected) + result.notes.total() != sum(map(len, task.units)):
+        if len(result.rejected) + result.notes.total() != len(task.sources):
             missing.append(task)
         total.add(result)
     if missing:

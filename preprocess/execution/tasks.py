@@ -4,38 +4,51 @@ The division depends only on the sources and on what is published. Shards are pa
 rest of each task. So the files are the same whether a job is interrupted, divided among parts, or run on a cluster.
 """
 
-import contextlib
+import hashlib
 from collections import Counter
-from collections.abc import Callable, Generator, Hashable, Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import NamedTuple, Self
 
-from feedline.preprocess.execution.clock import StageClock
-from feedline.preprocess.execution.converter import Converter, Outcome, Unit
-from feedline.preprocess.execution.workers import convert_all
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.preprocess.execution.converter import Converter, Unit
 from feedline.preprocess.output.receipts import Inventory
-from feedline.preprocess.output.shards import ShardPacker, ShardTarget
-from feedline.preprocess.preprocessor import Converted
-from feedline.preprocess.sources.discovery import Rejection, Source, digest
-from feedline.store.example import DoesNotFit
+from feedline.preprocess.output.shards import ShardTarget
+from feedline.preprocess.sources.discovery import Rejection
+from feedline.preprocess.sources.source import digest
+from feedline.preprocess.sources.source_table import Rows, SourceTable
+from feedline.preprocess.spill.texts import is_among_sorted
 
 # A task's last shard is seldom full, so it should have several.
 _SHARDS_A_TASK = 4
-
-Advance = Callable[[int, int], None]
-"""Takes a number of finished units, and their size."""
+# But a job that would then have few tasks is cut finer, so that each worker has some. All its shards can stay open.
+_TASKS_WANTED = 32
+_LEAST_BYTES_A_TASK = 32_000_000
+# Whatever its size, converting an example takes at least as long as so many bytes of audio do.
+_LEAST_BYTES_AN_EXAMPLE = 4000
 
 
 class Task(NamedTuple):
     number: int
     """Decides which part it belongs to."""
     name: str
-    units: list[Unit]
-    """Those that are not yet in a shard."""
+    sources: SourceTable
+    """Those that are not yet in a shard. Those of a unit follow one another."""
 
-    @property
-    def size(self) -> int:
-        return sum(unit[0].size for unit in self.units)
+    def units(self) -> Iterator[Unit]:
+        return (list(unit) for _, unit in groupby(self.sources, lambda source: source.unit))
+
+    def unit_sizes(self) -> NDArray[np.int64]:
+        return self.sources.sizes()[_unit_starts(self.sources.unit_hashes())]
+
+    def without(self, written: NDArray[np.uint64]) -> Self:
+        """What is left of it once the examples with these stamps, which are sorted, are in shards."""
+        return self._replace(
+            sources=self.sources.take(np.flatnonzero(~is_among_sorted(self.sources.stamps(), written)))
+        )
 
 
 @dataclass
@@ -57,64 +70,61 @@ class TaskContext(NamedTuple):
     target: ShardTarget
 
 
-def plan_tasks(sources: dict[str, Source], inventory: Inventory, target: ShardTarget) -> list[Task]:
-    """The tasks that are not finished. `sources` are by their stamps."""
-    published = {stamp for receipt in (*inventory.published, *inventory.damaged) for stamp in receipt.stamps}
-    finished = {stamp for receipt in inventory.unpublished for stamp in receipt.stamps}
-    groups: list[tuple[int, list[list[str]]]] = []  # Each task's number, and the stamps of each of its units.
-    size = 0
-    units = _units(sources, (stamp for stamp in sources if stamp not in published))
-    for unit in sorted(units, key=lambda unit: str(sources[unit[0]].split)):
-        if not groups or size >= _SHARDS_A_TASK * target.size_limit:
-            groups.append((len(groups), []))
-            size = 0
-        groups[-1][1].append(unit)
-        size += sources[unit[0]].size
+def plan_tasks(inventory: Inventory, target: ShardTarget) -> list[Task]:
+    """The tasks that are not finished."""
+    sources = inventory.sources
+    groups = list(enumerate(_divide(sources, np.flatnonzero(~inventory.is_published), target.size_limit)))
     # A damaged shard is a task of its own, and so comes back as it was.
-    groups += [(int(each.facts.shard.sha256[:8], 16), _units(sources, each.stamps)) for each in inventory.damaged]
-
+    groups += [(int(receipt.facts.shard.sha256[:8], 16), rows) for receipt, rows in inventory.damaged]
     tasks = []
-    for number, units in groups:
-        left = ([sources[stamp] for stamp in unit if stamp not in finished] for unit in units)
-        tasks.append(Task(number, digest([target.settings_digest, units]), list(filter(None, left))))
-    return [task for task in tasks if task.units]
+    for number, rows in groups:
+        name = digest([target.settings_digest, hashlib.sha256(sources.take(rows).stamps().data).hexdigest()])
+        tasks.append(Task(number, name, sources.take(rows[~inventory.is_finished[rows]])))
+    return [task for task in tasks if task.sources]
 
 
-def run_tasks(
-    context: TaskContext, tasks: list[Task], workers: int | None, clock: StageClock, advance: Advance
-) -> Generator[tuple[Task, TaskResult], None, None]:
-    """Run the tasks in turn. All workers convert for each task, and only this process writes."""
-    units = [unit for task in tasks for unit in task.units]
-    with contextlib.closing(convert_all(context.converter, units, workers, clock)) as converted:
-        for task in tasks:
-            result = TaskResult()
-            with contextlib.closing(ShardPacker(context.target)) as packer:
-                for unit, outcomes in zip(task.units, converted, strict=False):
-                    clock.enter("write")
-                    for source, outcome in zip(unit, outcomes, strict=True):
-                        _record(source, outcome, packer, result)
-                    advance(1, unit[0].size)
-                packer.flush()
-            result.shards = packer.names
-            result.rejected = context.converter.mirror.rejections_as_given(result.rejected)
-            clock.enter(None)
-            yield task, result
+def work_in(unit_sizes: NDArray[np.int64]) -> NDArray[np.int64]:
+    """How long each unit takes to convert, roughly and in bytes."""
+    return np.maximum(unit_sizes, _LEAST_BYTES_AN_EXAMPLE)
 
 
-def _record(source: Source, outcome: Outcome, packer: ShardPacker, result: TaskResult) -> None:
-    if isinstance(outcome, Converted):
-        try:
-            packer.add(source, outcome)
-        except DoesNotFit as error:
-            result.rejected.append(Rejection(source.path, str(error)))
-    elif isinstance(outcome, Rejection):
-        result.rejected.append(outcome)
+def _divide(sources: SourceTable, rows: Rows, shard_size: int) -> Iterator[Rows]:
+    if not len(rows):
+        return
+    rows = _unit_by_unit(sources, rows)
+    starts = _unit_starts(sources.unit_hashes()[rows])
+    sizes = sources.sizes()[rows[starts]]
+    work = np.cumsum(work_in(sizes))
+    sizes = np.cumsum(sizes)
+    # A power of two, which the usual numbers of cores share evenly.
+    count = min(1 << max(int(work[-1] // _LEAST_BYTES_A_TASK).bit_length() - 1, 0), _TASKS_WANTED)
+    if sizes[-1] < count * _SHARDS_A_TASK * shard_size:
+        ends = np.searchsorted(work, work[-1] * np.arange(1, count) // count) + 1
     else:
-        result.notes[str(outcome)] += 1
+        ends = np.array(list(_ends_at_size(sizes, _SHARDS_A_TASK * shard_size)))
+    yield from np.split(rows, starts[np.unique(ends[ends < len(starts)])])
 
 
-def _units(sources: dict[str, Source], stamps: Iterable[str]) -> list[list[str]]:
-    units: dict[Hashable, list[str]] = {}
-    for stamp in stamps:
-        units.setdefault(sources[stamp].unit, []).append(stamp)
-    return list(units.values())
+def _ends_at_size(summed_sizes: NDArray[np.int64], size: int) -> Iterator[int]:
+    """Each task takes units until it has this size."""
+    end = 0
+    while end < len(summed_sizes):
+        end = int(np.searchsorted(summed_sizes, size + (summed_sizes[end - 1] if end else 0))) + 1
+        yield end
+
+
+def _unit_by_unit(sources: SourceTable, rows: Rows) -> Rows:
+    """A unit stands where its first example does: by split, and then by id."""
+    hashes = sources.unit_hashes()[rows]
+    order = np.argsort(hashes, kind="stable")
+    starts = _unit_starts(hashes[order])
+    del hashes
+    rows = rows[order]
+    del order
+    firsts = np.repeat(rows[starts], np.diff(starts, append=len(rows)))
+    ranks = np.argsort(np.argsort(list(map(str, sources.split_names))))
+    return np.asarray(rows[np.argsort(ranks[sources.split_numbers()[firsts]] * len(sources) + firsts, kind="stable")])
+
+
+def _unit_starts(hashes: NDArray[np.int64]) -> Rows:
+    return np.flatnonzero(np.concatenate([np.ones(min(len(hashes), 1), bool), hashes[1:] != hashes[:-1]]))

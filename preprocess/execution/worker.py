@@ -1,29 +1,33 @@
-"""A process that converts. It replies for each unit in turn, so that a crash or a hang has one file to blame.
+"""A process that converts, as the job sees it.
 
 A pool from a library would lose all the work in flight, and cannot stop one task that hangs in native code.
 """
 
 import contextlib
-import gc
 import os
-import pickle
 import signal
 import socket
 import subprocess
 import sys
-import threading
+import tempfile
 import time
-import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cloudpickle
 
-from feedline.errors import BadFile, FeedlineError, SetupError
+from feedline.errors import BadFile, SetupError
 from feedline.preprocess.execution.channel import Channel
-from feedline.preprocess.execution.clock import StageClock
 from feedline.preprocess.execution.converter import Converter, Outcome, Unit, reject_all
-from feedline.preprocess.execution.warm_up import reporting_warm_up
+from feedline.preprocess.execution.tasks import TaskContext, TaskResult
+from feedline.preprocess.execution.worker_process import (
+    ONE_THREAD,
+    ConvertUnits,
+    FindOutput,
+    SetUp,
+    SharedPosition,
+    WriteUnits,
+)
 
 Reply = tuple[list[Outcome], dict[str, float]]
 
@@ -31,16 +35,32 @@ Reply = tuple[list[Outcome], dict[str, float]]
 _START = """
 import gc, sys
 gc.disable()  # Until the imports are done, which make no garbage.
-sys.path[:] = sys.argv[2:]
-from feedline.preprocess.execution.worker import serve
-serve(int(sys.argv[1]))
+sys.path[:] = sys.argv[3:]
+from feedline.preprocess.execution.worker_process import serve
+serve(*map(int, sys.argv[1:3]))
 """
-# Each worker has a core, so libraries must not start threads for all the others.
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 # Else glibc gives the memory of each file back to the system, and the next pays a page fault for every 4 kB.
 _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(4 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
-_SECONDS_KEPT_IDLE = 30
 _SECONDS_TO_START = 600
+_SECONDS_BETWEEN_LOOKS = 0.25
+
+
+class WorkerLost(Exception):
+    """The worker crashed, or hung and was killed. Its unfinished shards are gone."""
+
+    def __init__(self, unit: int, cause: str, *, hung: bool) -> None:
+        self.unit = unit
+        """Which unit of the request it was at."""
+        self.cause = cause
+        self.hung = hung
+
+    def rejections(self, unit: Unit) -> list[Outcome]:
+        """For a unit that hung, or that has crashed a worker before. A first crash may have nothing to do with it."""
+        if self.hung:
+            fault = f"was not converted within {self.cause}; replace the file, or raise that"
+        else:
+            fault = f"twice crashed the process that converts it ({self.cause}); replace it, or add memory"
+        return reject_all(unit, BadFile(unit[0].path, fault))
 
 
 class Worker:
@@ -53,31 +73,56 @@ class Worker:
         self.owner = os.getpid()
         """After a fork, the child must leave its parent's workers alone."""
 
+    def start(self) -> None:
+        """Let the process do its imports. It ends by itself if no work comes."""
+        ours, theirs = socket.socketpair()
+        self._connection = Channel(ours)
+        with theirs, tempfile.TemporaryFile() as shared:
+            os.write(shared.fileno(), bytes(SharedPosition.SIZE))
+            self._position = SharedPosition(shared.fileno())
+            descriptors = [theirs.fileno(), shared.fileno()]
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _START, *map(str, descriptors), *sys.path],
+                pass_fds=descriptors,
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # What a transform prints must not spoil --json.
+                env=_KEEP_MEMORY | os.environ | ONE_THREAD,
+                process_group=0,  # Ctrl-C reaches only the parent, which handles it.
+            )
+
     def convert(self, converter: Converter, units: list[Unit]) -> Iterator[Reply]:
+        """The outcomes of each unit in turn."""
         done = 0
         suspect = -1
-        # Waiting for a server is not the file's fault.
-        retry_seconds = max((url.retry_seconds for url in converter.mirror.origins.values()), default=0)
         while done < len(units):
-            self._configure(converter)
             try:
-                self._connection.send(units[done:])
-                while done < len(units):
-                    yield self._receive(converter.max_seconds + retry_seconds)
+                with self._asking(converter, ConvertUnits(units[done:])) as seconds:
+                    while done < len(units):
+                        yield self._receive(seconds)
+                        done += 1
+            except WorkerLost as lost:
+                if lost.hung or suspect == done:
+                    yield lost.rejections(units[done]), {}
                     done += 1
-                return
-            except TimeoutError:
-                self._kill()
-                limit = f"`preprocess.max_seconds_per_file` ({converter.max_seconds:g})"
-                fault = f"was not converted within {limit}; replace the file, or raise that"
-            except (EOFError, ConnectionError):
-                cause = self._kill(after=1)
-                if suspect != done:  # The first death may have had nothing to do with the file.
+                else:
                     suspect = done
-                    continue
-                fault = f"twice crashed the process that converts it ({cause}); replace it, or add memory"
-            yield reject_all(units[done], BadFile(units[done][0].path, fault)), {}
-            done += 1
+
+    def write(
+        self, context: TaskContext, units: list[Unit], report: Callable[[int], None]
+    ) -> tuple[TaskResult, dict[str, float]]:
+        """Convert the next units of a task, and add them to its shards. No units end the task. Raises WorkerLost.
+
+        Now and then, `report` is told how many of them are done.
+        """
+        with self._asking(context.converter, WriteUnits(context.target, units)) as seconds:
+            result, stages = self._receive(seconds, report)
+            return result, stages
+
+    def can_write(self, context: TaskContext) -> bool:
+        """A file system that was registered at run time, or that lives in memory, exists only in the job's process."""
+        with contextlib.suppress(WorkerLost), self._asking(context.converter, FindOutput(context.target.output)):
+            return bool(self._receive(_SECONDS_TO_START)[0])
+        return False
 
     def idle(self) -> None:
         """Keep the process for a while, in case another job follows."""
@@ -93,20 +138,39 @@ class Worker:
             process.kill()
             process.wait()
 
+    @contextlib.contextmanager
+    def _asking(self, converter: Converter, request: ConvertUnits | WriteUnits | FindOutput) -> Iterator[float]:
+        """Send the request, and give the seconds that one unit may take. A lost worker ends the block."""
+        self._configure(converter)
+        self._position.move(0)
+        try:
+            self._connection.send(request)
+            # Waiting for a server is not the file's fault.
+            yield converter.max_seconds + max(
+                (url.retry_seconds for url in converter.mirror.origins.values()), default=0
+            )
+        except TimeoutError:
+            self._kill()
+            limit = f"`preprocess.max_seconds_per_file` ({converter.max_seconds:g})"
+            raise WorkerLost(self._position.unit, limit, hung=True) from None
+        except (EOFError, ConnectionError):
+            cause = self._kill(after=1)
+            raise WorkerLost(self._position.unit, cause, hung=False) from None
+
     def _configure(self, converter: Converter) -> None:
         """Send the converter and this process's environment, unless the worker has them."""
         if self._converter is converter:
             return
         import fsspec.config
 
-        setting = (dict(os.environ), os.getcwd(), fsspec.config.conf)
+        request = SetUp(dict(os.environ), os.getcwd(), fsspec.config.conf, cloudpickle.dumps(converter))
         for _ in range(3):
             if self._ended:
                 raise SetupError("the job was stopped")
             if not self._process:
-                self._start()
+                self.start()
             try:
-                self._connection.send((setting, cloudpickle.dumps(converter)))
+                self._connection.send(request)
                 self._receive(_SECONDS_TO_START)
                 self._converter = converter
                 return
@@ -114,30 +178,29 @@ class Worker:
                 cause = self._kill()
         raise SetupError(f"a worker process does not start ({cause}). Check the memory, or run with --workers 0.")
 
-    def _start(self) -> None:
-        ours, theirs = socket.socketpair()
-        self._connection = Channel(ours)
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # What a transform prints must not spoil --json.
-                env=_KEEP_MEMORY | os.environ | _ONE_THREAD,
-                process_group=0,  # Ctrl-C reaches only the parent, which handles it.
-            )
+    def _receive(self, seconds: float, report: Callable[[int], None] = lambda units: None) -> Any:
+        """The next reply. Each unit may take `seconds`, and any time to be written, which is no file's fault.
 
-    def _receive(self, seconds: float) -> Any:
-        """A reply of True or False says that the worker is warming up, which has an allowance of its own."""
-        left = {False: seconds, True: float(_SECONDS_TO_START)}
-        reply = False
-        while isinstance(warming_up := reply, bool):
+        A message of True or False says that the worker is warming up, which has an allowance of its own.
+        """
+        is_warming_up = False
+        unit = None
+        while True:
+            if unit != self._position.unit or self._position.is_writing:
+                report(unit := self._position.unit)
+                left = {False: seconds, True: float(_SECONDS_TO_START)}
+            if left[is_warming_up] <= 0:
+                raise TimeoutError
             started = time.monotonic()
-            reply = self._connection.receive(max(left[warming_up], 0.001))  # With 0, a socket does not wait at all.
-            left[warming_up] -= time.monotonic() - started
-        if isinstance(reply, Exception):
-            raise reply
-        return reply
+            has_reply = self._connection.wait(min(left[is_warming_up], _SECONDS_BETWEEN_LOOKS))
+            left[is_warming_up] -= time.monotonic() - started
+            if has_reply:
+                reply = self._connection.receive(seconds + _SECONDS_TO_START)
+                if isinstance(reply, Exception):
+                    raise reply
+                if not isinstance(reply, bool):
+                    return reply
+                is_warming_up = reply
 
     def _kill(self, after: float = 0) -> str:
         """Kill the process, unless it ends by itself within `after` seconds, and say how it ended."""
@@ -151,48 +214,3 @@ class Worker:
         self._connection.socket.close()
         status = process.wait()
         return signal.strsignal(-status) or "killed" if status < 0 else f"exit status {status}"
-
-
-def serve(descriptor: int) -> None:
-    """The worker's loop. A tuple sets it up, a list holds units to convert, and None makes it idle."""
-    threading.Thread(target=_exit_with, args=[os.getppid()], daemon=True).start()
-    connection = Channel(socket.socket(fileno=descriptor))
-    converter = None
-    with contextlib.suppress(EOFError, ConnectionError, TimeoutError), reporting_warm_up(connection.send):
-        while True:
-            message = connection.receive(None if converter else _SECONDS_KEPT_IDLE)
-            try:
-                if isinstance(message, list) and converter:
-                    for unit in message:
-                        clock = StageClock()
-                        connection.send((converter(unit, clock), dict(clock.seconds)))
-                elif message:
-                    converter = _set_up(*message)
-                    connection.send(None)
-                else:
-                    converter = None
-            except Exception as error:
-                known = isinstance(error, FeedlineError | OSError)
-                connection.send(error if known else RuntimeError(f"in a worker: {traceback.format_exc()}"))
-
-
-def _set_up(setting: tuple[dict[str, str], str, dict[str, Any]], pickled: bytes) -> Converter:
-    import fsspec.config
-
-    environment, folder, file_systems = setting
-    os.environ.clear()
-    os.environ.update(environment | _ONE_THREAD)
-    os.chdir(folder)
-    fsspec.config.conf.update(file_systems)
-    converter: Converter = pickle.loads(pickled)
-    converter.preprocessor.transforms.load()  # Code that cannot be loaded is no fault of a file.
-    if not gc.isenabled():
-        gc.freeze()
-        gc.enable()
-    return converter
-
-
-def _exit_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(1)
-    os._exit(1)

@@ -1,82 +1,95 @@
-"""Converts units on several cores, in order, with a bounded amount in flight."""
+"""Starts a job's worker processes, and keeps one for the next job."""
 
 import atexit
+import contextlib
 import os
 import queue
 import sys
-from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib.machinery import PathFinder
+from typing import TypeVar
 
 import cloudpickle
 import loky
 
 from feedline.errors import warn
-from feedline.preprocess.execution.clock import StageClock
-from feedline.preprocess.execution.converter import Converter, Outcome, Unit
-from feedline.preprocess.execution.worker import Reply, Worker
-from feedline.preprocess.preprocessor import Converted
+from feedline.preprocess.execution.converter import Converter
+from feedline.preprocess.execution.worker import Worker
 
-_CHUNK_BYTES = 1_000_000
-_CHUNK_UNITS = 64
-# For each worker: enough to keep it busy while a full shard is hashed and synced.
-_BYTES_AHEAD = 16_000_000
-_MIN_AHEAD = 3
-_MAX_AHEAD = 12
+Result = TypeVar("Result")
+
 # A process takes a second or two to start, in which another converts about so much.
 _BYTES_WORTH_A_PROCESS = 25_000_000
+_FILES_WORTH_A_PROCESS = 1000
 
 _idle_workers: list[Worker] = []
 
 
-def convert_all(
-    converter: Converter, units: list[Unit], count: int | None, clock: StageClock
-) -> Generator[list[Outcome], None, None]:
-    """The outcomes of each unit in turn. With a `count` of 0, this process does the work."""
-    if count == 0 or not units or not _can_use_workers(converter):
-        yield from (converter(unit, clock) for unit in units)
-        return
+class WorkerPool:
+    """Runs functions that each need a worker, on a thread for each worker."""
 
-    chunks = list(_chunks(units))
-    worthwhile = sum(unit[0].size for unit in units) // _BYTES_WORTH_A_PROCESS
-    # The user's modules and a server's credentials would go stale in a process that is kept.
-    is_ours = type(converter.preprocessor).__module__.startswith("feedline.")
-    reusable = is_ours and not converter.preprocessor.transforms and not converter.mirror.origins
-    workers = [_a_worker(reusable) for _ in range(max(min(count or min(loky.cpu_count(), worthwhile), len(chunks)), 1))]
-    idle = queue.SimpleQueue[Worker]()
-    for worker in workers:
-        idle.put(worker)
-
-    def convert(chunk: list[Unit]) -> list[Reply]:
-        worker = idle.get()
-        try:
-            return list(worker.convert(converter, chunk))
-        finally:
-            idle.put(worker)
-
-    threads = ThreadPoolExecutor(len(workers))
-    in_flight = deque[Future[list[Reply]]]()
-    largest = 0
-    try:
-        for number, chunk in enumerate(chunks, start=1):
-            in_flight.append(threads.submit(convert, chunk))
-            while len(in_flight) > (len(workers) * _chunks_ahead(largest) if number < len(chunks) else 0):
-                clock.enter(None)
-                replies = in_flight[0].result()
-                in_flight.popleft()
-                made = (each for outcomes, _ in replies for each in outcomes if isinstance(each, Converted))
-                largest = max(largest, sum(each.example.size for each in made))
-                for outcomes, seconds in replies:
-                    clock.add(seconds)
-                    yield outcomes
-    finally:
-        if reusable and not in_flight and not _idle_workers:
-            _idle_workers.append(workers.pop())
-            _idle_workers[-1].idle()
-        threads.shutdown(wait=False, cancel_futures=True)
+    def __init__(self, workers: list[Worker]) -> None:
+        self.workers = workers
+        self._threads = ThreadPoolExecutor(len(workers))
+        self._free = queue.SimpleQueue[Worker]()
         for worker in workers:
-            worker.end()
+            self._free.put(worker)
+
+    def submit(self, function: Callable[[Worker], Result]) -> Future[Result]:
+        return self._threads.submit(self._run, function)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _run(self, function: Callable[[Worker], Result]) -> Result:
+        worker = self._free.get()
+        try:
+            return function(worker)
+        finally:
+            self._free.put(worker)
+
+
+class Workers:
+    """The workers of one job. `count` is the user's: None for as many as pay, and 0 for none."""
+
+    def __init__(self, count: int | None) -> None:
+        self._count = count
+        self._started: list[Worker] = []
+
+    def start_early(self, files: int) -> None:
+        """Let those that a source of so many files will need do their imports while it is listed."""
+        count = min(loky.cpu_count() if self._count is None else self._count, files // _FILES_WORTH_A_PROCESS)
+        while len(self._started) < count:
+            self._started.append(Worker())
+            self._started[-1].start()
+
+    def count_for(self, converter: Converter, work: int) -> int:
+        """How many to use for so many bytes. With 0, this process does the work."""
+        if self._count == 0 or not work or not _can_use_workers(converter):
+            return 0
+        return self._count or max(min(loky.cpu_count(), work // _BYTES_WORTH_A_PROCESS), 1)
+
+    @contextlib.contextmanager
+    def pool(self, converter: Converter, count: int, *, uses_servers: bool) -> Iterator[WorkerPool]:
+        # The user's modules and a server's credentials would go stale in a process that is kept.
+        is_ours = type(converter.preprocessor).__module__.startswith("feedline.")
+        reusable = is_ours and not converter.preprocessor.transforms and not uses_servers
+        workers = [self._started.pop() if self._started else _a_worker(reusable) for _ in range(count)]
+        try:
+            with contextlib.closing(WorkerPool(list(workers))) as pool:
+                yield pool
+            if reusable and not _idle_workers:
+                _idle_workers.append(workers.pop())
+                _idle_workers[-1].idle()
+        finally:
+            for worker in workers:
+                worker.end()
+
+    def close(self) -> None:
+        """End those that were started and not needed."""
+        while self._started:
+            self._started.pop().end()
 
 
 def pickling_problem(converter: Converter) -> str | None:
@@ -105,22 +118,6 @@ def _can_use_workers(converter: Converter) -> bool:
 def _a_worker(reusable: bool) -> Worker:
     worker = _idle_workers.pop() if reusable and _idle_workers else None
     return worker if worker and worker.owner == os.getpid() else Worker()
-
-
-def _chunks_ahead(largest: int) -> int:
-    """`largest` is the most bytes that a chunk has turned into so far."""
-    return min(max(_BYTES_AHEAD // largest, _MIN_AHEAD), _MAX_AHEAD) if largest else _MIN_AHEAD
-
-
-def _chunks(units: list[Unit]) -> Iterator[list[Unit]]:
-    chunk: list[Unit] = []
-    for unit in units:
-        chunk.append(unit)
-        if len(chunk) == _CHUNK_UNITS or sum(member[0].size for member in chunk) >= _CHUNK_BYTES:
-            yield chunk
-            chunk = []
-    if chunk:
-        yield chunk
 
 
 @atexit.register

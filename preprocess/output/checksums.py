@@ -5,7 +5,7 @@ from functools import partial
 
 from feedline.errors import DataError
 from feedline.preprocess.output.folder import Output
-from feedline.preprocess.output.receipts import Receipt
+from feedline.preprocess.output.receipts import Receipt, load_receipts, save_receipt
 from feedline.store.checksums import checksum_names, checksums_from_shard
 
 # Each is held in memory whole.
@@ -29,7 +29,7 @@ def with_checksums(output: Output, receipts: list[Receipt]) -> list[Receipt]:
 
 def _completed(output: Output, receipt: Receipt) -> Receipt | None:
     facts = receipt.facts
-    rows = receipt.rows
+    rows = receipt.rows()
     if set(checksum_names(facts.arrays)) <= set(rows.column_names):
         return receipt
     columns = checksums_from_shard((output.folder / facts.shard.name).read_bytes(), facts.shard, rows, facts.arrays)
@@ -37,6 +37,5 @@ def _completed(output: Output, receipt: Receipt) -> Receipt | None:
         return None
     for name, column in columns.items():
         rows = rows.append_column(name, column)
-    completed = receipt._replace(rows=rows)
-    completed.save(output)
-    return completed
+    save_receipt(output, facts, rows)
+    return load_receipts(output, [facts.shard.name])[0]

@@ -2,16 +2,18 @@
 
 import json
 import os
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import Counter
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from feedline.config.source import SourceSettings
 from feedline.config.splits import TRAIN
 from feedline.errors import DataError, FeedlineError
 from feedline.preprocess.output.summary import advise_on_limit, first_rejections
-from feedline.preprocess.sources.discovery import Source
 from feedline.preprocess.sources.gather import Gathered
+from feedline.preprocess.sources.source import Source
+from feedline.preprocess.sources.source_table import SourceTable
 from feedline.store.fields import FieldValue
 from feedline.utils.formatting import counted, join_lines
 
@@ -24,16 +26,15 @@ _CHARACTERS_SHOWN = 200
 class DryRun(NamedTuple):
     settings: list[SourceSettings]
     gathered: Gathered
-    examples: list[Source]
+    examples: SourceTable
     """With the splits that they would get."""
     refusal: FeedlineError | None
     """What a real run would raise, as far as that is known without converting."""
 
     def to_dict(self) -> dict[str, Any]:
         found = self.gathered.found
-        by_source = defaultdict(list)
-        for example in self.examples:
-            by_source[example.source_number].append(example)
+        numbers = np.fromiter((example.source_number for example in self.examples), int)
+        by_source = [self.examples.take(np.flatnonzero(numbers == number)) for number in range(len(self.settings))]
         sources = [
             {
                 "source": str(source),
@@ -107,14 +108,14 @@ def refusal_for(accepted: int, rejected: int, limit: float) -> DataError | None:
     )
 
 
-def _count_splits(examples: Iterable[Source]) -> dict[str, int]:
-    counts = Counter(example.split or TRAIN for example in examples)
+def _count_splits(examples: SourceTable) -> dict[str, int]:
+    counts = Counter(examples.split_names[number] or TRAIN for number in examples.split_numbers().data)
     return dict(sorted(counts.items(), key=lambda item: (item[0] != TRAIN, item[0])))
 
 
-def _sample(examples: list[Source]) -> list[Source]:
+def _sample(examples: SourceTable) -> list[Source]:
     """The first of each split, and then the last and the middle one, since a corpus may change along the way."""
-    rows = list({example.split: row for row, example in reversed(list(enumerate(examples)))}.values())
+    rows = np.unique(examples.split_numbers(), return_index=True)[1].tolist()
     for row in (len(examples) - 1, len(examples) // 2) if examples else ():
         if len(rows) < _EXAMPLES_SHOWN and row not in rows:
             rows.append(row)

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from feedline.config.storage import StorageSettings
 from feedline.errors import ConfigError, DataError, FeedlineError, SetupError
-from feedline.preprocess.sources.discovery import Rejection, digest
+from feedline.preprocess.sources.discovery import Rejection
+from feedline.preprocess.sources.source import digest
 from feedline.store.atomic import commit, sha256_of
 from feedline.store.formats import WRITERS
 from feedline.store.index import Index
@@ -31,8 +32,12 @@ class Output:
         self.local = (storage.cache / "jobs" / digest(str(folder)) if isinstance(folder, Url) else folder) / WORK
         """On this machine, for locks and scratch files."""
         self.part = part
+        self.lease_name = f"{WORK}/{part or 'job'}.lease"
+        """Of the file that locks a folder behind a URL."""
         self.scratch = self.local / "scratch" / part
         """Emptied before and after each job."""
+        self.shared_scratch = self.local / "scratch" / "shared"
+        """For all parts. It lasts until the next job that is no part."""
 
     def refuse_if_foreign(self) -> None:
         """Raise unless the folder is absent, empty or a dataset, so that nobody's files are overwritten."""
@@ -60,6 +65,12 @@ class Output:
         existing = next(folder for folder in (self.local, *self.local.parents) if os.path.exists(folder))
         if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
             raise SetupError(f"cannot write to {existing}. Check the dataset's path and its permissions.")
+
+    def is_reachable(self) -> bool:
+        """Whether this process finds the folder that the job has locked."""
+        with contextlib.suppress(OSError, FeedlineError):
+            return (self._without_long_retries / self.lease_name).exists()
+        return False
 
     def published(self) -> Manifest | None:
         """The current manifest. None if it is absent, or damaged and about to be replaced."""

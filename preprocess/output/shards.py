@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from feedline.preprocess.output.folder import Output
-from feedline.preprocess.output.receipts import STAMP, Receipt, ShardFacts, fields_digest
+from feedline.preprocess.output.receipts import STAMP, ShardFacts, fields_digest, save_receipt
 from feedline.preprocess.preprocessor import Converted, Totals, add_totals
-from feedline.preprocess.sources.discovery import Source
 from feedline.preprocess.sources.fields import FieldValues, fields_to_json
-from feedline.store.checksums import CHECKSUM_PREFIX, block_checksums, checksum_column
+from feedline.preprocess.sources.source import Source
+from feedline.store.checksums import CHECKSUM_PREFIX, block_checksums
 from feedline.store.example import DoesNotFit, Example, dtype_of, shape_of, size_of
 from feedline.store.formats import WRITERS
 from feedline.store.index import SUMMARY_PREFIX
@@ -21,6 +20,7 @@ from feedline.store.manifest import Shard
 
 # More than either format adds around an example for each of its arrays, the file's footer included.
 _FRAMING_BYTES = 2048
+_BATCH_ROWS = 4096
 
 
 class ShardTarget(NamedTuple):
@@ -64,7 +64,7 @@ class ShardPacker:
                 self._open.popitem()[1].writer.close()
 
     def _finish(self, split: str) -> None:
-        if self._open[split].columns:
+        if self._open[split].examples:
             self.names.append(self._open[split].commit(split))
         self._open.pop(split).writer.close()
 
@@ -88,13 +88,15 @@ class _OpenShard:
         self._target = target
         self._draft = target.output.draft()
         self.writer = WRITERS[target.format](self._draft)
-        self.columns: defaultdict[str, list[Any]] = defaultdict(list)
+        self.examples = 0
+        self._batches: list[Any] = []
+        self._columns: defaultdict[str, list[Any]] = defaultdict(list)
+        """Of the rows that are in no batch yet."""
         self._arrays: dict[str, str] = {}
-        self._checksums: defaultdict[str, list[NDArray[np.uint32]]] = defaultdict(list)
         self._totals: Totals = {}
         self._notes: Counter[str] = Counter()
         self._first_with: dict[str, str] = {}
-        self._sources: list[Source] = []
+        self._fields_digests: list[str] = []
         self._changed_fields: list[FieldValues] = []
 
     def add(self, source: Source, converted: Converted) -> None:
@@ -104,23 +106,28 @@ class _OpenShard:
         for name, payload in example.arrays.items():
             row |= {f"{name}_bytes": size_of(payload), f"{name}_shape": shape_of(payload)}
             self._arrays[name] = dtype_of(payload)
-            self._checksums[CHECKSUM_PREFIX + name].append(block_checksums(payload))
         row |= {f"{name}_values": np.asarray(example.arrays[name], float).ravel() for name in converted.indexed}
         row |= {SUMMARY_PREFIX + name: values.astype(float).ravel() for name, values in converted.summaries.items()}
+        row |= {CHECKSUM_PREFIX + name: block_checksums(payload) for name, payload in example.arrays.items()}
         for name, value in row.items():
-            self.columns[name].append(value)
-        self._sources.append(source)
-        self._changed_fields.append(converted.changed_fields)
+            self._columns[name].append(value)
+        self.examples += 1
+        if self.examples % _BATCH_ROWS == 0:
+            self._end_batch()
+        if self._target.has_transforms:
+            self._fields_digests.append(source.fields_digest())
+            self._changed_fields.append(converted.changed_fields)
         add_totals(self._totals, converted.totals)
-        self._notes.update(dict.fromkeys(converted.notes, 1))
-        self._first_with = dict.fromkeys(converted.notes, example.id) | self._first_with
+        if converted.notes:
+            self._notes.update(dict.fromkeys(converted.notes, 1))
+            self._first_with = dict.fromkeys(converted.notes, example.id) | self._first_with
 
     def commit(self, split: str) -> str:
         output, shard_format, _, settings_digest, has_transforms = self._target
         offsets, sidecars = self.writer.finish()
         stored = output.commit_by_content(self._draft, split, shard_format)
         side_files = [output.write(stored.name + suffix, content) for suffix, content in sidecars.items()]
-        shard = Shard(**stored.model_dump(), split=split, examples=len(self.columns["id"]), sidecars=side_files)
+        shard = Shard(**stored.model_dump(), split=split, examples=self.examples, sidecars=side_files)
         facts = ShardFacts(
             shard=shard,
             settings_digest=settings_digest,
@@ -128,18 +135,25 @@ class _OpenShard:
             totals={name: values.tolist() for name, values in self._totals.items()},
             notes=self._notes,
             first_with=self._first_with,
-            fields_digest=fields_digest(self._sources) if has_transforms else None,
+            fields_digest=fields_digest(self._fields_digests) if has_transforms else None,
             changed_fields=fields_to_json(self._changed_fields) if any(self._changed_fields) else None,
         )
-        columns = {**self.columns, **{f"{name}_offset": values for name, values in offsets.items()}}
-        rows = pa.table({name: pa.array(values, _type_of(values[0])) for name, values in columns.items()})
-        for name, checksums in self._checksums.items():
-            rows = rows.append_column(name, checksum_column(checksums))
-        Receipt(facts, rows).save(output)
+        self._end_batch()
+        rows = pa.Table.from_batches(self._batches)
+        for name, values in offsets.items():
+            rows = rows.append_column(f"{name}_offset", pa.array(values, pa.int64()))
+        save_receipt(output, facts, rows)
         return shard.name
+
+    def _end_batch(self) -> None:
+        """A shard of tiny examples has too many rows to keep as Python objects."""
+        if columns := {name: pa.array(values, _type_of(values[0])) for name, values in self._columns.items()}:
+            self._batches.append(pa.record_batch(columns))
+        self._columns.clear()
 
 
 def _type_of(value: Any) -> Any:
     # 64-bit offsets throughout: the text of a large corpus passes 2 GiB.
-    lists = {list: pa.large_list(pa.int64()), np.ndarray: pa.large_list(pa.float64())}
-    return {str: pa.large_string(), int: pa.int64(), **lists}[type(value)]
+    if isinstance(value, np.ndarray):
+        return pa.large_list(pa.from_numpy_dtype(value.dtype))
+    return {str: pa.large_string(), int: pa.int64(), list: pa.large_list(pa.int64())}[type(value)]

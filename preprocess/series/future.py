@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from feedline.errors import ConfigError
 from feedline.preprocess.series.series import SeriesSource, filled_forward, unbroken_runs
-from feedline.preprocess.sources.discovery import Source
+from feedline.preprocess.sources.source import Source
 from feedline.series.config import FORECAST
 from feedline.utils.formatting import column_name, nearest
 

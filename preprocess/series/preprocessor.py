@@ -29,9 +29,12 @@ from feedline.preprocess.series.raw_table import RawTable
 from feedline.preprocess.series.series import SeriesSource, series_of_tables, transformed, unbroken_runs
 from feedline.preprocess.series.time_columns import DATES, ROWS
 from feedline.preprocess.series.wide import as_long_table
-from feedline.preprocess.sources.discovery import CHECK, Discovery, Source, Unread, digest, size_and_time
+from feedline.preprocess.sources.discovery import CHECK, Discovery, Unread, size_and_time
+from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.sources.leftovers import extension_of
 from feedline.preprocess.sources.python_source import RunPython
+from feedline.preprocess.sources.source import Source, digest
+from feedline.preprocess.sources.source_table import SourceTable
 from feedline.preprocess.sources.split_names import split_in_name
 from feedline.preprocess.sources.walk import Listing, describe_files
 from feedline.preprocess.transforms import Dropped, Transforms
@@ -66,7 +69,7 @@ class SeriesPreprocessor(Preprocessor):
         tables = _tables(source.root, Listing(source).files())
         return digest([(name, size_and_time(path)) for name, path in tables.items() if path.is_file()])
 
-    def discover(self, source: SourceSettings, files: list[Path], found: Discovery) -> None:
+    def discover(self, source: SourceSettings, files: FileList, found: Discovery) -> None:
         found.layout = "table"
         tables = _tables(source.root, files)
         if len(tables) > 1:
@@ -96,7 +99,7 @@ class SeriesPreprocessor(Preprocessor):
                     columns=found.columns,
                     chosen=found.columns.choose(names, taken),
                 )
-                found.sources += [replace(series, split=splits[name] if own_splits else None) for series in read]
+                found.sources.extend(replace(series, split=splits[name] if own_splits else None) for series in read)
 
     def _read(self, path: Path, named: list[str]) -> tuple[dict[str, RawTable], SeriesSettings]:
         """The tables of a file, with a row for each time, and the settings to read them with."""
@@ -134,7 +137,7 @@ class SeriesPreprocessor(Preprocessor):
 
     def finish_source(self, source: SourceSettings, found: Discovery, transforms: Transforms) -> None:
         """Fill missing values and run the transforms now, since the splits are cut in what they give."""
-        for series in cast(list[SeriesSource], found.take_sources()):
+        for series in _series_in(found.take_sources()):
             if self._settings.missing == "forward" and (missing := int(np.isnan(series.values).sum())):
                 series = replace(series, values=filled_to_the_present(series, self._future))
                 found.notes["missing values filled with the one before"] += missing - int(np.isnan(series.values).sum())
@@ -147,7 +150,7 @@ class SeriesPreprocessor(Preprocessor):
 
     def unify_sources(self, found: Discovery) -> None:
         """The commonest columns win, in the order and spelling of the first table that has them."""
-        pool = cast(list[SeriesSource], found.take_sources())
+        pool = _series_in(found.take_sources())
         layouts = [(frozenset(map(column_name, series.names)), series.clock) for series in pool]
         if not pool:
             return
@@ -170,15 +173,15 @@ class SeriesPreprocessor(Preprocessor):
             times = series.times.astype(time_type)
             found.sources.append(replace(series, names=model.names, values=values, times=times))
 
-    def split(self, sources: list[Source], rules: Splits | None, earlier: Cuts) -> tuple[list[Source], Cuts]:
+    def split(self, sources: SourceTable, rules: Splits | None, earlier: Cuts) -> tuple[SourceTable, Cuts]:
         """Rows that have only known-future columns are set aside first, so that no fraction counts them."""
         if not self._future:
             return self._split(sources, rules, earlier)
-        pasts, futures = detach_future(cast(list[SeriesSource], sources), self._future, self._settings.max_gap)
-        parts, cuts = self._split(list(pasts), rules, earlier)
-        return with_forecast_split(parts, futures), cuts
+        pasts, futures = detach_future(_series_in(sources), self._future, self._settings.max_gap)
+        parts, cuts = self._split(SourceTable(pasts), rules, earlier)
+        return SourceTable(with_forecast_split(list(parts), futures)), cuts
 
-    def _split(self, sources: list[Source], rules: Splits | None, earlier: Cuts) -> tuple[list[Source], Cuts]:
+    def _split(self, sources: SourceTable, rules: Splits | None, earlier: Cuts) -> tuple[SourceTable, Cuts]:
         """Cut every series by time, unless the rules assign whole series."""
         if rules is None or rules.stratify or rules.by not in (None, "time"):
             return super().split(sources, rules, earlier)
@@ -186,11 +189,11 @@ class SeriesPreprocessor(Preprocessor):
             return super().split(sources, rules, earlier)
         if rules.patterns:
             raise ConfigError("`preprocess.splits` names series and also cuts by time. Do one, or add `by: id`.")
-        series = cast(list[SeriesSource], sources)
+        series = _series_in(sources)
         pool = [each for each in series if each.split in (None, TRAIN)] or series
         parts, cuts = cut_by_time(pool, rules, earlier, self._settings.max_gap)
         others = [] if pool is series else [each for each in series if each.split not in (None, TRAIN)]
-        return sorted([*parts, *others], key=lambda part: part.id), cuts
+        return SourceTable([*parts, *others]).sorted_by_id(), cuts
 
     def describe(self, source: Source) -> dict[str, Any]:
         series = cast(SeriesSource, source)
@@ -230,7 +233,11 @@ class SeriesPreprocessor(Preprocessor):
         return Fit(fitted | {name: values.tolist() for name, values in statistics.items()})
 
 
-def _tables(root: Path, files: list[Path]) -> dict[str, Path]:
+def _series_in(sources: SourceTable) -> list[SeriesSource]:
+    return cast(list[SeriesSource], list(sources))
+
+
+def _tables(root: Path, files: FileList) -> dict[str, Path]:
     if root.is_file():
         return {root.name: root}
     if not any(map(is_table, files)):

@@ -15,8 +15,9 @@ from feedline.preprocess.series.columns import interpret
 from feedline.preprocess.series.raw_table import RawTable, is_text, without_missing
 from feedline.preprocess.series.row_order import in_order, rises
 from feedline.preprocess.series.time_columns import DATES, ROWS
-from feedline.preprocess.sources.discovery import CHECK, Source, check_encodable, digest
+from feedline.preprocess.sources.discovery import CHECK, check_encodable
 from feedline.preprocess.sources.field_columns import FieldColumns
+from feedline.preprocess.sources.source import Source, digest
 from feedline.preprocess.transforms import Transforms
 from feedline.runtime.user_functions import TransformError
 from feedline.series.config import SeriesSettings

@@ -1,7 +1,6 @@
 """Finds the kind of data that a config is for, and the settings that a manifest records for that kind."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from feedline.config.compose import added_keys
@@ -11,6 +10,7 @@ from feedline.config.values import PORTABLE
 from feedline.errors import ConfigError, DataError
 from feedline.kind import Kind, all_kinds
 from feedline.preprocess.preprocessor import Preprocessor
+from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.sources.packs import refuse_if_remote
 from feedline.preprocess.sources.walk import Listing, describe_files
 
@@ -93,7 +93,7 @@ def _identifying_keys(kind: Kind, config: Config) -> Iterator[str]:
             yield dotted
 
 
-def _detected_kind(source: SourceSettings, files: list[Path]) -> str:
+def _detected_kind(source: SourceSettings, files: FileList) -> str:
     kinds = all_kinds().values()
     found = {kind.name: path for kind in kinds if (path := kind.find_data_file(files))}
     if len(found) > 1:

@@ -5,21 +5,27 @@ import hashlib
 import json
 import stat
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from feedline.errors import BadFile
 from feedline.preprocess.sources.field_columns import FieldColumns
-from feedline.preprocess.sources.fields import FieldValues, fields_to_json
+from feedline.preprocess.sources.file_list import FileList
+from feedline.preprocess.sources.source import Source
+from feedline.preprocess.sources.source_table import SourceTable
+from feedline.preprocess.spill.containers import SpillingDict, SpillingList
+from feedline.preprocess.spill.texts import TextColumn, hashes_of, is_repeated
 
 # A note that starts with this tells of something lost, and `prepare()` warns of it.
 LOSS = "lost: "
 # The same for something doubtful. The warning names an example to look at.
 CHECK = "check: "
-# One object for all examples without fields, since a corpus may have millions.
-NO_FIELDS: FieldValues = {}
 
 
 class Rejection(NamedTuple):
@@ -38,92 +44,33 @@ class Unread(NamedTuple):
     """Whether reading them could change the result."""
 
 
-@dataclass(frozen=True, slots=True)
-class Source:
-    """One example before it is read. A kind that needs more than a path subclasses it."""
-
-    id: str
-    path: str
-    labels: dict[str, str] = field(default_factory=dict)
-    """Text that is known without reading the file, and goes into the shard: the transcript, the speaker."""
-    size: int = 0
-    modified: int = 0
-    split: str | None = None
-    """The corpus's own split, if it has them."""
-    content: str = field(default="", kw_only=True)
-    """A digest that the stamp takes instead of `size` and `modified`, where those do not tell all."""
-    fields: FieldValues = field(default_factory=lambda: NO_FIELDS, kw_only=True, compare=False)
-    """Small values, such as the class. They go into the index alone, and so are no part of the stamp."""
-    source_number: int = field(default=0, kw_only=True, compare=False)
-    """Which entry of `preprocess.source` it comes from."""
-
-    @property
-    def stamp(self) -> str:
-        """A digest that changes whenever the stored example would. A shard is reused while its stamps match."""
-        if self.content:
-            return digest([self.id, self.labels, self.content])
-        return digest([self.id, self.labels, self.size, self.modified])
-
-    @property
-    def unit(self) -> Hashable:
-        """Sources of one unit, such as the segments of a recording, are read once for all. `size` is the unit's."""
-        return self.id
-
-    @property
-    def shares_its_file(self) -> bool:
-        """Whether its file holds other units too, so that a message must name more than `path`."""
-        return False
-
-    def files(self) -> list[Path]:
-        """Every file that reading the example opens."""
-        return [Path(self.path)]
-
-    def with_copies(self, copies: Mapping[Path, Path]) -> Self:
-        """The same example, read from copies of its files."""
-        return replace(self, path=str(copies.get(Path(self.path), self.path)))
-
-    def with_labels(self, **labels: str) -> Self:
-        return replace(self, labels=self.labels | labels)
-
-    def with_fields(self, fields: FieldValues) -> Self:
-        return replace(self, fields={**self.fields, **fields}) if fields else self
-
-    def fields_digest(self) -> str:
-        """Empty if there are none."""
-        return digest(fields_to_json(self.fields)) if self.fields else ""
-
-    def earlier_forms(self) -> Iterator[Self]:
-        """The same example under the other stamps that an earlier release may have given it."""
-        return iter(())
-
-
 @dataclass
 class Discovery:
     """Collects what is found in one source, or in all of them."""
 
-    sources: list[Source] = field(default_factory=list)
+    sources: SourceTable = field(default_factory=SourceTable)
     rejected: list[Rejection] = field(default_factory=list)
     notes: Counter[str] = field(default_factory=Counter)
     columns: FieldColumns = field(default_factory=FieldColumns)
     """A layout that reads a table takes each row's fields through this."""
-    other_ids: list[str] = field(default_factory=list)
+    other_ids: SpillingList[str] = field(default_factory=SpillingList)
     """What examples would be called if more or fewer of their ids repeated."""
     layout: str = ""
     """What the source was read as, such as `librispeech` or `brats`."""
-    accounted_for: set[str] = field(default_factory=set)
+    accounted_for: SpillingDict[None] = field(default_factory=SpillingDict)
     """The paths that are no example's own files, and yet need no mention."""
     unread: dict[str, Unread] = field(default_factory=dict)
     """By path. A file that is neither here, nor accounted for, rejected or an example's own, gets general advice."""
-    listed: dict[Path, list[Path]] = field(default_factory=dict)
+    listed: dict[Path, FileList] = field(default_factory=dict)
     """The files below each folder that was walked. All of them are accounted for."""
 
     def mark_read(self, *paths: Path) -> None:
         """For lists, transcripts and the like, which are read while the examples are listed."""
-        self.accounted_for.update(map(str, paths))
+        self.accounted_for.update((str(path), None) for path in paths)
 
     def mark_clutter(self, paths: Iterable[Path]) -> None:
         """For files that come with this layout, and hold nothing that a setting could use."""
-        self.accounted_for.update(map(str, paths))
+        self.accounted_for.update((str(path), None) for path in paths)
 
     def leave_unread(self, paths: Iterable[Path], advice: str, *, warn: bool) -> None:
         self.unread |= dict.fromkeys(map(str, paths), Unread(advice, warn))
@@ -147,49 +94,58 @@ class Discovery:
 
     def keep(self, test: Callable[[Source], bool], reason: str) -> None:
         """Reject the examples that fail the test."""
-        for source in self.take_sources():
-            if test(source):
-                self.sources.append(source)
-            else:
-                self.reject(source.path, reason)
+        self._keep_rows(np.fromiter(map(test, self.sources), bool), reason)
 
-    def take_sources(self) -> list[Source]:
+    def _keep_rows(self, is_kept: NDArray[np.bool_], reason: str) -> None:
+        for source in self.sources.take(np.flatnonzero(~is_kept)):
+            self.reject(source.path, reason)
+        self.sources = self.sources.take(np.flatnonzero(is_kept))
+
+    def take_sources(self) -> SourceTable:
         """Remove and return all examples, for a step that adds back those that it accepts."""
         sources = self.sources
-        self.sources = []
+        self.sources = SourceTable()
         return sources
 
     def require_label(self, label: str, reason: str) -> None:
         """If any example has the label, reject those without it, since all must have the same columns."""
-        if any(label in source.labels for source in self.sources):
-            self.keep(lambda source: label in source.labels, reason)
+        if (has_label := self.sources.has_label(label)).any():
+            self._keep_rows(has_label, reason)
 
     def reject_duplicates(self, advice: str = "keep one") -> None:
         """Reject all examples that have the same id, since none is the obvious one. An exact repeat counts once."""
-        by_id: dict[str, list[Source]] = {}
-        for source in self.take_sources():
-            others = by_id.setdefault(source.id, [])
-            if not others or source != others[0] or source.fields_digest() != others[0].fields_digest():
-                others.append(source)
-        for example_id, group in by_id.items():
-            if len(group) == 1:
-                self.sources += group
-                continue
-            for source in group:
-                self.reject(source.path, f"duplicate id: {len(group)} examples would be {example_id!r}; {advice}")
+        is_kept = ~is_repeated(hashes_of(self.sources.ids()))
+        rows = np.flatnonzero(~is_kept)
+        rows = rows[self.sources.take(rows).order_by_id()]
+        for example_id, group in groupby(rows.data, self.sources.id_at):
+            first_row, *other_rows = group
+            first = self.sources[first_row]
+            others = (self.sources[row] for row in other_rows)
+            unlike = [each for each in others if each != first or each.fields_digest() != first.fields_digest()]
+            is_kept[first_row] = not unlike
+            for source in (first, *unlike) if unlike else ():
+                self.reject(source.path, f"duplicate id: {1 + len(unlike)} examples would be {example_id!r}; {advice}")
+        if len(rows):
+            self.sources = self.sources.take(np.flatnonzero(is_kept))
 
     def digest(self) -> str:
         """Changes when an example is added, changed, removed, or moved to another split."""
         running = hashlib.sha256()
-        for source in sorted(self.sources, key=lambda source: source.id):
-            running.update(f"{source.stamp}{source.split}".encode())
+        sources = self.sources.sorted_by_id()
+        for stamp, split in zip(sources.stamps().data, sources.split_numbers().data, strict=True):
+            running.update(f"{stamp:016x}{sources.split_names[split]}".encode())
         return running.hexdigest()[:16]
 
     def fields_digest(self) -> str:
         """Changes when a field does. Empty if there are none."""
-        if not any(source.fields for source in self.sources):
+        if not self.sources.has_fields().any():
             return ""
-        return digest(sorted(source.id + source.fields_digest() for source in self.sources))
+        # The digest of a sorted list, without the list.
+        running = hashlib.sha256()
+        for number, text in enumerate(TextColumn(each.id + each.fields_digest() for each in self.sources).sorted()):
+            running.update(f"{', ' if number else '['}{json.dumps(text)}".encode())
+        running.update(b"]")
+        return running.hexdigest()[:16]
 
 
 def check_encodable(path: object, *texts: str) -> None:
@@ -197,11 +153,6 @@ def check_encodable(path: object, *texts: str) -> None:
         "".join(texts).encode()
     except UnicodeEncodeError:
         raise BadFile(path, "its name or text is not valid UTF-8; rename or correct it") from None
-
-
-def digest(value: Any) -> str:
-    """Sixteen hex digits for any value that JSON can hold. Datasets store them, so they must never change."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def size_and_time(path: Path) -> tuple[int, int]:

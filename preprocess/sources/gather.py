@@ -1,6 +1,7 @@
 """Gathers the examples of all sources: folders and files, URLs, archives, and the user's own code."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,17 +15,21 @@ from feedline.preprocess.code_digests import CodeDigests
 from feedline.preprocess.preprocessor import Preprocessor
 from feedline.preprocess.sources import archive
 from feedline.preprocess.sources.detection import preprocessor_for
-from feedline.preprocess.sources.discovery import CHECK, Discovery, digest, size_and_time
+from feedline.preprocess.sources.discovery import CHECK, Discovery, size_and_time
 from feedline.preprocess.sources.field_columns import Cell, FieldColumns, column_types
 from feedline.preprocess.sources.globs import glob_folder
 from feedline.preprocess.sources.labels import add_labels, compile_id_pattern, with_name_and_split
 from feedline.preprocess.sources.mirror import Mirror, listing_digest
 from feedline.preprocess.sources.python_source import python_examples
+from feedline.preprocess.sources.source import digest
 from feedline.preprocess.sources.unread import group_unread, unused_files
 from feedline.preprocess.sources.walk import Listing
 from feedline.store.manifest import UnreadGroup
 from feedline.utils.formatting import join_lines
 from feedline.utils.url import Url
+
+OnWalked = Callable[[int], None]
+"""Takes the number of files that workers may have to convert, well before all examples are listed."""
 
 _UNKNOWN_CHANGES = (
     f"{CHECK}transforms of whose data and helpers the dataset had no record; if you have changed those since it was "
@@ -49,11 +54,11 @@ def needs_scratch(config: Config) -> bool:
     return any(each.examples or archive.is_archive(each.path) or _urls(each) for each in config.preprocess.source)
 
 
-def gather(config: Config, scratch: Path, enter: EnterStage) -> Gathered:
+def gather(config: Config, scratch: Path, enter: EnterStage, on_walked: OnWalked = lambda files: None) -> Gathered:
     """Choose the preprocessor and list every example. Messages name files as the user gave them."""
     mirror = Mirror(scratch)
     try:
-        return _gather(config, mirror, enter)
+        return _gather(config, mirror, enter, on_walked)
     except FeedlineError as error:
         if (message := join_lines(map(mirror.as_given, str(error).split("\n")))) == str(error):
             raise
@@ -74,7 +79,7 @@ def current_digest(config: Config, preprocessor: Preprocessor) -> str:
     return digest([digests, preprocessor.transforms.digests()])
 
 
-def _gather(config: Config, mirror: Mirror, enter: EnterStage) -> Gathered:
+def _gather(config: Config, mirror: Mirror, enter: EnterStage, on_walked: OnWalked) -> Gathered:
     given = config.preprocess.source
     found = Discovery()
     local = []
@@ -93,6 +98,8 @@ def _gather(config: Config, mirror: Mirror, enter: EnterStage) -> Gathered:
     listings = list(map(Listing, local))
     code = CodeDigests(config)
     preprocessor = code.give_to(preprocessor_for(config, local, listings))
+    if preprocessor.needs_workers:
+        on_walked(sum(len(files) for listing in listings for files in listing.found.listed.values()))
     parts = [_discover(preprocessor, each, mirror.scratch / f"{n}.spool", enter) for n, each in enumerate(listings)]
     unread = _unread(config, preprocessor, local, parts)
     # Taken while cells are still text, since their types depend on the other sources.
@@ -105,9 +112,12 @@ def _gather(config: Config, mirror: Mirror, enter: EnterStage) -> Gathered:
             causes = "".join(f" {path}: {reason}." for path, reason in part.rejected[:1])
             raise DataError(f"{source} gives no example.{causes} Fix it, or remove it from the sources.")
         digests.append(_quick_digest(preprocessor, source) or part.digest() + of_fields)
-        examples = (with_name_and_split(example, source) for example in part.take_sources())
-        found.sources += (replace(example, source_number=number) for example in examples) if number else examples
-        found.other_ids += (f"{source.name}/{each}" if source.name else each for each in part.other_ids)
+        examples = with_name_and_split(part.take_sources(), source)
+        if number:
+            found.sources.extend(replace(example, source_number=number) for example in examples)
+        else:
+            found.sources = examples
+        found.other_ids.extend(f"{source.name}/{each}" if source.name else each for each in part.other_ids)
         found.rejected += part.rejected
         found.notes.update(part.notes)
 
@@ -115,7 +125,7 @@ def _gather(config: Config, mirror: Mirror, enter: EnterStage) -> Gathered:
         found.notes[_UNKNOWN_CHANGES] = len(config.preprocess.transforms)
     preprocessor.unify_sources(found)
     found.reject_duplicates("keep one" if len(given) == 1 else "keep one, or give each source a `name`")
-    found.sources.sort(key=lambda example: example.id)
+    found.sources = found.sources.sorted_by_id()
     found.rejected = mirror.rejections_as_given(found.rejected)
     source_digest = digest([digests, preprocessor.transforms.digests()])
     return Gathered(preprocessor, found, source_digest, mirror, [part.layout for part in parts], unread, code)
@@ -173,12 +183,13 @@ def _finish(preprocessor: Preprocessor, source: SourceSettings, found: Discovery
 def _parse_cells(parts: list[Discovery], notes: Counter[str]) -> None:
     """Give the fields that come from tables their types."""
     warnings: Counter[str] = Counter()
+    parts = [part for part in parts if part.sources.has_fields().any()]
     values = column_types((example.fields for part in parts for example in part.sources), warnings)
     notes.update({CHECK + warning: count for warning, count in warnings.items()})
     for part in parts if values else ():
-        for number, example in enumerate(part.sources):
+        for example in part.take_sources():
             cells = {name: values[name][cell] for name, cell in example.fields.items() if isinstance(cell, Cell)}
-            part.sources[number] = example.with_fields(cells)
+            part.sources.append(example.with_fields(cells))
 
 
 def _urls(source: SourceSettings) -> dict[str, Url]:

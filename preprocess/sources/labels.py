@@ -6,8 +6,10 @@ from dataclasses import replace
 
 from feedline.config.source import SourceSettings
 from feedline.errors import ConfigError
-from feedline.preprocess.sources.discovery import Discovery, Source
+from feedline.preprocess.sources.discovery import Discovery
 from feedline.preprocess.sources.fields import GROUP_FIELDS, check_field_name
+from feedline.preprocess.sources.source import Source
+from feedline.preprocess.sources.source_table import SourceTable
 
 
 def compile_id_pattern(pattern: str, reserved: Container[str]) -> re.Pattern[str]:
@@ -36,6 +38,8 @@ def add_labels(
 
     The names in `label_names` become labels, and the others fields.
     """
+    if not id_pattern and not source.text_map:
+        return
     for example in found.take_sources():
         if id_pattern:
             match = id_pattern.fullmatch(example.id)
@@ -53,14 +57,18 @@ def add_labels(
         found.sources.append(example)
 
 
-def with_name_and_split(example: Source, source: SourceSettings) -> Source:
+def with_name_and_split(examples: SourceTable, source: SourceSettings) -> SourceTable:
     """Apply the source's `name`, which keeps its ids and speakers apart from those of others, and its `split`."""
     if source.name:
-        groups = {key: f"{source.name}/{value}" for key, value in example.labels.items() if key in GROUP_FIELDS}
-        example = replace(example, id=f"{source.name}/{example.id}", labels=example.labels | groups)
-        named = (name for name in GROUP_FIELDS if isinstance(example.fields.get(name), str) and example.fields[name])
-        example = example.with_fields({name: f"{source.name}/{example.fields[name]}" for name in named})
-    return replace(example, split=source.split) if source.split else example
+        examples = SourceTable(_with_name(example, source.name) for example in examples)
+    return examples.all_in_split(source.split) if source.split else examples
+
+
+def _with_name(example: Source, name: str) -> Source:
+    groups = {key: f"{name}/{value}" for key, value in example.labels.items() if key in GROUP_FIELDS}
+    example = replace(example, id=f"{name}/{example.id}", labels=example.labels | groups)
+    named = (key for key in GROUP_FIELDS if isinstance(example.fields.get(key), str) and example.fields[key])
+    return example.with_fields({key: f"{name}/{example.fields[key]}" for key in named})
 
 
 def tidy(text: str) -> str:

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from feedline.errors import BadFile
 from feedline.preprocess.sources.archive import is_inside, sandbox_of
-from feedline.preprocess.sources.discovery import digest
+from feedline.preprocess.sources.source import digest
 from feedline.utils.url_text import links_of, text_of, without_secrets
 
 # SpeechBrain writes `$data_root/a.wav` in a table and `{data_root}/a.wav` in JSON, and fills in the folder later.

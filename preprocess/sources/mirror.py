@@ -15,9 +15,10 @@ from pathlib import Path
 from feedline.errors import BadFile, ConfigError
 from feedline.kind import all_kinds
 from feedline.preprocess.sources.archive import ARCHIVE_SUFFIXES, SANDBOX_SUFFIX, sandbox_of
-from feedline.preprocess.sources.discovery import Rejection, Source, digest
+from feedline.preprocess.sources.discovery import Rejection
 from feedline.preprocess.sources.globs import has_glob
 from feedline.preprocess.sources.locate import url_as_path
+from feedline.preprocess.sources.source import Source, digest
 from feedline.preprocess.sources.tf_examples import is_named_like_tfrecord
 from feedline.utils.retries import Refused
 from feedline.utils.textfile import read_head

@@ -17,8 +17,10 @@ from feedline.config.source import SourceSettings
 from feedline.config.values import check_name
 from feedline.errors import BadFile, ConfigError, DataError
 from feedline.metrics.stats import USER_STAGE
-from feedline.preprocess.sources.discovery import LOSS, Discovery, Source, check_encodable
+from feedline.preprocess.sources.discovery import LOSS, Discovery, check_encodable
 from feedline.preprocess.sources.fields import FieldValues, check_field_name, field_value
+from feedline.preprocess.sources.source import Source
+from feedline.preprocess.sources.source_table import SourceTable
 from feedline.store.fields import is_missing, type_of
 from feedline.utils.formatting import column_name
 
@@ -128,10 +130,10 @@ def leave_out_mixed_fields(found: Discovery) -> None:
             found.notes[f"{LOSS}values of the key {name!r:.60}, {cause}"] = sum(
                 name in each.fields for each in found.sources
             )
-            found.sources = [
+            found.sources = SourceTable(
                 replace(each, fields={key: value for key, value in each.fields.items() if key != name})
                 for each in found.sources
-            ]
+            )
 
 
 def texts_and_arrays(example: Mapping[str, Any], name: str) -> tuple[dict[str, str], Arrays]:

@@ -6,8 +6,11 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, compress
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile
@@ -15,6 +18,7 @@ from feedline.preprocess.preprocessor import Preprocessor
 from feedline.preprocess.sources.discovery import Discovery, Unread
 from feedline.preprocess.sources.leftovers import extension_of, is_clutter
 from feedline.preprocess.sources.walk import folder_of
+from feedline.preprocess.spill.texts import hashes_of, is_among
 from feedline.store.manifest import UnreadGroup
 from feedline.utils.url import Location
 
@@ -42,36 +46,49 @@ def unused_files(parts: Sequence[Discovery], dataset: Location) -> list[dict[str
 
     The cheapest test comes first, so that a clean corpus of millions of files costs one look-up for each.
     """
-    used = set[str]()
-    for part in parts:
-        used.update(part.accounted_for, (example.path for example in part.sources))
     rejected = {entry.path for part in parts for entry in part.rejected}
-    used |= rejected
+    used = np.concatenate(
+        [hashes_of(chain(rejected, *(part.accounted_for for part in parts)))]
+        + [part.sources.path_hashes() for part in parts]
+    )
     left = []
     for part in parts:
-        listed = (path for files in part.listed.values() for path in files)
-        files = {name: path for path in listed if (name := str(path)) not in used}
-        files |= {name: Path(name) for name in part.unread if name not in files and name not in used}
-        left.append({name: path for name, path in files.items() if name in part.unread or not _is_clutter(name)})
+        unused = (files.take(~is_among(files.hashes(), used)) for files in part.listed.values())
+        names = chain(
+            *(files.names() for files in unused), compress(part.unread, ~is_among(hashes_of(part.unread), used))
+        )
+        left.append({name: Path(name) for name in names if name in part.unread or not _is_clutter(name)})
     if not any(left):
         return left
 
-    for example in (example for part in parts for example in part.sources):
-        with contextlib.suppress(BadFile):
-            used.update(map(str, example.files()))
     real_path = _real_path_finder()
     in_dataset = os.path.join(os.path.realpath(dataset), "") if isinstance(dataset, Path) else ()
-    extensions = {os.path.splitext(name)[1] for files in left for name in files if name not in used}
-    # A list may reach a file by another path, through a link or `..`. The slices of a series are rejected as a folder.
-    real = {real_path(name) for name in used if os.path.splitext(name)[1] in extensions and "\0" not in name}
+    targets = {name: real_path(name) for files in left for name in files}
+    extensions = {os.path.splitext(name)[1] for name in targets}
+    # A list may reach a file by another path, through a link or `..`.
+    unused_targets = set(targets.values())
+    for name in chain(rejected, *map(_used_paths, parts)):
+        if name in targets:
+            unused_targets.discard(targets[name])
+        elif os.path.splitext(name)[1] in extensions and "\0" not in name:
+            unused_targets.discard(real_path(name))
+    named = set[str]()
     for files in left:
         for name in list(files):
-            is_used = name in used or os.path.dirname(name) in rejected
-            if is_used or (target := real_path(name)) in real or target.startswith(in_dataset):
+            # The slices of a series are rejected as a folder.
+            is_used = targets[name] not in unused_targets or os.path.dirname(name) in rejected
+            if is_used or name in named or targets[name].startswith(in_dataset):
                 del files[name]
-            else:
-                used.add(name)  # So that two sources in one folder do not both name it.
+            named.add(name)  # So that two sources in one folder do not both name it.
     return left
+
+
+def _used_paths(found: Discovery) -> Iterator[str]:
+    yield from found.accounted_for
+    for example in found.sources:
+        yield example.path
+        with contextlib.suppress(BadFile):
+            yield from map(str, example.files())
 
 
 def group_unread(

@@ -7,6 +7,7 @@ from collections.abc import Container, Iterable
 from pathlib import Path
 
 from feedline.preprocess.sources.discovery import Discovery
+from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.sources.leftovers import extension_of, is_clutter
 from feedline.preprocess.sources.locate import composed
 from feedline.preprocess.speech.files import listed_stem
@@ -36,9 +37,9 @@ def name_audio_passed_over(paths: Iterable[Path], root: Path, cause: str, name: 
         found.leave_unread(members, f"{cause} {_quoted(pattern)}", warn=True)
 
 
-def name_text_beside_audio(files: list[Path], root: Path, found: Discovery, *, has_labels: bool) -> None:
+def name_text_beside_audio(files: FileList, root: Path, found: Discovery, *, has_labels: bool) -> None:
     """For a source whose examples have no text. With `has_labels` it is likely to be one for a classifier."""
-    known = found.accounted_for | found.unread.keys() | {each.path for each in found.sources}
+    known = {*found.accounted_for, *found.unread, *(each.path for each in found.sources)}
     known |= {each.path for each in found.rejected}
     suffixes = (*TEXT_SUFFIXES, *TABLE_SUFFIXES, *TIMED_SUFFIXES)
     left = [(path, extension_of(path.name)) for path in files if str(path) not in known]

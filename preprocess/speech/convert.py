@@ -11,8 +11,9 @@ from feedline.compiled import Floats, kernel
 from feedline.compiled.floats import PCM_SCALE, for_kernel, store
 from feedline.errors import BadFile, SetupError
 from feedline.preprocess.preprocessor import Converted, Totals
-from feedline.preprocess.sources.discovery import CHECK, LOSS, Source, check_encodable
+from feedline.preprocess.sources.discovery import CHECK, LOSS, check_encodable
 from feedline.preprocess.sources.labels import tidy
+from feedline.preprocess.sources.source import Source
 from feedline.preprocess.speech.reading import TARGET_KEY, audio_of, from_samples, target_of
 from feedline.preprocess.speech.signal_checks import cancels_out, header_notes, level_notes
 from feedline.preprocess.speech.speed_copies import speed_of

@@ -1,14 +1,17 @@
 """Detects the layout of a speech corpus, and lists its utterances."""
 
 import contextlib
+from itertools import chain
 from pathlib import Path
 from types import ModuleType
 
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile, ConfigError, DataError
 from feedline.preprocess.sources.archive import sandbox_of
-from feedline.preprocess.sources.discovery import Discovery, digest, size_and_time
+from feedline.preprocess.sources.discovery import Discovery, size_and_time
+from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.sources.packs import refuse_if_remote
+from feedline.preprocess.sources.source import digest
 from feedline.preprocess.sources.table import is_parquet, table_suffix
 from feedline.preprocess.sources.walk import describe_files, folder_of, list_files, walk_source
 from feedline.preprocess.speech.files import AUDIO_SUFFIXES, is_audio
@@ -58,7 +61,7 @@ LAYOUTS = {_name_of(layout): layout for layout in _DETECTED} | dict.fromkeys(("n
 WHAT_IS_READ = f"speech as {_describe(_DETECTED)}"
 
 
-def names_audio(source: SourceSettings, files: list[Path]) -> bool:
+def names_audio(source: SourceSettings, files: FileList) -> bool:
     """Whether files that hold no audio of their own are the lists of a speech corpus."""
 
     def is_list(path: Path) -> bool:
@@ -81,11 +84,12 @@ def names_audio(source: SourceSettings, files: list[Path]) -> bool:
 
 def packs_digest(source: SourceSettings) -> str | None:
     """Of the files of a source of tars or TFRecords, whose examples it takes a pass over all their bytes to list."""
-    files = []
-    for path in walk_source(source.root, Discovery()):
-        if is_audio(path):
+    names = []
+    for name in walk_source(source.root, Discovery()):
+        if is_audio(Path(name)):
             return None
-        files.append(path)
+        names.append(name)
+    files = FileList(names)
     if any(map(source.patterns, patterns.KEYS)) or not any(each.recognises(source, files) for each in _READ_WHOLE):
         return None
     if _choose_layout(source, files) not in _READ_WHOLE:
@@ -93,13 +97,13 @@ def packs_digest(source: SourceSettings) -> str | None:
     facts = {}
     root = folder_of(source)
     for path in files:
-        if webdataset.is_tar(path) or tfrecord.recognises(source, [path]):
+        if webdataset.is_tar(path) or tfrecord.recognises(source, FileList([path])):
             with contextlib.suppress(BadFile):
                 facts[path.relative_to(root).as_posix()] = size_and_time(path)
     return digest(facts) if facts else None  # A source that is not there is no changed one.
 
 
-def discover(source: SourceSettings, files: list[Path], found: Discovery) -> None:
+def discover(source: SourceSettings, files: FileList, found: Discovery) -> None:
     layout: Corpus | ModuleType
     if source.target and source.root.is_file():
         raise ConfigError(
@@ -134,18 +138,18 @@ def _refuse_unused_settings(source: SourceSettings, layout: Corpus | ModuleType,
         )
 
 
-def _ljspeech_files(source: SourceSettings, found: Discovery) -> list[Path]:
+def _ljspeech_files(source: SourceSettings, found: Discovery) -> FileList:
     """If the source is LJSpeech's list itself, that and the audio beside it."""
     path = source.root
     wavs = path.parent / "wavs"
     if not path.is_file() or not wavs.is_dir() or (source.layout or "ljspeech").lower() != "ljspeech":
-        return []
+        return FileList()
     if source.changed("columns") or manifest.peek_roles(path, source.columns) or not known.is_ljspeech_list(path):
-        return []
-    return [path, *list_files(wavs, found)]
+        return FileList()
+    return FileList(chain([path], list_files(wavs, found).names()))
 
 
-def _choose_layout(source: SourceSettings, files: list[Path]) -> Corpus | ModuleType:
+def _choose_layout(source: SourceSettings, files: FileList) -> Corpus | ModuleType:
     """The layout that the source names, or else the first that recognises its files."""
     layouts = _DETECTED
     if source.layout:
@@ -156,7 +160,9 @@ def _choose_layout(source: SourceSettings, files: list[Path]) -> Corpus | Module
         layouts = [lhotse, manifest, *loose, *_PACKED]
     others = files
     if not source.layout and any(layout.recognises(source, files) for layout in (huggingface, tfrecord)):
-        others = [path for path in files if path.name not in _DESCRIPTIONS and not source.root.is_file()]
+        others = (
+            FileList() if source.root.is_file() else FileList(path for path in files if path.name not in _DESCRIPTIONS)
+        )
     for layout in layouts:
         if layout.recognises(source, files if layout in _PACKED else others):
             return layout

@@ -245,7 +245,7 @@ class PackedRows:
                 self._found.notes["records whose id repeats, and got one that also tells where they lie"] += 1
             forms = [each for each in (own, unique) if each]
             forms += [given, *(f"{given}-{each}" for each in forms)] if given else []
-            self._found.other_ids += (each for each in forms if each != example_id)
+            self._found.other_ids.extend(each for each in forms if each != example_id)
             self._found.sources[place] = replace(self._found.sources[place], id=example_id)
 
     def _settle_splits(self) -> None:

@@ -11,11 +11,14 @@ from feedline.config.splits import Splits
 from feedline.errors import BadFile
 from feedline.preprocess.output.splits import Cuts
 from feedline.preprocess.preprocessor import Converted, Fit, FitInput, Preprocessor
-from feedline.preprocess.sources.discovery import Discovery, Source, Unread, digest
+from feedline.preprocess.sources.discovery import Discovery, Unread
 from feedline.preprocess.sources.fields import FieldValues
+from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.sources.labels import tidy
 from feedline.preprocess.sources.leftovers import extension_of
 from feedline.preprocess.sources.python_source import PythonExample, RunPython, SpooledSource, leave_out_mixed_fields
+from feedline.preprocess.sources.source import Source, digest
+from feedline.preprocess.sources.source_table import SourceTable
 from feedline.preprocess.sources.split_names import split_in_name
 from feedline.preprocess.sources.walk import folder_of
 from feedline.preprocess.speech.advice import IF_TRANSCRIPTS, name_text_beside_audio
@@ -49,16 +52,16 @@ class SpeechPreprocessor(Preprocessor):
         # Shards hold text, not tokens, so a new vocabulary redoes none of them. Nor do new copies.
         self.shard_settings = settings.speech.model_dump(exclude={"vocabulary", "speeds"}, exclude_defaults=True)
 
-    def discover(self, source: SourceSettings, files: list[Path], found: Discovery) -> None:
+    def discover(self, source: SourceSettings, files: FileList, found: Discovery) -> None:
         discover(source, files, found)
-        has_text = "{text}" in (source.id_pattern or "") or any("text" in each.labels for each in found.sources)
+        has_text = "{text}" in (source.id_pattern or "") or found.sources.has_label("text").any()
         if found.sources and not has_text:
-            has_labels = bool(source.id_pattern) or any(each.fields for each in found.sources)
+            has_labels = bool(source.id_pattern or found.sources.has_fields().any())
             name_text_beside_audio(files, folder_of(source), found, has_labels=has_labels)
-        if len(splits := {example.split for example in found.sources}) == 1:
+        if len(splits := found.sources.splits()) == 1:
             # A single subset is simply the data at hand, whatever the corpus calls it, unless there are other sources.
             split = None if self._is_only_source else splits.pop() or split_in_name(source.root.name)
-            found.sources = [replace(example, split=split) for example in found.sources]
+            found.sources = found.sources.all_in_split(split)
 
     def discover_python(self, source: SourceSettings, run: RunPython, found: Discovery) -> None:
         """Sources that were written before there were fields may give any keys, so none of those is an error."""
@@ -113,11 +116,11 @@ class SpeechPreprocessor(Preprocessor):
         found.require_label("text", "has no transcript, unlike other examples; add one, or leave it out")
         if any(map(has_target, found.sources)):
             found.keep(has_target, "has no target, unlike other examples; add one, or leave it out")
-        if any("speaker" in each.labels for each in found.sources):
+        if 0 < found.sources.has_label("speaker").sum() < len(found.sources):
             for each in found.take_sources():
                 found.sources.append(each if "speaker" in each.labels else each.with_labels(speaker=""))
 
-    def split(self, sources: list[Source], rules: Splits | None, earlier: Cuts) -> tuple[list[Source], Cuts]:
+    def split(self, sources: SourceTable, rules: Splits | None, earlier: Cuts) -> tuple[SourceTable, Cuts]:
         sources, cuts = super().split(sources, rules, earlier)
         return with_speed_copies(sources, self._settings.speeds), cuts
 

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from feedline.errors import BadFile
-from feedline.preprocess.sources.discovery import CHECK, Source
+from feedline.preprocess.sources.discovery import CHECK
 from feedline.preprocess.sources.locate import locate
 from feedline.preprocess.sources.python_source import SpooledSource
+from feedline.preprocess.sources.source import Source
 from feedline.preprocess.sources.table import open_parquet
 from feedline.preprocess.speech.packed_audio import Block, read_block, read_bytes, samples_in
 from feedline.preprocess.speech.tarred import read_member

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from feedline.config.splits import TRAIN
 from feedline.errors import ConfigError
-from feedline.preprocess.sources.discovery import Source
+from feedline.preprocess.sources.source import Source
+from feedline.preprocess.sources.source_table import SourceTable
 
 
-def with_speed_copies(sources: list[Source], speeds: Sequence[float]) -> list[Source]:
+def with_speed_copies(sources: SourceTable, speeds: Sequence[float]) -> SourceTable:
     """It follows the splits, so that no copy of a held-out example is trained on."""
     endings = [_ending(speed) for speed in speeds if speed != 1]
     if not endings:
@@ -18,8 +21,10 @@ def with_speed_copies(sources: list[Source], speeds: Sequence[float]) -> list[So
             f"{taken.path}: the id {taken.id!r} is like that of a copy at another speed. If the corpus has such copies "
             "already, remove `preprocess.speech.speeds`."
         )
-    copies = [replace(each, id=each.id + ending) for each in sources if each.split == TRAIN for ending in endings]
-    return sorted([*sources, *copies], key=lambda source: source.id)
+    train = sources.take(np.flatnonzero(sources.is_in_split(TRAIN)))
+    with_copies = sources[:]
+    with_copies.extend(replace(each, id=each.id + ending) for each in train for ending in endings)
+    return with_copies.sorted_by_id()
 
 
 def speed_of(source: Source, speeds: Sequence[float]) -> float:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from feedline.errors import BadFile
 from feedline.preprocess.sources.discovery import Discovery
+from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.sources.locate import composed
 from feedline.preprocess.speech.utterances import TarMember
 
@@ -43,7 +44,7 @@ class TarredAudio:
         self._used.add(namesakes[extension])
         return namesakes[extension]
 
-    def account_for(self, files: list[Path]) -> None:
+    def account_for(self, files: FileList) -> None:
         """Call this once all manifests are read. A manifest given as the source is free to pick some of the members."""
         if not self._used:
             return

@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,9 @@ import pyarrow as pa
 
 from feedline.errors import BadFile, ConfigError
 from feedline.preprocess.preprocessor import Fit, FitInput
-from feedline.preprocess.sources.discovery import CHECK, LOSS, digest
+from feedline.preprocess.sources.discovery import CHECK, LOSS
+from feedline.preprocess.sources.source import digest
+from feedline.preprocess.spill.arrow import in_batches, spilled_table
 from feedline.speech.config import SentencePieceSettings, VocabularySettings
 from feedline.speech.text.normalization import normalized
 from feedline.speech.text.special_tokens import BLANK_NAMES, EPSILON, PAD_NAMES, UNKNOWN_NAMES
@@ -48,11 +51,13 @@ def fit_vocabulary(settings: VocabularySettings, data: FitInput) -> Fit:
             stored = earlier["vocabulary"]
             tokens = {key: value for key, value in stored.items() if key in ("characters", "sentencepiece")}
         else:
-            texts = (text.as_py() for text in index["text"].filter(pa.array(is_train)))
+            texts = itertools.compress(
+                (each for batch in in_batches(index["text"]) for each in batch.to_pylist()), is_train
+            )
             tokens = _fit_tokens(settings, texts, int(is_train.sum()))
         vocabulary = _vocabulary_of(settings, tokens)
     fitted["vocabulary"] = vocabulary.to_dict()
-    columns, unknown = token_columns(index["text"], vocabulary)
+    columns, unknown = _spilled_token_columns(index["text"], vocabulary)
 
     notes = _note_changed_ids(settings, vocabulary)
     if unknown:
@@ -62,6 +67,18 @@ def fit_vocabulary(settings: VocabularySettings, data: FitInput) -> Fit:
     if silent := int((columns["ctc_frames"].to_numpy() == 0).sum()):
         notes["transcripts that give no token"] = silent
     return Fit(fitted, columns, notes)
+
+
+def _spilled_token_columns(texts: Any, vocabulary: Vocabulary) -> tuple[dict[str, Any], Counter[str]]:
+    unknown = Counter[str]()
+
+    def tokenised(batch: Any) -> Any:
+        columns, more = token_columns(batch, vocabulary)
+        unknown.update(more)
+        return pa.table(columns)
+
+    table = spilled_table(map(tokenised, in_batches(texts)))
+    return dict(zip(table.column_names, table.columns, strict=True)), unknown
 
 
 def _note_changed_ids(settings: VocabularySettings, vocabulary: Vocabulary) -> dict[str, int]:

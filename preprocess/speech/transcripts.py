@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from feedline.config.source import Columns
 from feedline.errors import BadFile
-from feedline.preprocess.sources.discovery import CHECK, NO_FIELDS, Discovery
+from feedline.preprocess.sources.discovery import CHECK, Discovery
 from feedline.preprocess.sources.fields import FieldValues
+from feedline.preprocess.sources.source import NO_FIELDS
 from feedline.preprocess.speech.columns import roles_by_name
 from feedline.preprocess.speech.files import numbered_lines
 from feedline.preprocess.speech.records import read_records

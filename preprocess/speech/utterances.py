@@ -8,16 +8,11 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from feedline.errors import BadFile
-from feedline.preprocess.sources.discovery import (
-    NO_FIELDS,
-    Discovery,
-    Source,
-    check_encodable,
-    digest,
-    size_and_time,
-)
+from feedline.preprocess.sources.discovery import Discovery, check_encodable, size_and_time
 from feedline.preprocess.sources.fields import FieldValues
+from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.sources.labels import tidy
+from feedline.preprocess.sources.source import NO_FIELDS, Source, digest
 from feedline.preprocess.sources.table import parse_number
 from feedline.preprocess.speech.files import is_audio
 
@@ -182,10 +177,10 @@ def segment_id(recording: str, start: float, end: float | None) -> str:
     return f"{recording}-{round(start * 100):07}" + ("" if end is None else f"-{round(end * 100):07}")
 
 
-def unlisted_audio(files: list[Path], found: Discovery) -> list[Path]:
+def unlisted_audio(files: FileList, found: Discovery) -> list[Path]:
     """The audio files that were neither added nor rejected."""
     named = {entry.path for entry in found.sources} | {entry.path for entry in found.rejected}
-    named |= found.accounted_for
+    named.update(found.accounted_for)
     left = [path for path in files if is_audio(path) and str(path) not in named]
     real = {Path(path).resolve() for path in named if "\0" not in path} if left else set()
     return [path for path in left if path.resolve() not in real]

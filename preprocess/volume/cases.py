@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, Self
 
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile, ConfigError, DataError
-from feedline.preprocess.sources.discovery import Discovery, Source, check_encodable, digest, size_and_time
+from feedline.preprocess.sources.discovery import Discovery, check_encodable, size_and_time
 from feedline.preprocess.sources.locate import short_names
+from feedline.preprocess.sources.source import Source, digest
 from feedline.preprocess.sources.split_names import split_folders
 from feedline.preprocess.sources.walk import list_files
 from feedline.preprocess.volume import files as names
@@ -234,7 +235,7 @@ def with_companions(source: SourceSettings, named: Cases, found: Discovery, *, i
         attach(named, "label", labels, found)
         paths = [image.path for _, image in labels]
     if isinstance(folder := source.landmarks, Path) and folder.is_dir():
-        attach(named, "landmarks", landmarks_among(folder, list_files(folder, found)), found)
+        attach(named, "landmarks", landmarks_among(folder, list(list_files(folder, found))), found)
     cases = list(named.values()) if is_list else _with_single_files(source, list(named.values()))
     if isinstance(source.labels, Path) and cases and not any(case.has_label_map for case in cases):
         refuse_dicom_annotations(found)

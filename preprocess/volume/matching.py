@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from feedline.config.path_pattern import PathPattern
 from feedline.errors import BadFile
-from feedline.preprocess.sources.discovery import Discovery, digest
+from feedline.preprocess.sources.discovery import Discovery
 from feedline.preprocess.sources.patterns import Match, MatchIndex, find_matches
+from feedline.preprocess.sources.source import digest
 from feedline.preprocess.volume import files as names
 from feedline.preprocess.volume.cases import VolumeSource, case_of, first_file, volumes_among
 from feedline.preprocess.volume.label_values import classes_in_order, with_masks

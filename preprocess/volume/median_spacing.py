@@ -1,6 +1,5 @@
 """Finds the spacing that `spacing: median` stands for, by nnU-Net's rule."""
 
-from pathlib import Path
 from typing import cast
 
 import numpy as np
@@ -8,7 +7,9 @@ from numpy.typing import NDArray
 
 from feedline.config.source import SourceSettings
 from feedline.preprocess.preprocessor import Converted, Preprocessor
-from feedline.preprocess.sources.discovery import Discovery, Source
+from feedline.preprocess.sources.discovery import Discovery
+from feedline.preprocess.sources.file_list import FileList
+from feedline.preprocess.sources.source import Source
 from feedline.preprocess.transforms import Transforms
 from feedline.preprocess.volume import geometry
 from feedline.preprocess.volume.cases import VolumeSource
@@ -26,7 +27,7 @@ class GridReader(Preprocessor):
         super().__init__(VolumePreprocessSettings())
         self._settings = settings.volume
 
-    def discover(self, source: SourceSettings, files: list[Path], found: Discovery) -> None:
+    def discover(self, source: SourceSettings, files: FileList, found: Discovery) -> None:
         """It reads the sources that `VolumePreprocessor` has found."""
 
     def read(self, source: Source) -> Scan:

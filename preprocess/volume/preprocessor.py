@@ -12,8 +12,11 @@ from feedline.config.source import SourceSettings
 from feedline.config.splits import TRAIN
 from feedline.errors import BadFile, ConfigError, DataError
 from feedline.preprocess.preprocessor import Converted, Fit, FitInput, Preprocessor, ReadAll
-from feedline.preprocess.sources.discovery import CHECK, Discovery, Source, Unread, digest
+from feedline.preprocess.sources.discovery import CHECK, Discovery, Unread
+from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.sources.python_source import RunPython
+from feedline.preprocess.sources.source import Source, digest
+from feedline.preprocess.sources.source_table import SourceTable
 from feedline.preprocess.sources.walk import folder_of
 from feedline.preprocess.transforms import Transforms
 from feedline.preprocess.volume.cases import VolumeSource, add_cases, complete_cases, with_folder_splits
@@ -56,10 +59,9 @@ class VolumePreprocessor(Preprocessor):
         self._names_splits = bool(settings.splits and settings.splits.patterns)
         self._label_values: dict[str, int] = {}
         self._ignore_label: int | None = None
-        self._has_targets = False
 
-    def discover(self, source: SourceSettings, files: list[Path], found: Discovery) -> None:
-        cases = find_cases(source, files, found)
+    def discover(self, source: SourceSettings, files: FileList, found: Discovery) -> None:
+        cases = find_cases(source, list(files), found)
         if not (self._names_splits or source.split or found.layout == "lists" or any(case.split for case in cases)):
             cases = with_folder_splits(cases, folder_of(source))
         add_cases(found, cases, source.landmark_space)
@@ -69,7 +71,7 @@ class VolumePreprocessor(Preprocessor):
 
     def discover_python(self, source: SourceSettings, run: RunPython, found: Discovery) -> None:
         run(lambda example: python_case(example, self.reserved_names, source.landmark_space))
-        found.sources = list(complete_cases(cast(list[VolumeSource], found.sources), found))
+        found.sources = SourceTable(complete_cases(_cases(found), found))
 
     def advise_on_unread(self, files: list[Path], source: SourceSettings, found: Discovery) -> Unread | None:
         path = files[0]
@@ -89,13 +91,13 @@ class VolumePreprocessor(Preprocessor):
         return super().advise_on_unread(files, source, found)
 
     def finish_source(self, source: SourceSettings, found: Discovery, transforms: Transforms) -> None:
-        sources = cast(list[VolumeSource], found.sources)
+        sources = _cases(found)
         if found.layout == "bids":
             # An id already tells its subject, so this comes after the digests, and makes no dataset stale.
-            found.sources = [
+            found.sources = SourceTable(
                 case if "subject" in case.labels else case.with_fields({"subject": bids.subject_of(case)})
                 for case in sources
-            ]
+            )
         if self._settings.centroids and sources and not any(each.has_label_map for each in sources):
             raise ConfigError(
                 f"`preprocess.volume.centroids` needs label maps, and {source} has none. "
@@ -104,22 +106,21 @@ class VolumePreprocessor(Preprocessor):
 
     def unify_sources(self, found: Discovery) -> None:
         found.require_label("subject", "has no subject, unlike other volumes; fill it in")
-        cases = cast(list[VolumeSource], found.sources)
+        cases = _cases(found)
         _refuse_field_beside(cases, "label", "label map", lambda case: case.has_label_map)
         _refuse_field_beside(cases, "target", "target volume", lambda case: bool(case.targets))
         new_values = self._settings.label_map
         self._label_values = {name: new_values.get(value, value) for name, value in label_values(cases).items()}
         self._ignore_label = shared_ignore_label(cases, self._settings, found)
-        self._has_targets = any(case.targets for case in cases)
-        if self._has_targets:
+        if any(case.targets for case in cases):
             self.shard_settings["has_targets"] = True
 
-    def survey(self, sources: list[Source], earlier: Manifest | None, read_all: ReadAll) -> None:
+    def survey(self, sources: SourceTable, earlier: Manifest | None, read_all: ReadAll) -> None:
         from feedline.preprocess.volume.median_spacing import GridReader, median_spacing
 
         spacing = earlier.fitted.get("median_spacing") if earlier and self._has_same_axes(earlier) else None
         if spacing is None:
-            train = [source for source in sources if source.split == TRAIN] or sources
+            train = sources.take(np.flatnonzero(sources.is_in_split(TRAIN))) or sources
             grids = [example.arrays["grid"] for example in read_all(GridReader(self._given), train)]
             if train and not grids:
                 raise DataError(
@@ -127,8 +128,16 @@ class VolumePreprocessor(Preprocessor):
                     f"{train[0].path}, can be read. Give the spacing in mm to see why each is rejected."
                 )
             spacing = median_spacing(np.array(grids)) if grids else [1, 1, 1]
-        self._settings = self._settings.model_copy(update={"spacing": tuple(spacing)})
-        self.shard_settings["spacing"] = spacing
+        self.set_state({"spacing": spacing})
+
+    def get_state(self) -> dict[str, Any]:
+        settled = ("has_targets", "spacing") if self.surveys else ("has_targets",)
+        return {key: self.shard_settings[key] for key in settled if key in self.shard_settings}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.shard_settings |= state
+        if "spacing" in state:
+            self._settings = self._settings.model_copy(update={"spacing": tuple(state["spacing"])})
 
     def _has_same_axes(self, earlier: Manifest) -> bool:
         keys = ("orientation", "nifti_spacing")
@@ -152,7 +161,8 @@ class VolumePreprocessor(Preprocessor):
     def convert(self, source: Source, content: Scan, transforms: Transforms) -> Converted:
         from feedline.preprocess.volume.convert import convert
 
-        return convert(cast(VolumeSource, source), content, self._settings, transforms, has_targets=self._has_targets)
+        has_targets = "has_targets" in self.shard_settings
+        return convert(cast(VolumeSource, source), content, self._settings, transforms, has_targets=has_targets)
 
     @classmethod
     def is_field(cls, key: str, value: Any) -> bool:
@@ -212,3 +222,7 @@ def _foreground_summaries(data: FitInput) -> list[NDArray[np.float64]]:
     if name not in data.table.column_names or (column := data.table[name].filter(data.is_train)).null_count:
         return []
     return list(column.to_numpy())
+
+
+def _cases(found: Discovery) -> list[VolumeSource]:
+    return cast(list[VolumeSource], list(found.sources))

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import BadFile
-from feedline.preprocess.sources.discovery import digest
 from feedline.preprocess.sources.python_source import Arrays, PythonExample, texts_and_arrays
+from feedline.preprocess.sources.source import digest
 from feedline.preprocess.volume.cases import VolumeSource
 from feedline.preprocess.volume.landmarks import Landmarks
 from feedline.preprocess.volume.scan import Image

@@ -10,7 +10,8 @@ from feedline.errors import BadFile
 from feedline.kind import Kind
 from feedline.plan.order import AUGMENT, uniforms
 from feedline.preprocess.preprocessor import Converted, Preprocessor
-from feedline.preprocess.sources.discovery import Source, size_and_time
+from feedline.preprocess.sources.discovery import size_and_time
+from feedline.preprocess.sources.source import Source
 from feedline.store.example import Example
 
 

@@ -102,7 +102,7 @@ def test_a_full_disk_is_a_setup_error_and_leaves_the_published_dataset(config, o
     before = files_in(out)
     monkeypatch.setattr(shards.WRITERS["arrow"], "finish", fail)
     with pytest.raises(feedline.SetupError, match="No space left on device"):
-        run(config, "preprocess.speech.mels=40")
+        run(config, "preprocess.speech.mels=40", workers=0)
     assert files_in(out) == before
 
 

@@ -17,7 +17,8 @@ import numpy as np
 
 from feedline.errors import BadFile
 from feedline.preprocess.preprocessor import Converted, Preprocessor
-from feedline.preprocess.sources.discovery import Source, size_and_time
+from feedline.preprocess.sources.discovery import size_and_time
+from feedline.preprocess.sources.source import Source
 from feedline.store.example import Example
 
 
@@ -30,7 +31,7 @@ class Numbers(Preprocessor):
     kind = "arrays"
 
     def discover(self, source, files, found):
-        found.sources += [Scaled(path.stem, str(path), {}, *size_and_time(path), factor=10) for path in files]
+        found.sources.extend(Scaled(path.stem, str(path), {}, *size_and_time(path), factor=10) for path in files)
 
     def read(self, source):
         try:

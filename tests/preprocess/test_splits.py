@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from feedline import ConfigError
 from feedline.config.splits import Splits
 from feedline.preprocess.output.splits import assign_splits
-from feedline.preprocess.sources.discovery import Source
+from feedline.preprocess.sources.source import Source
+from feedline.preprocess.sources.source_table import SourceTable
 
 
 def sources(sizes):
@@ -19,8 +20,8 @@ def sources(sizes):
 
 
 def assign(examples, earlier=None, **rules):
-    splits, cuts = assign_splits(examples, Splits(**rules), earlier or {})
-    return {source.id: split for source, split in zip(examples, splits, strict=True)}, cuts
+    assigned, cuts = assign_splits(SourceTable(examples), Splits(**rules), earlier or {})
+    return {source.id: source.split for source in assigned}, cuts
 
 
 def test_shares_by_id_are_exact_and_scattered():

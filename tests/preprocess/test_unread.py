@@ -17,7 +17,10 @@ from feedline.config.load import load_config
 from feedline.config.path_pattern import PathPattern
 from feedline.preprocess.job import Job
 from feedline.preprocess.sources.detection import preprocessor_of
-from feedline.preprocess.sources.discovery import Discovery, Source
+from feedline.preprocess.sources.discovery import Discovery
+from feedline.preprocess.sources.file_list import FileList
+from feedline.preprocess.sources.source import Source
+from feedline.preprocess.sources.source_table import SourceTable
 from feedline.preprocess.sources.unread import MAX_GROUPS, group_unread, unused_files
 from tests.support import build, cli_in_process, manifest_of, needs, write_audio
 from tests.volumes import write_nifti, write_text
@@ -129,8 +132,8 @@ def test_a_file_that_is_reached_by_another_path_is_used(tmp_path):
     touch(tmp_path, "data/a.wav", "data/b.wav", "data/c.wav")
     (tmp_path / "link").symlink_to("data")
     (tmp_path / "b.wav").symlink_to("data/b.wav")
-    found = Discovery([Source("a", str(tmp_path / "link/a.wav")), Source("b", str(tmp_path / "b.wav"))])
-    found.listed[tmp_path / "data"] = sorted((tmp_path / "data").iterdir())
+    found = Discovery(SourceTable([Source("a", str(tmp_path / "link/a.wav")), Source("b", str(tmp_path / "b.wav"))]))
+    found.listed[tmp_path / "data"] = FileList(sorted((tmp_path / "data").iterdir()))
     assert [path.name for path in unused_files([found], tmp_path / "out")[0].values()] == ["c.wav"]
 
 
@@ -149,7 +152,7 @@ def test_a_job_that_publishes_nothing_names_what_it_passed_over(tmp_path):
 def groups_of(names):
     root = Path(__file__).parent.resolve()  # Only the folder has to exist.
     config = load_config({"dataset": "/out", "preprocess": {"source": root}})
-    found = Discovery(listed={root: [root / name for name in names]})
+    found = Discovery(listed={root: FileList(root / name for name in names)})
     (files,) = unused_files([found], config.dataset)
     return group_unread(preprocessor_of("arrays", config.preprocess), config.preprocess.source[0], found, files, "")
 

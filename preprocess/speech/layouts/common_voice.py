@@ -7,6 +7,7 @@ from pathlib import Path, PurePath
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile
 from feedline.preprocess.sources.discovery import Discovery
+from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.sources.locate import as_listed, locate
 from feedline.preprocess.sources.split_names import split_in_cell
 from feedline.preprocess.sources.table import Row, Table, find_header, read_table
@@ -26,11 +27,11 @@ _CLUTTER = re.compile(
 )
 
 
-def recognises(source: SourceSettings, files: list[Path]) -> bool:
+def recognises(source: SourceSettings, files: FileList) -> bool:
     return not source.changed("columns") and bool(_tables(source.root, files))
 
 
-def discover(source: SourceSettings, files: list[Path], found: Discovery) -> None:
+def discover(source: SourceSettings, files: FileList, found: Discovery) -> None:
     found.layout = "common_voice"
     tables = _tables(source.root, files)
     found.mark_read(*tables)
@@ -140,7 +141,7 @@ def _field_columns(columns: list[str], roles: dict[str, str], found: Discovery) 
     return found.columns.choose(columns, roles | renamed) | renamed
 
 
-def _tables(root: Path, files: list[Path]) -> list[Path]:
+def _tables(root: Path, files: FileList) -> list[Path]:
     def fits(path: Path) -> bool:
         lines = read_head(path).strip().split("\n") if path.suffix.lower() == ".tsv" else []
         header = find_header(lines, _is_header)

@@ -12,6 +12,7 @@ from feedline.config.source import SourceSettings
 from feedline.errors import DataError
 from feedline.preprocess.sources.archive import sandbox_of
 from feedline.preprocess.sources.discovery import Discovery, Unread
+from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.sources.patterns import Match
 from feedline.preprocess.sources.split_names import split_folders, split_of
 from feedline.preprocess.sources.walk import folder_of
@@ -64,7 +65,7 @@ class Corpus:
     without_audio: str = ""
     """An error for a download whose audio is still packed."""
 
-    def recognises(self, source: SourceSettings, files: list[Path]) -> bool:
+    def recognises(self, source: SourceSettings, files: FileList) -> bool:
         transcripts = self._transcripts(source, files)
         if not transcripts or self.has_own_names or (source.layout or "").lower() == self.name:
             return bool(transcripts)
@@ -72,14 +73,14 @@ class Corpus:
             return transcripts[0].path.is_relative_to(source.root)
         return self.has_pairs(source, files)
 
-    def has_pairs(self, source: SourceSettings, files: list[Path]) -> bool:
+    def has_pairs(self, source: SourceSettings, files: FileList) -> bool:
         """Whether some audio file has a transcript of this corpus's kind."""
         transcripts = self._transcripts(source, files)
         keys = {key_of(match, self._names) for match in self._audio(files)} if transcripts else set()
         paired = [match.path for match in transcripts if key_of(match, self._names) in keys]
         return most_are(self.is_own, paired) if self.is_own and not source.changed("columns") else bool(paired)
 
-    def discover(self, source: SourceSettings, files: list[Path], found: Discovery) -> None:
+    def discover(self, source: SourceSettings, files: FileList, found: Discovery) -> None:
         root = folder_of(source)
         audio = list(self._audio(files))
         if not audio and self.without_audio:
@@ -102,12 +103,12 @@ class Corpus:
     def _names(self) -> tuple[str, ...]:
         return _TOP, *_pattern(self.transcripts[0]).names
 
-    def _audio(self, files: list[Path]) -> Iterator[Match]:
+    def _audio(self, files: FileList) -> Iterator[Match]:
         for path in filter(is_audio, files):
             if values := _match_end(self.audio, str(path).rpartition(".")[0]):
                 yield Match(path, values)
 
-    def _transcripts(self, source: SourceSettings, files: list[Path]) -> list[Match]:
+    def _transcripts(self, source: SourceSettings, files: FileList) -> list[Match]:
         transcripts = list(_find(self.transcripts, files))
         # A source whose labels come from its ids asks for the audio alone. Nothing lies above an archive.
         if transcripts or not self.has_one_list or source.id_pattern or sandbox_of(source.root / "_"):
@@ -115,7 +116,7 @@ class Corpus:
         above = (folder / name for folder in source.root.parents[:3] for name in self.transcripts)
         return list(_find(self.transcripts, filter(os.path.isfile, above)))
 
-    def _account_for(self, files: list[Path], audio: list[Match], root: Path, found: Discovery) -> None:
+    def _account_for(self, files: FileList, audio: list[Match], root: Path, found: Discovery) -> None:
         speakers = {None} | {match.values.get("speaker") for match in audio}
         found.mark_clutter(path for path, values in _find(self.clutter, files) if values.get("speaker") in speakers)
         for pattern, advice in self.unused.items():

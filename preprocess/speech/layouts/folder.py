@@ -1,9 +1,8 @@
 """A plain folder of audio, nested to any depth. `NAME.txt` beside `NAME.wav` is its transcript."""
 
-from pathlib import Path
-
 from feedline.config.source import SourceSettings
 from feedline.preprocess.sources.discovery import Discovery
+from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.sources.split_names import split_folders
 from feedline.preprocess.sources.walk import folder_of
 from feedline.preprocess.speech.files import is_audio
@@ -14,11 +13,11 @@ from feedline.preprocess.speech.utterances import add_utterance
 MARKER = "audio files, with or without a .txt each"
 
 
-def recognises(source: SourceSettings, files: list[Path]) -> bool:
+def recognises(source: SourceSettings, files: FileList) -> bool:
     return any(map(is_audio, files))
 
 
-def discover(source: SourceSettings, files: list[Path], found: Discovery) -> None:
+def discover(source: SourceSettings, files: FileList, found: Discovery) -> None:
     if TEXT_BESIDE_AUDIO.has_pairs(source, files):
         return TEXT_BESIDE_AUDIO.discover(source, files, found)
     root = folder_of(source)

@@ -10,6 +10,7 @@ from feedline.config.source import SourceSettings
 from feedline.config.splits import TRAIN
 from feedline.errors import BadFile
 from feedline.preprocess.sources.discovery import Discovery
+from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.sources.split_names import split_in_cell, split_in_name, split_of
 from feedline.preprocess.sources.walk import folder_of
 from feedline.preprocess.speech.arrow_records import arrow_records
@@ -24,13 +25,13 @@ OWN_NAMES = (_STATE, _INFO, _DICT)
 _SAVE_AGAIN = "copy or save the dataset again"
 
 
-def recognises(source: SourceSettings, files: list[Path]) -> bool:
+def recognises(source: SourceSettings, files: FileList) -> bool:
     if not source.root.is_dir() and all(path.suffix == ".arrow" for path in files):
         return bool(files)
     return bool(_folders(files))
 
 
-def discover(source: SourceSettings, files: list[Path], found: Discovery) -> None:
+def discover(source: SourceSettings, files: FileList, found: Discovery) -> None:
     rows = PackedRows(source, found, typed=True, has_paths=True)
     for path, split in _packs(source, files, found):
         rows.add(path, split, arrow_records(path))
@@ -39,12 +40,12 @@ def discover(source: SourceSettings, files: list[Path], found: Discovery) -> Non
     found.mark_clutter(path for path in files if path.name in OWN_NAMES or re.fullmatch(r"cache-.*\.arrow", path.name))
 
 
-def _folders(files: list[Path]) -> list[Path]:
+def _folders(files: FileList) -> list[Path]:
     """Those of each saved Dataset."""
     return [path.parent for path in files if path.name == _STATE and path.with_name(_INFO).exists()]
 
 
-def _packs(source: SourceSettings, files: list[Path], found: Discovery) -> Iterator[tuple[Path, str | None]]:
+def _packs(source: SourceSettings, files: FileList, found: Discovery) -> Iterator[tuple[Path, str | None]]:
     """Each with its split. Saving again leaves older files in place, so only those that are listed count."""
     root = folder_of(source)
     if not (folders := _folders(files)):

@@ -8,6 +8,7 @@ from feedline.config.source import SourceSettings
 from feedline.config.splits import TRAIN
 from feedline.errors import BadFile
 from feedline.preprocess.sources.discovery import CHECK, Discovery
+from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.sources.locate import composed, locate
 from feedline.preprocess.sources.split_names import split_in_name
 from feedline.preprocess.speech.columns import as_clutter
@@ -29,11 +30,11 @@ _COMPUTED = re.compile(
 _LANGUAGE_FOLDER = re.compile(r"lang(_.*)?|local")
 
 
-def recognises(source: SourceSettings, files: list[Path]) -> bool:
+def recognises(source: SourceSettings, files: FileList) -> bool:
     return any(path.name.lower() == MARKER for path in files)
 
 
-def discover(source: SourceSettings, files: list[Path], found: Discovery) -> None:
+def discover(source: SourceSettings, files: FileList, found: Discovery) -> None:
     found.layout = "kaldi"
     lists = {path.parent: path for path in files if path.name.lower() == MARKER}
     for folder, path in lists.items():

@@ -9,6 +9,7 @@ from feedline.config.source import SourceSettings
 from feedline.errors import BadFile
 from feedline.preprocess.sources.discovery import Discovery
 from feedline.preprocess.sources.fields import FieldValues
+from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.sources.locate import locate
 from feedline.preprocess.sources.split_names import split_of
 from feedline.preprocess.sources.walk import folder_of
@@ -47,7 +48,7 @@ _STORED_FEATURES = (".lca", ".llc", ".h5", ".npy")
 _TAKEN = {key: key for key in ("id", "recording_id", "start", "duration", "channel", "text", "speaker", "alignment")}
 
 
-def recognises(source: SourceSettings, files: list[Path]) -> bool:
+def recognises(source: SourceSettings, files: FileList) -> bool:
     if any(name for role, name in source.columns if role != "target"):
         return False
     manifests = _manifests(source.root, files)
@@ -56,7 +57,7 @@ def recognises(source: SourceSettings, files: list[Path]) -> bool:
     return bool(manifests["cuts"] or manifests["recordings"])
 
 
-def discover(source: SourceSettings, files: list[Path], found: Discovery) -> None:
+def discover(source: SourceSettings, files: FileList, found: Discovery) -> None:
     found.layout = "lhotse"
     root = folder_of(source)
     manifests = _manifests(source.root, files)
@@ -124,10 +125,10 @@ def _ends_differ(one: Span, other: Span) -> bool:
     return abs((one.end or 0) - (other.end or 0)) > _SAME_SECONDS
 
 
-def _manifests(root: Path, files: list[Path]) -> dict[str, list[Path]]:
+def _manifests(root: Path, files: FileList) -> dict[str, list[Path]]:
     if root.is_file():  # One half of a pair stands for both.
         names = {root.name.replace("supervisions", "recordings"), root.name.replace("recordings", "supervisions")}
-        files = [root.with_name(name) for name in sorted({root.name, *names})]
+        files = FileList(root.with_name(name) for name in sorted({root.name, *names}))
     manifests: dict[str, list[Path]] = {role: [] for role in _ROLES}
     for path in filter(is_json, files):
         head = read_head(path)

@@ -9,8 +9,10 @@ from pathlib import Path, PureWindowsPath
 from feedline.config.source import Columns, SourceSettings
 from feedline.config.splits import TRAIN
 from feedline.errors import BadFile
-from feedline.preprocess.sources.discovery import CHECK, NO_FIELDS, Discovery
+from feedline.preprocess.sources.discovery import CHECK, Discovery
+from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.sources.locate import as_listed, locate
+from feedline.preprocess.sources.source import NO_FIELDS
 from feedline.preprocess.sources.split_names import split_in_cell, split_of, split_of_folder
 from feedline.preprocess.sources.table import Row, find_header, is_parquet, open_parquet, table_suffix
 from feedline.preprocess.sources.walk import folder_of
@@ -36,11 +38,11 @@ MARKER = "a CSV, TSV, JSON or Parquet table with columns of audio and text"
 _AS_THE_SOURCE = "to read one, give it as `preprocess.source.path`"
 
 
-def recognises(source: SourceSettings, files: list[Path]) -> bool:
+def recognises(source: SourceSettings, files: FileList) -> bool:
     return bool(_manifests(source, files))
 
 
-def discover(source: SourceSettings, files: list[Path], found: Discovery) -> None:
+def discover(source: SourceSettings, files: FileList, found: Discovery) -> None:
     found.layout = "manifest"
     root = folder_of(source)
     manifests = _manifests(source, files)
@@ -78,9 +80,11 @@ def peek_roles(path: Path, mapped: Columns) -> dict[str, str]:
     return roles_by_name(header.columns, mapped) if header else {}
 
 
-def _manifests(source: SourceSettings, files: list[Path]) -> list[Path]:
+def _manifests(source: SourceSettings, files: FileList) -> list[Path]:
     if source.root.is_file():
-        return files if is_manifest(source.root) or (source.changed("columns") and not is_audio(source.root)) else []
+        return (
+            list(files) if is_manifest(source.root) or (source.changed("columns") and not is_audio(source.root)) else []
+        )
     stems = {path.with_suffix("") for path in files if is_audio(path)}
     needed = {"audio"} if source.changed("columns", "layout") or not stems else {"audio", "text"}
     tables = (path for path in files if is_manifest(path) and path.with_suffix("") not in stems)
@@ -91,7 +95,7 @@ def _manifests(source: SourceSettings, files: list[Path]) -> list[Path]:
     return sorted(fitting + damaged)
 
 
-def _name_other_tables(files: list[Path], manifests: list[Path], root: Path, found: Discovery) -> None:
+def _name_other_tables(files: FileList, manifests: list[Path], root: Path, found: Discovery) -> None:
     """Plain JSON is left to the general advice, since most of it is no table."""
     advice = f"tables with no known column of audio or of text; {_AS_THE_SOURCE}, with `columns`"
     for path in set(filter(is_manifest, files)).difference(manifests):

@@ -10,6 +10,7 @@ from feedline.config.splits import TRAIN
 from feedline.errors import BadFile, ConfigError
 from feedline.preprocess.sources.discovery import Discovery
 from feedline.preprocess.sources.fields import check_field_name
+from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.sources.patterns import Match, find_matches, require_matches
 from feedline.preprocess.sources.split_names import split_folders, split_in_cell, split_in_name
 from feedline.preprocess.sources.walk import describe_files, folder_of
@@ -28,7 +29,7 @@ _ROLES = ("id", "split", "speaker", "text")
 _FOLDER = "own folder"
 
 
-def discover(source: SourceSettings, files: list[Path], found: Discovery) -> None:
+def discover(source: SourceSettings, files: FileList, found: Discovery) -> None:
     _check(source, found)
     root = folder_of(source)
     audio, target_files = _audio_and_targets(source, root, files)
@@ -44,7 +45,7 @@ def discover(source: SourceSettings, files: list[Path], found: Discovery) -> Non
     pairs: Iterable[Pair]
     if source.patterns("transcripts"):
         others = [path for path in files if str(path) not in taken and not is_audio(path)]
-        pairs = _pair(source, audio, others or files, passed_over, found)
+        pairs = _pair(source, audio, FileList(others) or files, passed_over, found)
     else:
         pairs = (Pair(match, match, Transcript(match.values.get("text", ""))) for match in audio)
     splits = split_folders((match.path for match in audio), root)
@@ -79,7 +80,7 @@ def _check(source: SourceSettings, found: Discovery) -> None:
                 found.columns.offer([name])
 
 
-def _audio_and_targets(source: SourceSettings, root: Path, files: list[Path]) -> tuple[list[Match], list[Match]]:
+def _audio_and_targets(source: SourceSettings, root: Path, files: FileList) -> tuple[list[Match], list[Match]]:
     """`a_clean.wav` fits both `{id}.wav` and `{id}_clean.wav`. It goes to the pattern that spells out more of it."""
     audio = _find_audio(source, "audio", root, files)
     if not source.patterns("target"):
@@ -113,7 +114,7 @@ def _names_of_a_target(source: SourceSettings) -> list[str]:
     return names if is_named or _tells_examples_apart(tuple(names), source.patterns("audio")) else [*names, "id"]
 
 
-def _find_audio(source: SourceSettings, key: str, root: Path, files: list[Path]) -> list[Match]:
+def _find_audio(source: SourceSettings, key: str, root: Path, files: FileList) -> list[Match]:
     sounds = list(filter(is_audio, files))
     if not source.patterns(key):
         if not sounds:
@@ -123,18 +124,18 @@ def _find_audio(source: SourceSettings, key: str, root: Path, files: list[Path])
     for pattern in source.patterns(key):
         # An extension that is spelt out is trusted, since FFmpeg reads more than is listed.
         is_open = "." not in pattern.text or has_wildcard(pattern.text.rpartition(".")[2])
-        for match in _require(key, pattern, root, sounds if is_open else files, sounds):
+        for match in _require(key, pattern, root, FileList(sounds) if is_open else files, sounds):
             matches.setdefault(match.path, match)
     return list(matches.values())
 
 
-def _require(key: str, pattern: PathPattern, root: Path, files: list[Path], likely: list[Path]) -> list[Match]:
+def _require(key: str, pattern: PathPattern, root: Path, files: FileList, likely: list[Path]) -> list[Match]:
     """The error for a pattern that fits nothing shows some of the `likely` files."""
     return find_matches(pattern, root, files) or require_matches(key, pattern, root, likely or files)
 
 
 def _pair(
-    source: SourceSettings, audio: list[Match], files: list[Path], passed_over: list[Path], found: Discovery
+    source: SourceSettings, audio: list[Match], files: FileList, passed_over: list[Path], found: Discovery
 ) -> Iterator[Pair]:
     patterns = source.patterns("transcripts")
     root = folder_of(source)

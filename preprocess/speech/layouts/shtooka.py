@@ -5,6 +5,7 @@ from pathlib import Path
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile
 from feedline.preprocess.sources.discovery import Discovery
+from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.sources.locate import locate
 from feedline.preprocess.sources.walk import folder_of
 from feedline.preprocess.speech.files import numbered_lines
@@ -13,11 +14,11 @@ from feedline.preprocess.speech.utterances import add_utterance, unlisted_audio
 MARKER = "index.tags.txt"
 
 
-def recognises(source: SourceSettings, files: list[Path]) -> bool:
+def recognises(source: SourceSettings, files: FileList) -> bool:
     return any(path.name.lower() == MARKER for path in files)
 
 
-def discover(source: SourceSettings, files: list[Path], found: Discovery) -> None:
+def discover(source: SourceSettings, files: FileList, found: Discovery) -> None:
     root = folder_of(source)
     for index in (path for path in files if path.name.lower() == MARKER):
         found.mark_read(index)

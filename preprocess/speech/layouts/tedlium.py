@@ -7,6 +7,7 @@ from pathlib import Path
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile
 from feedline.preprocess.sources.discovery import Discovery
+from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.sources.locate import composed
 from feedline.preprocess.sources.split_names import split_of
 from feedline.preprocess.sources.walk import folder_of
@@ -25,11 +26,11 @@ _CLUTTER_FOLDERS = {"LM", "ctl", "doc"}
 _CLUTTER_SUFFIXES = (".dic", ".glm", ".uem", ".pem")
 
 
-def recognises(source: SourceSettings, files: list[Path]) -> bool:
+def recognises(source: SourceSettings, files: FileList) -> bool:
     return any(map(_is_stm, files))
 
 
-def discover(source: SourceSettings, files: list[Path], found: Discovery) -> None:
+def discover(source: SourceSettings, files: FileList, found: Discovery) -> None:
     found.layout = "tedlium"
     root = folder_of(source)
     data = [path for path in files if _is_stm(path) or is_audio(path)]

@@ -10,6 +10,7 @@ from feedline.config.source import SourceSettings
 from feedline.errors import BadFile
 from feedline.preprocess.sources.discovery import Discovery
 from feedline.preprocess.sources.fields import MAX_ARRAY_VALUES
+from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.sources.mirror import is_placeholder
 from feedline.preprocess.sources.packs import is_gzipped, open_pack, reject_missing_parts
 from feedline.preprocess.sources.split_names import split_of
@@ -33,11 +34,11 @@ _NUMBERED = re.compile(r".*\d-of-\d+(\.gz)?")
 _LONGEST_NUMBER_BYTES = 11
 
 
-def recognises(source: SourceSettings, files: list[Path]) -> bool:
+def recognises(source: SourceSettings, files: FileList) -> bool:
     return bool(_packs(source, files))
 
 
-def discover(source: SourceSettings, files: list[Path], found: Discovery) -> None:
+def discover(source: SourceSettings, files: FileList, found: Discovery) -> None:
     packs = _packs(source, files)
     rows = PackedRows(source, found, typed=True)
     for path in packs:
@@ -47,7 +48,7 @@ def discover(source: SourceSettings, files: list[Path], found: Discovery) -> Non
     found.mark_clutter(path for path in files if path.suffix in (".idx", ".index"))
 
 
-def _packs(source: SourceSettings, files: list[Path]) -> list[Path]:
+def _packs(source: SourceSettings, files: FileList) -> list[Path]:
     """A file without a usual name counts if it starts as one, and was named as the source or with the layout."""
     is_named = not source.root.is_dir() or (source.layout or "").lower() == "tfrecord"
     return [

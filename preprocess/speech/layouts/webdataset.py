@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from feedline.config.source import SourceSettings
 from feedline.errors import BadFile, ConfigError
 from feedline.preprocess.sources.discovery import Discovery
+from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.sources.leftovers import is_clutter
 from feedline.preprocess.sources.mirror import is_placeholder
 from feedline.preprocess.sources.packs import is_gzipped, open_pack, reject_missing_parts, tar_entries
@@ -43,12 +44,12 @@ class _SamplePart(NamedTuple):
     """If it may be text."""
 
 
-def recognises(source: SourceSettings, files: list[Path]) -> bool:
+def recognises(source: SourceSettings, files: FileList) -> bool:
     tars = list(filter(is_tar, files))
     return bool(tars) if source.changed("layout", "columns") else any(map(_has_audio, tars[:_TARS_LOOKED_AT]))
 
 
-def discover(source: SourceSettings, files: list[Path], found: Discovery) -> None:
+def discover(source: SourceSettings, files: FileList, found: Discovery) -> None:
     tars = list(filter(is_tar, files))
     rows = PackedRows(source, found, typed=False)
     for tar in tars:

@@ -137,7 +137,7 @@ def _with_labels(
         by_class = {masks[path].entities.get("label", ""): Image(path) for path in paths}
         if labelled and scans[case.path].words[-1] not in labelled:
             advice = "scans of a type that has no masks; a pattern in `preprocess.source.images` would use them"
-            found.accounted_for.discard(case.path)
+            found.accounted_for.pop(case.path, None)
             found.leave_unread([Path(case.path)], advice, warn=True)
         elif not paths:
             result.append(case)

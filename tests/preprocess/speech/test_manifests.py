@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import feedline
-from feedline.preprocess.sources.discovery import digest
+from feedline.preprocess.sources.source import digest
 from tests.corpora import contents, flac_of, write
 from tests.preprocess.speech.listing import AUDIO, listed, summary_of, warnings_of, write_files
 from tests.support import build, noise, write_audio
