@@ -10,7 +10,7 @@ import soundfile
 import feedline
 
 
-def add_corpus_options(parser: argparse.ArgumentParser) -> None:
+def add_librispeech_option(parser: argparse.ArgumentParser) -> None:
     data = os.environ.get("FEEDLINE_TEST_DATA")
     parser.add_argument(
         "--librispeech",
@@ -19,6 +19,10 @@ def add_corpus_options(parser: argparse.ArgumentParser) -> None:
         required=not data,
         help="any part of LibriSpeech (default: the one under FEEDLINE_TEST_DATA)",
     )
+
+
+def add_corpus_options(parser: argparse.ArgumentParser) -> None:
+    add_librispeech_option(parser)
     parser.add_argument("--hours", type=float, default=10, help="repeat the corpus up to this length (default: 10)")
 
 
