@@ -1,7 +1,9 @@
 """Reads text files, gzipped or not, in any Unicode encoding and with any line ends."""
 
 import gzip
+import io
 import json
+import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,6 +31,22 @@ def read_text(path: Path, *, most_bytes: int | None = None) -> str:
     if most_bytes is not None and len(data) > most_bytes:
         raise BadFile(path, f"is larger than {byte_size(most_bytes)}, the limit for such a file; is it the right one?")
     return decode_text(data, path)
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """The same lines as splitting `read_text` at its line ends, one at a time. Errors come before the first line."""
+    # A pipe can be read only once, and it takes the whole of a faulty file to say where the fault is.
+    if not (os.path.isfile(path) and _is_sound_text(path)):
+        yield from read_text(path).split("\n")
+        return
+    last = ""
+    with path.open("rb") as file, _as_text(file, path) as text:
+        for line in text:
+            if line.endswith("\n"):
+                yield line[:-1].replace("\ufeff", "")
+            else:
+                last = _tidied(line)
+    yield last
 
 
 def decode_text(data: bytes | bytearray, path: Path) -> str:
@@ -72,6 +90,25 @@ def read_gzipped_lines(path: Path) -> Iterator[str]:
         raise BadFile(path, "is not valid Unicode text; save the file as UTF-8") from None
     except (OSError, EOFError, zlib.error) as error:
         raise BadFile(path, f"is damaged or cut short ({error}); replace it") from None
+
+
+def _is_sound_text(path: Path) -> bool:
+    try:
+        with path.open("rb") as file, _as_text(file, path) as text:
+            while chunk := text.read(_HEAD_BYTES):
+                _check_growth(path, text.buffer.tell(), file.tell())
+                if "\0" in chunk:
+                    return False
+    except (UnicodeError, OSError, EOFError, zlib.error):
+        return False
+    return True
+
+
+def _as_text(file: io.BufferedReader, path: Path) -> io.TextIOWrapper:
+    encoding = _encoding_of(_read_bytes(path, _HEAD_BYTES))
+    if file.peek().startswith(_GZIP_MARK):
+        return gzip.open(file, "rt", encoding=encoding)
+    return io.TextIOWrapper(file, encoding=encoding)
 
 
 def _read_bytes(path: Path, count: int | None) -> bytes | bytearray:
