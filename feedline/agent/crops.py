@@ -9,8 +9,8 @@ from feedline.compiled.memory import PICKED, address_of, copy_bytes, pick_bytes,
 from feedline.compiled.zstd import Bytes
 from feedline.config.agent import EnvironmentSettings
 from feedline.errors import ConfigError
-from feedline.store.files import ShardFiles
-from feedline.store.native import ALL_READ, no_leases, release
+from feedline.store.files import ALL_READ, ShardFiles
+from feedline.store.native import no_leases, release
 from feedline.volume.box import Box, StoredArray, Triple, decompress_box, open_box
 from feedline.volume.stored import StoredVolumes
 from feedline.volume.tiles import Tiles
@@ -52,7 +52,7 @@ class Cropper:
         volumes = self._volumes
         source = (volumes.store.files, volumes.images, volumes.images.tiles, volumes.room_for_tiles())
         flat = np.ascontiguousarray(views).reshape(-1, 5)
-        volumes.check_read(_cut(*source, flat, self._channel, out.reshape(-1, *self._size)))
+        volumes.read_with(_cut, *source, flat, self._channel, out.reshape(-1, *self._size))
         return out
 
 
@@ -88,7 +88,7 @@ def _cut(
             elif slot >= opened_until:  # An agent's frames nearly coincide, so they are decompressed together.
                 opened_until = _end_of_nearby(views, slot, width)
                 _find_limits(views[slot:opened_until], (width, height, depth), shape, limits)
-                box = decompress_box(files, stored, tiles, row, limits, np.empty((0, 5)), room, scratch)
+                box = decompress_box(files, leases, stored, tiles, row, limits, np.empty((0, 5)), room, scratch)
             if len(box.values) == 0:
                 failed = row
                 break

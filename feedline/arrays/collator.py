@@ -20,7 +20,7 @@ class ArraysCollator(Collator):
     def __init__(self, split: Split[PipelineSettings]) -> None:
         store = split.store
         self.store = store
-        self._stored = {name: store.index.byte_ranges(name) for name in store.manifest.arrays}
+        self._stored = {name: store.ranges(name) for name in store.manifest.arrays}
         shapes = {name: shapes_of(store, name) for name in self._stored}
         for name, each in shapes.items():
             if len(odd := np.flatnonzero((each[:, 1:] != each[0, 1:]).any(axis=1))):
@@ -54,7 +54,7 @@ class ArraysCollator(Collator):
             array = allocate(spec) if all(spec.shape) else np.empty(*spec)
             batch[name] = array
             raw = array.reshape(len(array), array.size // len(array)).view(np.uint8)
-            self.store.check_read(gather_as_stored(self.store.files, stored, indices.items, raw))
+            self.store.read_with(gather_as_stored, self.store.files, stored, indices.items, raw)
         return batch
 
 

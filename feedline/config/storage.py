@@ -1,4 +1,4 @@
-"""The `storage` section: how data behind a URL is reached."""
+"""The `storage` section: how stored data is reached and checked."""
 
 import os
 from pathlib import Path
@@ -21,3 +21,4 @@ class StorageSettings(Section):
         50_000_000_000, "The most that cached shards and indexes take."
     )
     retry_seconds: Annotated[float, Field(ge=0)] = setting(600, "How long a server may fail before that is an error.")
+    checksums: bool = setting(True, "Check stored bytes against their checksums when they are first read.")

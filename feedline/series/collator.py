@@ -31,7 +31,7 @@ class SeriesCollator(WindowCollator):
         self._stride = self.window.stride
         self._runs, count, too_short = _runs_of(split, self.window)
         self.lay_out(split, np.arange(count), too_short, with_targets=True)
-        self._places = self.store.index.byte_ranges("values")
+        self._places = self.store.ranges("values")
         self._shape = (self.window.span, len(self.scaler.columns))
         self._picks = tuple(_pick(self.scaler, rows, names) for rows, names in self.contents.values())
         self._pooled = {key: 4 * np.prod(spec.shape) > _BYTES_WORTH_A_BUFFER for key, spec in self.arrays.items()}
@@ -44,10 +44,8 @@ class SeriesCollator(WindowCollator):
         unused = np.empty((len(indices.items), 0), np.float32)
         flat = tuple(arrays[key].reshape(len(unused), -1) if key in arrays else unused for key in self.contents)
         with self.store.holding(located[2]):
-            failed = kernels.cut_windows(
-                self.store.files, self._places, located, self.series_numbers, self._shape, self._picks, flat
-            )
-        self.store.check_read(failed)
+            source = (self.store.files, self._places, located)
+            self.store.read_with(kernels.cut_windows, *source, self.series_numbers, self._shape, self._picks, flat)
         return arrays | self.row_keys(located[0], located[1])
 
     def dataset_rows(self, items: Integers) -> Integers:

@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from feedline.compiled import Doubles, Floats, Integers, kernel
 from feedline.compiled.memory import array_at
-from feedline.store.files import ShardFiles
-from feedline.store.index import ByteRanges
-from feedline.store.native import ALL_READ, mapped_address, no_leases, read_into, release
+from feedline.store.files import ALL_READ, ShardFiles
+from feedline.store.native import mapped_address, no_leases, read_into, release
+from feedline.store.ranges import CheckedRanges
 
 # The rows of `runs`: its first window's number, its example, the example before that, and its first window's start.
 FIRST, EXAMPLE, BEFORE, START = range(4)
@@ -44,7 +44,7 @@ def locate(runs: Integers, stride: int, numbers: Integers) -> tuple[Integers, ND
 @kernel(release_gil=True)
 def cut_windows(
     files: ShardFiles,
-    ranges: ByteRanges,
+    ranges: CheckedRanges,
     located: tuple[Integers, NDArray[np.int32], Integers],
     series: NDArray[np.int32],
     shape: tuple[int, int],
@@ -65,20 +65,18 @@ def cut_windows(
             for out in outs:
                 out[slot] = 0
             continue
-        shard = ranges.shard[row]
         start = int(starts[slot]) * width
         window = scratch
-        offset = ranges.offset[row] + 8 * max(start, 0)
+        offset = 8 * max(start, 0)
         if start < 0:  # Its first rows are the last ones of the preceding split.
             other = before[slot]
-            end = ranges.offset[other] + ranges.size[other]
-            if not read_into(scratch[:-start], files, ranges.shard[other], end + 8 * start):
+            if not read_into(scratch[:-start], files, leases, ranges, other, ranges.size[other] + 8 * start):
                 failed = ranges.shard[other]
-        address = mapped_address(files, leases, shard, offset, scratch.nbytes) if start >= 0 else 0
+        address = mapped_address(files, leases, ranges, row, offset, scratch.nbytes) if start >= 0 else 0
         if address:
             window = array_at(address, len(scratch), scratch)
-        elif not read_into(scratch[max(-start, 0) :], files, shard, offset):
-            failed = shard
+        elif not read_into(scratch[max(-start, 0) :], files, leases, ranges, row, offset):
+            failed = ranges.shard[row]
         scaling = series[row] if len(series) else 0
         _scale(window, picks[0], scaling, outs[0][slot])
         _scale(window, picks[1], scaling, outs[1][slot])

@@ -82,7 +82,7 @@ class SpeechCollator(Collator):
         self.length_key = LENGTH_KEYS[self.key]
         self._samples = self.store.index.numbers("samples")
         self._frames = self.store.index.numbers("frames")
-        self._stored = [self.store.index.byte_ranges(prefix + speech.array) for prefix in self._prefixes]
+        self._stored = [self.store.ranges(prefix + speech.array) for prefix in self._prefixes]
         # The text of a whole example is not that of a clip.
         self.tokens = self.store.index.ragged("tokens") if speech.transcribed and not self._crop else None
         self._pad_id = speech.pad_id() if self.tokens else 0
@@ -234,12 +234,11 @@ class SpeechCollator(Collator):
         steps = self._steps
         source = (self.store.files, self._stored[0], indices.items)
         if self.only_copies:
-            failed = gather_as_stored(*source, out)
+            self.store.read_with(gather_as_stored, *source, out)
         else:
             like = np.empty(0, np.int16 if self.key == "audio" else np.uint16)
             masks = steps.sample_masks(indices, lengths)
-            failed = kernels.gather_converted(*source, like, steps.mean, steps.scale, masks, out)
-        self.store.check_read(failed)
+            self.store.read_with(kernels.gather_converted, *source, like, steps.mean, steps.scale, masks, out)
 
     def _fill(self, indices: BatchIndices, batch: Batch, enter: EnterStage) -> None:
         """Example by example."""
@@ -268,8 +267,7 @@ class SpeechCollator(Collator):
     ) -> None:
         items = indices.items
         for prefix, stored, (steps, out) in zip(self._prefixes, self._stored, outputs, strict=True):
-            places = ByteRanges(stored.shard[items], stored.offset[items], stored.size[items] * (items >= 0))
-            excerpts = Excerpts(self.store.files, places, rows.clips.starts)
+            excerpts = Excerpts(self.store.files, stored.of_rows(items, items >= 0), rows.clips.starts)
             self._steps.gather(self.speech, excerpts, rows.frames, steps, out, None if prefix else indices)
 
     def _fill_from_audio(
@@ -318,7 +316,7 @@ class SpeechCollator(Collator):
 
     def _fill_as_stored(self, rows: NDArray[np.int64], out: NDArray[Any], enter: EnterStage) -> None:
         if self.speech.stored_as != "flac":
-            self.store.check_read(gather_as_stored(self.store.files, self._stored[0], rows, out))
+            self.store.read_with(gather_as_stored, self.store.files, self._stored[0], rows, out)
             return
         out.fill(0)
         for slot, row in enumerate(rows[rows >= 0].tolist()):

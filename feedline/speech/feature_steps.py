@@ -21,8 +21,9 @@ from feedline.speech.augment.spec_augment import Masks, MaskSampler, apply_masks
 from feedline.speech.augment.time_warp import draw_warps, warp_time
 from feedline.speech.features.normalization import normalize, normalize_utterance
 from feedline.speech.stored import StoredSpeech
+from feedline.store.files import ALL_READ
 from feedline.store.gather import zero
-from feedline.store.native import ALL_READ, Leases, mapped_address, no_leases, read_into, release
+from feedline.store.native import Leases, mapped_address, no_leases, read_into, release
 
 _NOTHING = np.empty(0, np.float32)
 
@@ -92,10 +93,20 @@ class FeatureSteps:
         ratios = np.empty(0)
         if self._noise and noisy:
             noise, ratios = self._noise[1].draw(self._draws(self._noise[0], noisy), lengths.astype(np.int64))
-        failed, noise_failed = _gather(stored, lengths, noise, ratios, steps, out)
-        speech.store.check_read(failed)
-        if self._noise:
-            self._noise[1].store.check_read(noise_failed)
+        noise_store = self._noise[1].store if self._noise else speech.store
+        failed = ALL_READ
+
+        def read_noise() -> int:
+            nonlocal failed
+            failed, noise_failed = _gather(stored, lengths, noise, ratios, steps, out)
+            return noise_failed
+
+        def read_speech() -> int:
+            noise_store.read_with(read_noise)
+            return failed
+
+        # One kernel reads from both datasets, and each recovers from its own failures.
+        speech.store.read_with(read_speech)
 
     def _draws(self, number: int, indices: BatchIndices) -> Doubles:
         return uniforms((self._seed, indices.epoch, AUGMENT, number), indices.items, 4)
@@ -151,17 +162,16 @@ def _gather(
 
 @kernel(inner=True)
 def _read(source: Excerpts, leases: Leases, slot: int, width: int, halves: NDArray[np.uint16], out: Floats) -> bool:
-    shard = source.places.shard[slot]
     stored = source.places.size[slot] // halves.itemsize
     start = source.starts[slot] * width
     done = 0
     while done < len(out):
         part = halves[: min(stored - start, len(out) - done)]
-        offset = source.places.offset[slot] + start * halves.itemsize
-        address = mapped_address(source.files, leases, shard, offset, part.nbytes)
+        offset = start * halves.itemsize
+        address = mapped_address(source.files, leases, source.places, slot, offset, part.nbytes)
         if address:
             part = array_at(address, len(part), part)
-        elif not read_into(part, source.files, shard, offset):
+        elif not read_into(part, source.files, leases, source.places, slot, offset):
             return False
         _widen(part, out[done:])
         done += len(part)

@@ -11,23 +11,23 @@ from feedline.compiled.memory import address_of, array_at, copy_bytes, fence, pr
 from feedline.compiled.simd import VECTOR_BYTES, VECTOR_SIZE, aligned_zeros, load_halves, load_vector, stream_vector
 from feedline.speech.augment.spec_augment import Masks, apply_time_masks
 from feedline.speech.features.normalization import normalize
-from feedline.store.files import ShardFiles
+from feedline.store.checksums import BLOCK_BYTES
+from feedline.store.files import ALL_READ, ShardFiles
 from feedline.store.gather import zero
-from feedline.store.index import ByteRanges, Ragged
-from feedline.store.native import ALL_READ, mapped_address, no_leases, read_into, release
+from feedline.store.index import Ragged
+from feedline.store.native import mapped_address, no_leases, read_into, release
+from feedline.store.ranges import CheckedRanges
 
 # A tile is converted in the nearest cache and streamed out. It has whole frames, and fills whole cache lines.
 _TILE_VALUES = 1280
 _TILE_FRAMES = 16
-# For an unmapped shard: this many tiles are read at once, and still fit in the cache.
-_TILES_PER_READ = 24
 _BYTES_AHEAD = 2048
 
 
 @kernel(release_gil=True)
 def gather_converted(
     files: ShardFiles,
-    ranges: ByteRanges,
+    ranges: CheckedRanges,
     rows: Integers,
     like: NDArray[Any],
     mean: Floats,
@@ -38,7 +38,8 @@ def gather_converted(
     """Like `gather_as_stored`, for values with the dtype of `like`, which it converts, normalises and masks."""
     width = len(masks.fill)
     size = width * _TILE_FRAMES * max(_TILE_VALUES // (width * _TILE_FRAMES), 1)
-    scratch = np.empty(size * _TILES_PER_READ, like.dtype)
+    block = BLOCK_BYTES // like.itemsize
+    scratch = np.empty(size + block, like.dtype)
     tile = np.empty(size, out.dtype)
     terms = aligned_zeros(3, size)
     leases = no_leases(files)
@@ -47,16 +48,23 @@ def gather_converted(
         count = min(ranges.size[row] // like.itemsize, out.shape[1]) if row >= 0 else 0
         if slot == 0 or masks.bands.shape[1]:
             _set_terms(mean, scale, masks, slot, terms)
-        for first in range(0, count, len(scratch)):
-            values = scratch[: count - first]
-            shard = ranges.shard[row]
-            offset = ranges.offset[row] + first * like.itemsize
-            address = mapped_address(files, leases, shard, offset, values.nbytes)
+        # A block is checked, and converted while it is still in the cache. A tile that it ends in waits for the next.
+        done = 0
+        for first in range(0, count, block):
+            stop = min(first + block, count)
+            start = first * like.itemsize
+            values = scratch[: stop - done]
+            address = mapped_address(files, leases, ranges, row, start, (stop - first) * like.itemsize)
             if address:
-                values = array_at(address, len(values), values)
-            elif not read_into(values, files, shard, offset):
-                failed = shard
-            _convert_chunk(values, terms, masks, slot, first // width, tile, out[slot, first:])
+                values = array_at(address - (first - done) * like.itemsize, len(values), values)
+            elif not read_into(values[first - done :], files, leases, ranges, row, start):
+                failed = ranges.shard[row]
+                break
+            whole = len(values) if stop == count else len(values) // size * size
+            _convert_chunk(values[:whole], terms, masks, slot, done // width, tile, out[slot, done:])
+            if address or whole:  # Also from a mapping, since the next block may have to be read.
+                copy_bytes(address_of(scratch), address_of(values[whole:]), (len(values) - whole) * like.itemsize)
+            done += whole
         zero(out[slot, count:])
     fence()
     release(leases)

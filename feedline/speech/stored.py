@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.batch import EnterStage
+from feedline.config.storage import StorageSettings
 from feedline.errors import ConfigError, warn
 from feedline.speech.audio.flac_excerpt import read_flac_excerpt
 from feedline.speech.audio.samples import decode_stored_flac, to_float
@@ -95,10 +96,10 @@ class StoredSpeech:
         return stored
 
 
-def open_speech(dataset: Path, key: str, advice: str) -> StoredSpeech:
+def open_speech(dataset: Path, key: str, advice: str, storage: StorageSettings) -> StoredSpeech:
     """A further dataset, which the config names under `key`."""
     try:
-        return StoredSpeech(Store(dataset))
+        return StoredSpeech(Store(dataset, storage=storage))
     except ConfigError:
         raise ConfigError(f"`{key}`: {dataset} is not a dataset of audio. {advice}") from None
 

@@ -11,8 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.compat.crc32c import crc32c_address
 from feedline.store.manifest import Shard
 
+# Whatever reads returns this, or the number of a shard that failed. The kernels for volumes return a row instead.
+ALL_READ = -1
 # Far below the usual limit of open files. Shards past this many are opened for each read.
 MAX_OPEN_SHARDS = 64
 # On any other file system, another machine could change a mapped file, and no local lease would stop it.
@@ -29,6 +32,16 @@ class ShardFiles(NamedTuple):
     """-1 where the shard is not kept open."""
     addresses: NDArray[np.int64]
     """Where each mapped shard starts in memory. Only the first shards are mapped."""
+    versions: NDArray[np.int64]
+    """What `versions.py` last saw of each shard's file."""
+    crc32c: int
+    """The address of the function that computes checksums."""
+    cached: bool
+
+
+def file_state(status: os.stat_result, *, cached: bool = False) -> tuple[int, ...]:
+    """It differs once a file has been written to or replaced. The cache changes the ctime whenever it notes a use."""
+    return status.st_ino, status.st_size, status.st_mtime_ns, 0 if cached else status.st_ctime_ns
 
 
 class OpenShards:
@@ -50,7 +63,8 @@ class OpenShards:
                     self._mappings.append(np.frombuffer(mapping, np.uint8))
         terminated = np.array([path + b"\0" for path in paths]).view(np.uint8).reshape(len(paths), -1)
         addresses = np.array([mapping.ctypes.data for mapping in self._mappings], np.int64)
-        self.files = ShardFiles(terminated, sizes, descriptors, addresses)
+        versions = np.zeros(len(shards), np.int64)
+        self.files = ShardFiles(terminated, sizes, descriptors, addresses, versions, crc32c_address(), cached)
 
 
 def _worth_mapping(descriptors: list[int], dataset_bytes: int) -> bool:

@@ -6,28 +6,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.compiled import Integers, kernel
-from feedline.compiled.memory import array_at, stream_copy
-from feedline.store.files import ShardFiles
-from feedline.store.index import ByteRanges
-from feedline.store.native import ALL_READ, mapped_address, no_leases, read_into, release
+from feedline.store.files import ALL_READ, ShardFiles
+from feedline.store.native import no_leases, read_into, release, stream_mapped
+from feedline.store.ranges import CheckedRanges
 
 
 @kernel(release_gil=True)
-def gather_as_stored(files: ShardFiles, ranges: ByteRanges, rows: Integers, out: NDArray[Any]) -> int:
+def gather_as_stored(files: ShardFiles, ranges: CheckedRanges, rows: Integers, out: NDArray[Any]) -> int:
     """Copy each row into `out`, and zero the rest. Returns ALL_READ, or a shard that failed."""
     leases = no_leases(files)
     failed = ALL_READ
     for slot, row in enumerate(rows):
         count = ranges.size[row] // out.itemsize if row >= 0 else 0
         target = out[slot, :count]
-        if len(target):
-            shard = ranges.shard[row]
-            offset = ranges.offset[row]
-            address = mapped_address(files, leases, shard, offset, target.nbytes)
-            if address:
-                stream_copy(array_at(address, len(target), target), target)
-            elif not read_into(target, files, shard, offset):
-                failed = shard
+        if len(target) and not (
+            stream_mapped(target, files, leases, ranges, row) or read_into(target, files, leases, ranges, row, 0)
+        ):
+            failed = ranges.shard[row]
         zero(out[slot, len(target) :])
     release(leases)
     return failed

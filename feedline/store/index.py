@@ -41,10 +41,13 @@ def read_table(path: Path) -> Any:
 
 
 class Index:
-    def __init__(self, path: Path) -> None:
-        with path.open("rb") as file:
-            self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        table = pa.ipc.open_file(pa.py_buffer(self._mapping)).read_all()
+    def __init__(self, source: Path | bytes | mmap.mmap) -> None:
+        """From a file's content, or from the file, which is then mapped and must not be written to."""
+        if isinstance(source, Path):
+            with source.open("rb") as file:
+                source = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._content = source
+        table = pa.ipc.open_file(pa.py_buffer(source)).read_all()
         self.columns = {name: table[name].chunk(0) for name in table.column_names}
         self._length: int = table.num_rows
 
@@ -80,8 +83,9 @@ class Index:
         return ByteRanges(*(np.concatenate([column[real] for column in same]) for same in columns))
 
     def release_pages(self) -> None:
-        """Planning reads whole columns once. They stay in the page cache, but no longer count as this process's."""
-        self._mapping.madvise(mmap.MADV_DONTNEED)
+        """Planning reads whole columns once. They stay in shared memory, but no longer count as this process's."""
+        if isinstance(self._content, mmap.mmap):
+            self._content.madvise(mmap.MADV_DONTNEED)
 
     def find(self, example_id: str, beside: int | None = None) -> int | None:
         """Where datasets are joined, `beside` is a row of the one to look in."""

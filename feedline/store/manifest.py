@@ -1,9 +1,11 @@
 """`manifest.json`: the one file that says which files make up a dataset."""
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
+import google_crc32c
 from pydantic import BaseModel, Field, ValidationError
 
 from feedline.errors import ConfigError, DataError, SetupError, check_format_version
@@ -17,6 +19,7 @@ MANIFEST = "manifest.json"
 REJECTED = "rejected.jsonl"
 RESTORE_ADVICE = "Copy it again, or run `feedline preprocess` to rebuild it."
 _COLUMNS_SHOWN = 20
+_CHECKSUM_LINE = re.compile(rb'\n "crc32c": "([0-9a-f]{8})"\n}\Z')
 
 
 class StoredFile(BaseModel, frozen=True):
@@ -113,6 +116,11 @@ class Manifest(BaseModel, frozen=True):
     def files(self) -> list[StoredFile]:
         return [self.index, *(file for shard in self.shards for file in (shard, *shard.sidecars))]
 
+    def model_dump_json(self, **options: Any) -> str:
+        """The file's text. Its last key is a checksum of all that comes before that key's line."""
+        head = super().model_dump_json(**options).removesuffix("}").rstrip() + ","
+        return f'{head}\n "crc32c": "{google_crc32c.value(head.encode()):08x}"\n}}'
+
 
 class NewerFormat(DataError):
     """Stored by a later release. Nothing may rebuild over it."""
@@ -121,7 +129,10 @@ class NewerFormat(DataError):
 def read_manifest(folder: Location) -> Manifest:
     path = folder / MANIFEST
     try:
-        content = json.loads(path.read_bytes())
+        text = path.read_bytes()
+        if (line := _CHECKSUM_LINE.search(text)) and google_crc32c.value(text[: line.start()]) != int(line[1], 16):
+            raise DataError(f"{path} is damaged, or was edited: its checksum does not match. {RESTORE_ADVICE}")
+        content = json.loads(text)
         check_format_version(path, content["format_version"], FORMAT_VERSION, NewerFormat)
         return Manifest.model_validate(content)
     except (FileNotFoundError, NotADirectoryError):

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +15,19 @@ from feedline.errors import ConfigError, DataError
 from feedline.store.cache import Cache, Remote
 from feedline.store.example import BYTES
 from feedline.store.fields import Fields
-from feedline.store.files import OpenShards
-from feedline.store.index import Index
+from feedline.store.files import ALL_READ, OpenShards
 from feedline.store.joined import JoinedIndex, joined_manifest
-from feedline.store.manifest import RESTORE_ADVICE, Manifest, read_manifest
+from feedline.store.manifest import Manifest, read_manifest
+from feedline.store.opening import open_index
+from feedline.store.python_reads import PythonReader
+from feedline.store.ranges import CheckedRanges, checked_ranges
+from feedline.store.recovery import Recovery, pruned_error
 from feedline.utils.formatting import nearest
 from feedline.utils.url import Location, Url
 
-# Reading a larger index whole would hold up every rank for seconds, so that is left to `feedline verify`.
-_LARGEST_INDEX_CHECKED = 256_000_000
-
 
 class Store:
-    """One dataset, or several that are mixed. Kernels may read `files` only inside `holding(rows)`."""
+    """One dataset, or several that are mixed. Call a kernel through `read_with`, inside `holding(rows)`."""
 
     def __init__(self, *folders: Location, storage: StorageSettings | None = None) -> None:
         self.folders = [each if isinstance(each, Url) else Path(os.path.abspath(each)) for each in folders]
@@ -37,7 +37,10 @@ class Store:
         self.manifests = list(map(read_manifest, self.folders))
         self.require_alike("kind of data", lambda manifest: manifest.kind)
         self.require_alike("stored arrays", lambda manifest: manifest.arrays)
-        indexes = list(map(self._open_index, self.folders, self.manifests))
+        indexes = [
+            open_index(folder, manifest, self.cache, checksums=self.storage.checksums)
+            for folder, manifest in zip(self.folders, self.manifests, strict=True)
+        ]
         self.manifest = joined_manifest(self.manifests)
         self.index = JoinedIndex(indexes, self.manifests) if len(indexes) > 1 else indexes[0]
         self.fields = Fields(indexes, self.folder)
@@ -52,15 +55,9 @@ class Store:
         ]
         self._shards = OpenShards(self.local_paths, self.manifest.shards, cached=self.any_remote)
         self.files = self._shards.files
-
-    def _open_index(self, folder: Location, manifest: Manifest) -> Index:
-        if isinstance(folder, Url):
-            with self.cache.pinned([(folder, manifest.index)]):
-                return Index(self.cache.path_of(manifest.index))
-        manifest.index.check(folder, checksum=manifest.index.bytes <= _LARGEST_INDEX_CHECKED)
-        for shard in manifest.shards:
-            shard.check(folder)
-        return Index(folder / manifest.index.name)
+        self._checked_indexes = indexes if self.storage.checksums else []
+        self._python_reader = PythonReader(self.local_paths, self.files)
+        self._ranges: dict[tuple[str, bool], CheckedRanges] = {}
 
     def require_alike(self, what: str, value_of: Callable[[Manifest], Any]) -> None:
         first, *others = map(value_of, self.manifests)
@@ -86,7 +83,16 @@ class Store:
             return contextlib.nullcontext()
         rows = np.atleast_1d(rows)
         shards = set(self.index.numbers("shard")[rows[rows >= 0]].tolist())
-        return self.cache.pinned([self.remote(shard) for shard in shards if self.is_remote[shard]])
+        return self._pinned([self.remote(shard) for shard in shards if self.is_remote[shard]])
+
+    @contextlib.contextmanager
+    def _pinned(self, remotes: list[Remote]) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(self.cache.pinned(remotes))
+            except DataError as error:
+                raise pruned_error(remotes) or error from None
+            yield
 
     def keep_cached(self, rows: NDArray[np.int64] | None = None) -> None:
         """For readers that follow no plan: these rows, or all, stay on this machine while the store lives."""
@@ -120,43 +126,32 @@ class Store:
         dtype = self.manifest.arrays[array]
         shape = self.index.value(f"{array}_shape", row)
         result = np.empty(shape if part is None else [len(part), *shape[1:]], np.uint8 if dtype == BYTES else dtype)
-        shard = self.index.value("shard", row)
-        offset = self.index.value(f"{array}_offset", row)
-        offset += part.start * result.strides[0] if part else 0
-        with self.holding(row):
-            self._read_into(result.reshape(-1).view(np.uint8).data, shard, offset)
+        self.read_bytes(result.reshape(-1).view(np.uint8), array, row, part.start * result.strides[0] if part else 0)
         return result
 
-    def _read_into(self, unread: memoryview, shard: int, offset: int) -> None:
-        # Not `native.read_into`, although kernels use that. Its first call starts numba's runtime, and a process that
-        # opens a dataset and reads one example would take 1.5 times as long, with 60 MB more memory.
-        kept = int(self.files.descriptors[shard])
-        descriptor = kept
-        try:
-            if kept < 0:
-                descriptor = os.open(self.local_paths[shard], os.O_RDONLY)
-            while len(unread) and (count := os.preadv(descriptor, [unread], offset)):
-                unread = unread[count:]
-                offset += count
-        except OSError as error:
-            raise self.read_error(shard) from error
-        finally:
-            if descriptor != kept:
-                os.close(descriptor)
-        if len(unread):
-            raise self.read_error(shard)
+    def read_bytes(self, target: NDArray[np.uint8], array: str, row: int, start: int) -> None:
+        """Fill `target` from byte `start` of one stored array."""
+        ranges = self.ranges(array, for_kernels=False)
+        read_into = self._python_reader.read_into
+        with self.holding(row):
+            self.read_with(lambda: ALL_READ if read_into(target, ranges, row, start) else int(ranges.shard[row]))
+
+    def ranges(self, array: str, *, for_kernels: bool = True) -> CheckedRanges:
+        """All readers of one store share them, and so what has been checked."""
+        key = (array, for_kernels)
+        if key not in self._ranges:
+            self._ranges[key] = checked_ranges(self.index.byte_ranges(array), array, self._checked_indexes)
+        return self._ranges[key]
+
+    def read_with(self, read: Callable[..., int], *arguments: Any) -> None:
+        """Call `read` until it returns ALL_READ, and not a shard that failed. Raises if that cannot be mended."""
+        if (shard := read(*arguments)) == ALL_READ:
+            return
+        with Recovery(self.cache, self.storage.retry_seconds) as recovery:
+            while shard != ALL_READ:
+                recovery.recover(self._shard_folders[shard], self.manifest.shards[shard])
+                shard = read(*arguments)
 
     def shard_path(self, row: int) -> Location:
         shard = int(self.index.value("shard", row))
         return self._shard_folders[shard] / self.manifest.shards[shard].name
-
-    def check_read(self, outcome: int) -> None:
-        """Raise unless a kernel returned ALL_READ."""
-        if outcome >= 0:
-            raise self.read_error(outcome)
-
-    def read_error(self, shard: int) -> DataError:
-        entry = self.manifest.shards[shard]
-        folder = self._shard_folders[shard]
-        fault = entry.fault(folder) or "could not be read in full; check its permissions and the disk"
-        return DataError(f"{folder / entry.name} {fault}. {RESTORE_ADVICE}")

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.compiled import Doubles, Integers, kernel
-from feedline.store.files import ShardFiles
-from feedline.store.index import ByteRanges
-from feedline.store.native import ALL_READ, read_into
+from feedline.store.files import ALL_READ, ShardFiles
+from feedline.store.native import no_leases, read_into
+from feedline.store.ranges import CheckedRanges
 from feedline.volume.foreground import foreground_places, sample_classes
 from feedline.volume.stored import Rows, StoredVolumes
 from feedline.volume.tiles import Tiles, read_frame
@@ -19,7 +19,7 @@ _VOXEL_BYTES = 12
 class StoredForeground:
     def __init__(self, volumes: StoredVolumes) -> None:
         self._volumes = volumes
-        self._places = volumes.store.index.byte_ranges("foreground_frame" if volumes.compressed else "foreground")
+        self._places = volumes.store.ranges("foreground_frame" if volumes.compressed else "foreground")
         self.exists = self._places.size > 0
         self._made: dict[int, tuple[Integers, Integers]] = {}
 
@@ -41,9 +41,7 @@ class StoredForeground:
                 recorded = volumes.store.index.summary("foreground_count", row)
                 count = int(recorded[0]) if recorded else self._places.size[row] // _VOXEL_BYTES
                 places[slot] = int(draws[slot] * count), count
-        volumes.check_read(
-            _read_voxels(volumes.store.files, self._places, volumes.images.tiles, unread, places, voxels)
-        )
+        volumes.read_with(_read_voxels, volumes.store.files, self._places, volumes.images.tiles, unread, places, voxels)
         return voxels
 
     def _classes_of(self, row: int) -> tuple[Any, Any]:
@@ -59,19 +57,24 @@ class StoredForeground:
 
 @kernel(release_gil=True)
 def _read_voxels(
-    files: ShardFiles, ranges: ByteRanges, tiles: Tiles | None, rows: Integers, places: Integers, out: NDArray[np.int32]
+    files: ShardFiles,
+    ranges: CheckedRanges,
+    tiles: Tiles | None,
+    rows: Integers,
+    places: Integers,
+    out: NDArray[np.int32],
 ) -> int:
     """`places` holds, for each row that is not -1, which voxel to read and how many there are."""
+    leases = no_leases(files)  # Nothing is mapped here, so there will be none to release.
     for slot, row in enumerate(rows):
         if row < 0:
             continue
         if tiles is None:
-            offset = ranges.offset[row] + places[slot, 0] * _VOXEL_BYTES
-            if not read_into(out[slot], files, ranges.shard[row], offset):
+            if not read_into(out[slot], files, leases, ranges, row, places[slot, 0] * _VOXEL_BYTES):
                 return int(row)
         else:
             voxels = np.empty(3 * places[slot, 1], np.uint32)
-            if not read_frame(files, ranges, tiles.zstd, row, voxels):
+            if not read_frame(files, leases, ranges, tiles.zstd, row, voxels):
                 return int(row)
             for axis in range(3):
                 out[slot, axis] = voxels[3 * places[slot, 0] + axis]

@@ -117,4 +117,4 @@ class Cutter:
         shaped = out.reshape((len(out), -1, *self._size, 1) if channels_first else (len(out), 1, *self._size, -1))
         streamed = np.ones(len(out), bool) if streamed is None else streamed
         source = (volumes.store.files, stored, stored.tiles, volumes.room_for_tiles())
-        volumes.check_read(cut_patches(*source, self._placement, self._spline, intensity, conversion, streamed, shaped))
+        volumes.read_with(cut_patches, *source, self._placement, self._spline, intensity, conversion, streamed, shaped)

@@ -14,9 +14,9 @@ from feedline.compiled.memory import address_of, copy_bytes, fence, stream_unfen
 from feedline.compiled.simd import VECTOR_SIZE
 from feedline.compiled.zstd import Bytes
 from feedline.plan.order import mix
-from feedline.store.files import ShardFiles
+from feedline.store.files import ALL_READ, ShardFiles
 from feedline.store.gather import zero
-from feedline.store.native import ALL_READ, no_leases, release
+from feedline.store.native import no_leases, release
 from feedline.volume import strips, warp
 from feedline.volume.box import Box, StoredArray, Triple, decompress_box, open_box
 from feedline.volume.intensity import DtypeConversion, IntensityTerms, changes_values, convert, draw_noise, repeat_terms
@@ -69,7 +69,9 @@ def cut_patches(
         if tiles is None:
             box = open_box(files, leases, stored, row, limits, 1, conversion.like)
         else:
-            box = decompress_box(files, stored, tiles, row, limits, placement.regions[slot], room, conversion.like)
+            box = decompress_box(
+                files, leases, stored, tiles, row, limits, placement.regions[slot], room, conversion.like
+            )
         if len(box.values) == 0:
             failed = row
             break

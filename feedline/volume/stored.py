@@ -1,6 +1,6 @@
 """A stored volume dataset, as far as its index tells."""
 
-import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,9 +8,11 @@ from numpy.typing import NDArray
 
 from feedline.compat.zstd import decoder_addresses
 from feedline.compiled.zstd import Bytes, Zstd
-from feedline.errors import ConfigError, DataError
-from feedline.store.manifest import RESTORE_ADVICE
+from feedline.errors import ConfigError
+from feedline.store.files import ALL_READ
+from feedline.store.native import no_leases
 from feedline.store.reader import Store
+from feedline.store.recovery import DamagedShard, rebuild_advice
 from feedline.volume.box import StoredArray
 from feedline.volume.scratch import Scratch
 from feedline.volume.tiles import Tiles, read_tiles
@@ -107,17 +109,16 @@ class StoredVolumes:
     def id_of(self, row: int | np.integer) -> str:
         return str(self.store.index.value("id", int(row)))
 
-    def check_read(self, outcome: int) -> None:
-        """Raise unless a kernel returned ALL_READ. Those for volumes return the row that failed."""
-        if outcome >= 0:
-            raise _read_error(self.store, outcome)
+    def read_with(self, read: Callable[..., int], *arguments: Any) -> None:
+        """As `Store.read_with`, for the kernels of volumes, which return the row that failed."""
+        _read_with(self.store, read, *arguments)
 
     def _shapes(self, array: str) -> Rows:
         column = f"{array}_shape_values" if self.compressed else f"{array}_shape"
         return self.store.index.ragged(column).values.reshape(-1, 4).astype(np.int64)
 
     def _stored(self, array: str, shapes: Rows) -> StoredArray:
-        places = self.store.index.byte_ranges(self.stored_name(array))
+        places = self.store.ranges(self.stored_name(array))
         return StoredArray(places, shapes, _tiles_of(self.store, array) if self.compressed else None)
 
 
@@ -153,10 +154,14 @@ def _decompressed(store: Store, array: str, row: int) -> NDArray[Any]:
     shape = np.array(store.index.value(f"{array}_shape_values", row), np.int64)
     voxels = np.empty(shape, _dtype_of(store, array))
     limits = np.array([(0, 0, 0), shape[:3] - 1])
-    source = (store.files, store.index.byte_ranges(f"{array}_tiles"), _tiles_of(store, array), row)
+    source = (store.ranges(f"{array}_tiles"), _tiles_of(store, array), row, np.append(shape, 1)[:4])
+    out = voxels.reshape(-1).view(np.uint8)
+
+    def read() -> int:
+        return ALL_READ if read_tiles(store.files, no_leases(store.files), *source, limits, _WHOLE_VOLUME, out) else row
+
     with store.holding(row):
-        if not read_tiles(*source, np.append(shape, 1)[:4], limits, _WHOLE_VOLUME, voxels.reshape(-1).view(np.uint8)):
-            raise _read_error(store, row)
+        _read_with(store, read)
     return voxels
 
 
@@ -170,18 +175,27 @@ def _dtype_of(store: Store, array: str) -> np.dtype[Any]:
 
 def _tiles_of(store: Store, array: str) -> Tiles:
     size = np.array(store.manifest.settings["volume"]["compress"]["tile"], np.int64)
-    return Tiles(store.index.byte_ranges(f"{array}_bounds"), size, Zstd(*decoder_addresses()))
+    return Tiles(store.ranges(f"{array}_bounds"), size, Zstd(*decoder_addresses()))
 
 
-def _read_error(store: Store, row: int) -> DataError:
-    shard = int(store.index.value("shard", row))
-    path = store.local_paths[shard]
-    if not is_compressed(store) or store.manifest.shards[shard].fault(path.parent) or not os.access(path, os.R_OK):
-        return store.read_error(shard)
-    return DataError(
-        f"{store.shard_path(row)} is damaged: a tile of {store.index.value('id', row)!r} cannot be decompressed, or "
-        f"fails its checksum. Run `feedline verify` on {store.shard_path(row).parent}. {RESTORE_ADVICE}"
-    )
+def _read_with(store: Store, read: Callable[..., int], *arguments: Any) -> None:
+    row = ALL_READ
+
+    def failed_shard() -> int:
+        nonlocal row
+        row = read(*arguments)
+        return ALL_READ if row == ALL_READ else int(store.index.value("shard", row))
+
+    try:
+        store.read_with(failed_shard)
+    except DamagedShard:
+        if not is_compressed(store):
+            raise
+        path = store.shard_path(row)
+        raise DamagedShard(
+            f"{path} is damaged: a tile of {store.index.value('id', row)!r} cannot be decompressed, or fails its "
+            f"checksum. {rebuild_advice(path.parent)}"
+        ) from None
 
 
 def describe(store: Store) -> dict[str, Any]:

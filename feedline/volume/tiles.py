@@ -12,8 +12,8 @@ from feedline.compiled import Doubles, Integers, kernel
 from feedline.compiled.memory import LINE, address_of, array_at, copy_bytes
 from feedline.compiled.zstd import Bytes, Zstd, decompress, free_context, new_context
 from feedline.store.files import ShardFiles
-from feedline.store.index import ByteRanges
-from feedline.store.native import read_into
+from feedline.store.native import Leases, read_into
+from feedline.store.ranges import CheckedRanges
 
 DICTIONARY_SIZE = 1 << 16
 
@@ -25,7 +25,7 @@ _LIKE_UINT16 = np.empty(0, np.uint16)
 
 
 class Tiles(NamedTuple):
-    bounds: ByteRanges
+    bounds: CheckedRanges
     """Where each row's offsets of frames lie."""
     size: Integers
     """Of a tile, along X, Y and Z."""
@@ -46,7 +46,8 @@ class _Tile(NamedTuple):
 @kernel(release_gil=True)
 def read_tiles(
     files: ShardFiles,
-    frames: ByteRanges,
+    leases: Leases,
+    frames: CheckedRanges,
     tiles: Tiles,
     row: int,
     shape: Integers,
@@ -70,11 +71,11 @@ def read_tiles(
     plane = np.empty(plane_bytes, np.uint8)
     dictionary = np.empty(DICTIONARY_SIZE, np.uint32)
     bounds = np.empty(counts[0] * counts[1] * counts[2] + 2, np.int64)
-    if not read_into(bounds, files, frames.shard[row], tiles.bounds.offset[row]):
+    if not read_into(bounds, files, leases, tiles.bounds, row, 0):
         return False
 
     context = new_context(tiles.zstd.create)
-    written = decompress(tiles.zstd, context, _frame(files, frames, row, bounds[:2], packed), unpacked)
+    written = decompress(tiles.zstd, context, _frame(files, leases, frames, row, bounds[:2], packed), unpacked)
     intact = written == 0 or (0 < written <= dictionary.nbytes and itemsize == dictionary.itemsize)
     entries = written // dictionary.itemsize if intact else 0
     _join_bytes(unpacked, entries, dictionary[:entries])
@@ -87,7 +88,7 @@ def read_tiles(
                 if not intact or not _touches(region, (x, y, z), own):
                     continue
                 number = 1 + (x // size[0] * counts[1] + y // size[1]) * counts[2] + z // size[2]
-                frame = _frame(files, frames, row, bounds[number : number + 2], packed)
+                frame = _frame(files, leases, frames, row, bounds[number : number + 2], packed)
                 written = decompress(tiles.zstd, context, frame, unpacked)
                 intact = written == own[0] * own[1] * own[2] * shape[3] * width
                 if intact:
@@ -98,11 +99,13 @@ def read_tiles(
 
 
 @kernel(inner=True)
-def read_frame(files: ShardFiles, frames: ByteRanges, zstd: Zstd, row: int, out: NDArray[np.uint32]) -> bool:
+def read_frame(
+    files: ShardFiles, leases: Leases, frames: CheckedRanges, zstd: Zstd, row: int, out: NDArray[np.uint32]
+) -> bool:
     """For an array that is a single frame."""
     packed = np.empty(frames.size[row], np.uint8)
     unpacked = np.empty(out.nbytes, np.uint8)
-    if not read_into(packed, files, frames.shard[row], frames.offset[row]):
+    if not read_into(packed, files, leases, frames, row, 0):
         return False
     context = new_context(zstd.create)
     intact = decompress(zstd, context, packed, unpacked) == out.nbytes
@@ -112,11 +115,11 @@ def read_frame(files: ShardFiles, frames: ByteRanges, zstd: Zstd, row: int, out:
 
 
 @kernel(inner=True)
-def _frame(files: ShardFiles, frames: ByteRanges, row: int, bounds: Integers, room: Bytes) -> Bytes:
+def _frame(files: ShardFiles, leases: Leases, frames: CheckedRanges, row: int, bounds: Integers, room: Bytes) -> Bytes:
     """Empty if it cannot be read."""
     is_sound = 0 <= bounds[0] <= bounds[1] <= frames.size[row] and bounds[1] - bounds[0] <= len(room)
     frame = room[: bounds[1] - bounds[0] if is_sound else 0]
-    return frame if read_into(frame, files, frames.shard[row], frames.offset[row] + bounds[0]) else room[:0]
+    return frame if read_into(frame, files, leases, frames, row, bounds[0]) else room[:0]
 
 
 @kernel(inner=True, counts_references=False)

@@ -67,8 +67,8 @@ def test_a_crop_is_central_in_evaluation_and_anywhere_in_training(pairs, store, 
 @pytest.mark.parametrize("store", ["pcm", "flac"])
 def test_a_crop_reads_little_more_than_itself(pairs, store, monkeypatch):
     collator = pipeline_for(pairs / store, "validation", crop=0.5, where={"name": 3})._loader.collator
-    sizes, read = [], collator.store._read_into  # Of this store alone: other tests' pipelines may still be reading.
-    monkeypatch.setattr(collator.store, "_read_into", lambda into, *at: sizes.append(len(into)) or read(into, *at))
+    sizes, read = [], collator.store.read_bytes  # Of this store alone: other tests' pipelines may still be reading.
+    monkeypatch.setattr(collator.store, "read_bytes", lambda into, *at: sizes.append(len(into)) or read(into, *at))
     collator.collate(collator.plan.indices(0), lambda spec: np.empty(*spec), lambda stage: None)  # With no prefetch.
     assert (
         0

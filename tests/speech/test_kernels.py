@@ -66,9 +66,7 @@ def test_the_gather_normalises_and_masks(tmp_path, monkeypatch, mels, mapped):
     expected = np.where(hidden, fill, expected)
 
     out, like = np.full_like(expected, np.nan), np.empty(0, np.uint16)
-    kernels.gather_converted(
-        store.files, store.index.byte_ranges("features"), rows, like, mean, scale, masks, out.reshape(4, -1)
-    )
+    kernels.gather_converted(store.files, store.ranges("features"), rows, like, mean, scale, masks, out.reshape(4, -1))
     np.testing.assert_array_equal(out, expected)
     np.testing.assert_array_equal(in_place, expected)
 

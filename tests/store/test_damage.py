@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import feedline
-from feedline.store import files, native
+from feedline.store import files, native, recovery
 from feedline.store.reader import Store
 from tests.support import epoch_of, flip_byte, manifest_of, pipeline_for, python, shards_of
 
@@ -26,7 +26,10 @@ def test_a_missing_or_truncated_shard_is_named_on_opening(own_copy, shard_format
 
 
 @pytest.mark.parametrize(("store", "dtype"), [("logmel", "float16"), ("logmel", "float32"), ("flac", "float32")])
-def test_a_shard_truncated_after_opening_is_an_error_and_mending_it_lets_the_loop_go_on(own_copy, store, dtype):
+def test_a_shard_truncated_after_opening_is_an_error_and_mending_it_lets_the_loop_go_on(
+    own_copy, monkeypatch, store, dtype
+):
+    monkeypatch.setattr(recovery, "STILL_SECONDS", 0)
     dataset = own_copy(store)
     expected = epoch_of(pipeline_for(dataset, dtype=dtype))
     pipeline, shard = pipeline_for(dataset, dtype=dtype), shards_of(dataset)[0]
@@ -43,7 +46,8 @@ TRUNCATE_DURING_COPIES = """
 import os, sys, threading, time, feedline
 dataset, shard = sys.argv[1:]
 content = open(shard, "rb").read()
-pipeline = feedline.DatasetBuilder({"dataset": dataset, "pipeline": {"dtype": "float16"}}).pipeline()
+config = {"dataset": dataset, "pipeline": {"dtype": "float16"}, "storage": {"retry_seconds": 0}}
+pipeline = feedline.DatasetBuilder(config).pipeline()
 def vandalise():
     for _ in range(300):
         os.truncate(shard, 0)
@@ -73,13 +77,15 @@ def test_truncating_a_shard_in_the_middle_of_copies_never_crashes(own_copy):
 def test_a_mapping_is_used_only_while_writers_are_kept_out(own_copy):
     store = Store(own_copy())
     shard, leases = shards_of(store.folder)[0], native.no_leases(store.files)
-    if not native.mapped_address(store.files, leases, 0, 0, 8):
+    ranges = store.ranges("features")
+    row = int(ranges.shard.argmin())
+    if not native.mapped_address(store.files, leases, ranges, row, 0, 8):
         pytest.skip("the temporary folder's file system is not mapped, or grants no leases")
     with pytest.raises(BlockingIOError):
         os.open(shard, os.O_WRONLY | os.O_NONBLOCK)
     native.release(leases)
     with shard.open("r+b"):
-        assert native.mapped_address(store.files, native.no_leases(store.files), 0, 0, 8) == 0
+        assert native.mapped_address(store.files, native.no_leases(store.files), ranges, row, 0, 8) == 0
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
@@ -102,7 +108,7 @@ def test_damaged_flac_in_a_shard_names_the_shard(own_copy):
     dataset = own_copy("flac")
     shard = shards_of(dataset)[0]
     flip_byte(shard, 5000)
-    with pytest.raises(feedline.DataError, match=f"{shard.name}: is damaged"):
+    with pytest.raises(feedline.DataError, match=f"{shard.name} is damaged"):
         list(pipeline_for(dataset))
 
 

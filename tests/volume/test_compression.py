@@ -8,7 +8,17 @@ import pytest
 
 import feedline
 from feedline.store.reader import Store
-from tests.support import build, cli_in_process, epoch_of, flip_byte, manifest_of, needs, pipeline_for, shards_of
+from tests.support import (
+    build,
+    builder_for,
+    cli_in_process,
+    epoch_of,
+    flip_byte,
+    manifest_of,
+    needs,
+    pipeline_for,
+    shards_of,
+)
 from tests.volumes import write_nifti, write_scans
 
 RANDOM = np.random.default_rng(0)
@@ -116,10 +126,16 @@ def test_a_patch_decompresses_only_the_tiles_that_it_touches(cube):
     assert ((line.min(axis=0) // 8 <= far) & (far <= line.max(axis=0) // 8)).all()
     for tile in [(3, 0, 0), *far]:
         damage(*tile)
-    assert [epoch_of(pipeline_for(dataset, **settings)) for settings in (slanted, middle)] == expected
+
+    def unchecked(settings):  # A block with a checksum holds many of these small tiles.
+        config = builder_for(dataset, **settings).config | {"storage": {"checksums": False}}
+        return feedline.DatasetBuilder(config).pipeline()
+
+    assert [epoch_of(unchecked(settings)) for settings in (slanted, middle)] == expected
     damage(2, 2, 2)
-    with pytest.raises(feedline.DataError, match=r"train-\w+.arrow is damaged: a tile of 'a' .* `feedline verify`"):
-        list(pipeline_for(dataset, **middle))
+    for pipeline in (unchecked(middle), pipeline_for(dataset, **middle)):
+        with pytest.raises(feedline.DataError, match=r"train-\w+.arrow is damaged: a tile of 'a' .* `feedline verify`"):
+            list(pipeline)
 
 
 def test_a_damaged_sample_of_the_foreground_is_named(cube):

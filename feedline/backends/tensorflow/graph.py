@@ -13,6 +13,7 @@ from feedline.plan.order import STEP_ORDER, epoch_key
 from feedline.plan.plan import Plan
 from feedline.runtime.fields import FieldsCollator
 from feedline.runtime.loader import Loader
+from feedline.store.checksums import BLOCK_BYTES
 
 _SHUFFLE_BYTES = 256_000_000
 _SHARDS_AT_ONCE = 4
@@ -71,12 +72,18 @@ class _RecordReader:
         store.keep_cached(np.flatnonzero(np.isin(store.index.numbers("shard"), used)))
         self._paths = [str(store.local_paths[shard]) for shard in used]
         self._firsts = np.searchsorted(places.shard[in_file_order], used)
+        self._counts = np.array([store.manifest.shards[shard].examples for shard in used], np.int64)
+        # TensorFlow checks each record against its own CRC, which a sound file in another's place would pass.
+        for row in in_file_order[self._firsts].tolist():
+            for array in store.manifest.arrays:
+                size = min(store.index.value(f"{array}_bytes", row), BLOCK_BYTES)
+                store.read_bytes(np.empty(size, np.uint8), array, row, 0)
         self._rows = tf.constant(in_file_order)
         self.buckets = tf.constant(buckets)
 
     def items(self) -> Any:
         """(item, row of the dataset)"""
-        shards = tf.data.Dataset.from_tensor_slices((self._paths, self._firsts))
+        shards = tf.data.Dataset.from_tensor_slices((self._paths, self._firsts, self._counts))
         if not self._plan.order.shuffle:
             return shards.flat_map(self._read)
         shards = shards.shuffle(len(self._paths), self._seed)
@@ -85,12 +92,14 @@ class _RecordReader:
             min(_SHUFFLE_BYTES // max(self._decoder.item_bytes, 1) + 1, self._plan.count), self._seed + 1
         )
 
-    def _read(self, path: Any, first: Any) -> Any:
+    def _read(self, path: Any, first: Any, count: Any) -> Any:
         def items(place: Any, record: Any) -> Any:
             row = self._rows[place]
             return self._decoder.items(record, row).map(lambda item: (item, row))
 
-        records = tf.data.TFRecordDataset(path, buffer_size=_READ_BUFFER_BYTES).enumerate(first)
+        records = tf.data.TFRecordDataset(path, buffer_size=_READ_BUFFER_BYTES)
+        # A file that was cut short between two records would end without a word.
+        records = records.apply(tf.data.experimental.assert_cardinality(count)).enumerate(first)
         return records.filter(lambda place, _: self.buckets[self._rows[place]] >= 0).flat_map(items)
 
 

@@ -11,7 +11,7 @@ from feedline.errors import ConfigError
 from feedline.speech.augment.settings import Noise
 from feedline.speech.stored import StoredSpeech, open_speech
 from feedline.store.files import ShardFiles
-from feedline.store.index import ByteRanges
+from feedline.store.ranges import CheckedRanges
 
 # Keeps float32 sums exact enough, and in registers.
 _VECTORS_A_SUM = 64
@@ -21,7 +21,7 @@ class Excerpts(NamedTuple):
     """A run of stored frames for each row of a batch. It starts over at the example's first frame if it must."""
 
     files: ShardFiles
-    places: ByteRanges
+    places: CheckedRanges
     """Of the whole examples. The size is 0 for a row that has none."""
     starts: Integers
 
@@ -35,13 +35,13 @@ class FeatureNoise:
                 "`store: pcm` or `store: flac`, or to mix it into plain log-mels, give `noise.dataset`."
             )
         advice = f"Preprocess the noise with the same `preprocess.speech` as {speech.store.folder}."
-        noise = open_speech(step.dataset, "noise.dataset", advice)
+        noise = open_speech(step.dataset, "noise.dataset", advice, speech.store.storage)
         ours, theirs = (each.feature_settings.model_dump(exclude={"channel"}) for each in (speech, noise))
         if differing := ["store"] * (noise.stored_as != "logmel") + [key for key in ours if ours[key] != theirs[key]]:
             raise ConfigError(f"`noise.dataset`: {step.dataset} differs from the speech in `{differing[0]}`. {advice}")
         self._step = step
         self.store = noise.store
-        self._places = noise.store.index.byte_ranges("features")
+        self._places = noise.store.ranges("features")
         self._frames = noise.store.index.numbers("frames")
         self._ends = self._frames.cumsum(dtype=float)
 
@@ -52,8 +52,7 @@ class FeatureNoise:
         rows = np.searchsorted(self._ends, draws[:, 2] * self._ends[-1], side="right")
         available = self._frames[rows]
         starts = (draws[:, 3] * np.where(available < lengths, available, available - lengths + 1)).astype(np.int64)
-        shard, offset, size = (column[rows] for column in self._places)
-        places = ByteRanges(shard, offset, size * (draws[:, 0] < step.probability))
+        places = self._places.of_rows(rows, draws[:, 0] < step.probability)
         ratios = 10 ** (-(step.snr_db[0] + draws[:, 1] * (step.snr_db[-1] - step.snr_db[0])) / 10)
         return Excerpts(self.store.files, places, starts), ratios
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from feedline.compiled import Doubles, Integers
+from feedline.config.storage import StorageSettings
 from feedline.errors import ConfigError
 from feedline.plan.order import AUGMENT, uniforms
 from feedline.plan.plan import BatchIndices
@@ -38,7 +39,7 @@ class WaveformSteps:
         self._speeds = {number: step.speed.factors for number, step in self._steps.items() if step.speed}
         self.speeds = list(self._speeds.values())
         self._recordings = {
-            number: _open_recordings(step.settings.dataset, step.name, self._rate)
+            number: _open_recordings(step.settings.dataset, step.name, self._rate, speech.store.storage)
             for number, step in self._steps.items()
             if (step.noise or step.reverb) and step.settings.dataset
         }
@@ -87,12 +88,12 @@ class WaveformSteps:
         return [np.take(own, (draws[number][:, 0] * len(own)).astype(int)) for number, own in self._speeds.items()]
 
 
-def _open_recordings(dataset: Path, step: str, rate: int) -> Store:
+def _open_recordings(dataset: Path, step: str, rate: int, storage: StorageSettings) -> Store:
     advice = (
         "Make one with: feedline preprocess --source FOLDER --out DATASET "
         f"--set 'preprocess.speech={{store: pcm, sample_rate: {rate}}}'"
     )
-    speech = open_speech(dataset, f"{step}.dataset", advice)
+    speech = open_speech(dataset, f"{step}.dataset", advice, storage)
     if speech.stored_as != "pcm" or speech.feature_settings.sample_rate != rate:
         raise ConfigError(f"`{step}.dataset`: {dataset} does not store pcm at {rate} Hz. {advice}")
     return speech.store

@@ -1,0 +1,131 @@
+"""A cache that is damaged or deleted, and a dataset that is copied over or pruned, while it is read."""
+
+import os
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+import feedline
+from feedline.store import files, recovery
+from feedline.store.reader import Store
+from tests.store.readers import READERS, batches, builder_of, examples
+from tests.support import build, cli_in_process, manifest_of, noise, python, shards_of, write_audio
+
+
+def zero(path):
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+
+
+def cached(cache, entry):
+    return cache / "files" / entry["sha256"]
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_a_cached_shard_zeroed_in_place_is_fetched_again(sound, tmp_path, reader):
+    kind, read, settings = READERS[reader]
+    expected = list(read(builder_of(sound(kind), settings)))
+    running = builder_of(f"file://{sound(kind)}", settings, cache=tmp_path)
+    assert list(read(running)) == expected
+    copy = cached(tmp_path, manifest_of(sound(kind))["shards"][1])
+    for builder in (running, builder_of(f"file://{sound(kind)}", settings, cache=tmp_path)):
+        zero(copy)
+        with pytest.warns(feedline.FeedlineWarning, match=f"{copy}, the cached copy of .* is damaged"):
+            assert list(read(builder)) == expected
+        assert copy.read_bytes() == shards_of(sound(kind))[1].read_bytes()
+
+
+def test_a_damaged_cached_index_is_fetched_again(sound, tmp_path):
+    url = f"file://{sound('arrays')}"
+    expected = list(examples(builder_of(url, cache=tmp_path)))
+    zero(cached(tmp_path, manifest_of(sound("arrays"))["index"]))
+    with pytest.warns(feedline.FeedlineWarning, match=r"index-\w+\.feather, is damaged"):
+        assert list(examples(builder_of(url, cache=tmp_path))) == expected
+
+
+def test_a_cache_that_is_deleted_between_a_pin_and_its_read_is_filled_again(sound, tmp_path):
+    _, read, _ = READERS["frames"]  # An agent pins all of its shards once.
+    frames = read(builder_of(f"file://{sound('volume')}", cache=tmp_path / "cache"))
+    first = next(frames)
+    shutil.rmtree(tmp_path / "cache")
+    assert [first, *frames] == list(read(builder_of(sound("volume"))))
+
+
+def test_a_copy_that_never_reads_right_is_blamed_on_the_cache(sound, tmp_path):
+    store = builder_of(f"file://{sound('arrays')}", cache=tmp_path)._store()
+    with pytest.raises(feedline.DataError, match=f"{tmp_path}.*the cached copy of .* again.*`storage.cache`"):
+        store.read_with(lambda: 0)
+
+
+@pytest.mark.parametrize("as_url", [False, True])
+def test_pruning_under_a_reader_says_so(tmp_path, monkeypatch, as_url):
+    monkeypatch.setattr(files, "MAX_OPEN_SHARDS", 0)  # A shard that is kept open outlives its name.
+    source, out = write_audio(tmp_path / "in/a.wav", noise(4000)).parent, tmp_path / "out"
+    build(source, out, workers=0)
+    (old,) = shards_of(out)
+    builder = builder_of(f"file://{out}" if as_url else out, cache=tmp_path / "cache", retry_seconds=0)
+    dataset = feedline.Dataset(builder._store())
+    write_audio(source / "a.wav", noise(5000))
+    cli_in_process("preprocess", "--source", source, "--out", out, "--prune", "--workers", 0)
+    for read in (lambda: dataset[0], lambda: list(batches(builder))):
+        with pytest.raises(
+            feedline.DataError, match=f"{old.name} is gone: .* updated and pruned .* Start the run again"
+        ):
+            read()
+
+
+@pytest.mark.parametrize("reader", ["features", "patches of tiles", "pcm examples"])
+def test_a_shard_is_waited_for_as_long_as_it_grows(to_damage, monkeypatch, reader, either_way_of_reading):
+    kind, read, settings = READERS[reader]
+    dataset = to_damage(kind)
+    builder = builder_of(dataset, settings | {"threads": 1})
+    expected, shard, pauses = list(read(builder)), shards_of(dataset)[1], []
+    content = shard.read_bytes()
+
+    def copy_some(_):
+        pauses.append(recovery.STILL_SECONDS / 2)
+        with shard.open("ab") as file:
+            file.write(content[file.tell() :][: len(content) // 10 + 1])
+
+    monkeypatch.setattr(recovery, "time", SimpleNamespace(sleep=copy_some, monotonic=lambda: sum(pauses)))
+    os.truncate(shard, 0)
+    assert list(read(builder)) == expected
+    assert len(pauses) == 10
+
+
+def test_a_shard_that_was_replaced_while_it_was_open_asks_for_a_restart(to_damage, sound):
+    dataset = to_damage("arrays")
+    store = Store(dataset)
+    shard = store.shard_path(1)
+    zero(shard)
+    shard.unlink()
+    shutil.copyfile(sound("arrays") / shard.name, shard)
+    with pytest.raises(feedline.DataError, match=f"{shard.name} is intact now.*start the run again"):
+        store.read("steps", 1)
+
+
+COPY_OVER = """
+import pathlib, subprocess, sys, feedline
+from feedline.store import recovery, snapshot
+original, dataset, snapshot.SMALLEST_SHARED = sys.argv[1], sys.argv[2], int(sys.argv[3])
+recovery.STILL_SECONDS = 100  # However busy the machine is.
+pipeline = feedline.DatasetBuilder({"dataset": dataset, "pipeline": {"batch": {"size": 4}}}).pipeline("validation")
+def epoch():
+    return [{key: array.tobytes() for key, array in batch.items()} for batch in pipeline]
+expected = epoch()
+with subprocess.Popen(["sh", "-ec", 'for _ in $(seq 40); do cp -r "$0"/. "$1"; done', original, dataset]) as copying:
+    while copying.poll() is None:
+        assert epoch() == expected
+assert copying.returncode == 0
+for index in pathlib.Path(dataset).glob("index-*"):
+    index.write_bytes(b"")  # As `cp` leaves it for a moment.
+assert epoch() == expected
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("smallest_shared", [0, 10**9])
+def test_training_survives_copies_of_the_same_dataset_over_it(stored, own_copy, smallest_shared):
+    result = python("-c", COPY_OVER, stored(), own_copy(), smallest_shared)
+    assert result.returncode == 0, result.stderr
