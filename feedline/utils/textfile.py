@@ -35,8 +35,8 @@ def read_text(path: Path, *, most_bytes: int | None = None) -> str:
 
 def read_lines(path: Path) -> Iterator[str]:
     """The same lines as splitting `read_text` at its line ends, one at a time. Errors come before the first line."""
-    # A pipe can be read only once, and it takes the whole of a faulty file to say where the fault is.
-    if not (os.path.isfile(path) and _is_sound_text(path)):
+    # A small file is quicker to read whole, a pipe can be read only once, and `read_text` says where a fault is.
+    if not (os.path.isfile(path) and path.stat().st_size > _HEAD_BYTES and _is_sound_text(path)):
         yield from read_text(path).split("\n")
         return
     last = ""

@@ -6,13 +6,13 @@ or whole rows without a word, and Arrow's tells no line numbers.
 
 import csv
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 _WHOLLY_QUOTED = re.compile(r'^\s*"([^"]*)"\s*$')
 
 
 def parse_rows(
-    lines: list[str],
+    lines: Sequence[str],
     delimiter: str,
     start: int = 0,
     *,
@@ -62,7 +62,7 @@ def _valid_cells(line: str, delimiter: str) -> list[str] | None:
     return None
 
 
-def _swallows_a_row(lines: list[str], delimiter: str, width: int) -> bool:
+def _swallows_a_row(lines: Sequence[str], delimiter: str, width: int) -> bool:
     """Two lone quotes in different rows make valid CSV, in which the rows between them are one cell."""
     # A comma before a space is punctuation, unless the row's own cells are spaced like that.
     is_spaced = delimiter != "," or ", " in lines[0].partition('"')[0] or ', "' in lines[0]

@@ -51,8 +51,6 @@ class FieldColumns:
     _offered: dict[str, None] = field(default_factory=dict)
     _chosen: dict[str, None] = field(default_factory=dict)
     _filled: set[str] = field(default_factory=set)
-    _cells: dict[str, Cell] = field(default_factory=dict)
-    """Most columns have few distinct values, so their examples can hold the same objects."""
 
     def offer(self, columns: Iterable[str]) -> None:
         """Record names that `source.fields` may hold."""
@@ -123,7 +121,7 @@ class FieldColumns:
                 except ValueError:
                     self.leave_out(column, "it holds something other than text, numbers or short lists of numbers")
             elif value is not None and value == value and (text := " ".join(str(value).split())):
-                fields[name] = self._cell(name, text, is_text=typed and isinstance(value, str))
+                fields[name] = _cell(name, text, is_text=typed and isinstance(value, str))
         self._filled.update(fields)
         return fields
 
@@ -149,9 +147,10 @@ class FieldColumns:
                 if name not in self._filled:
                     self.warnings[f"the column {name!r} is empty, and gives no field"] = None
 
-    def _cell(self, name: str, text: str, *, is_text: bool) -> str:
-        text = text.encode(errors="replace").decode()  # JSON can spell half a character, which no file can hold.
-        return text if is_text or name in GROUP_FIELDS else self._cells.setdefault(text, Cell(text))
+
+def _cell(name: str, text: str, *, is_text: bool) -> str:
+    text = text.encode(errors="replace").decode()  # JSON can spell half a character, which no file can hold.
+    return text if is_text or name in GROUP_FIELDS else Cell(text)
 
 
 def _general_advice(column: str) -> tuple[str, bool]:

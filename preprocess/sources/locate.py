@@ -4,7 +4,8 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path, PurePath, PureWindowsPath
 from urllib.parse import unquote
 
@@ -25,24 +26,39 @@ def locate(listing: Path, line: int, text: str, subfolders: Sequence[str] = ()) 
     if variable := _FOLDER_VARIABLE.match(with_slashes):
         spellings.append(with_slashes[variable.end() :])
         advice = f"put the list into the folder that {variable[1]} stands for, or {advice}"
-    sandbox = sandbox_of(listing)
+    sandbox, folders = _surroundings(listing, tuple(subfolders))
     if sandbox and "://" in text:
         spellings = [str(sandbox / url_as_path(text))]
-    home, *above = listing.parents
-    for path in _existing([home, *(home / name for name in subfolders), *above, Path.cwd()], spellings):
+    for path in _existing(folders, spellings):
         if not sandbox or is_inside(path, sandbox):
             return path.resolve() if ".." in text else path
     where = "inside the source" if sandbox else "from that folder, its parents or the working directory"
     raise BadFile(text, f"is named in line {line} of {listing}, and was not found {where}; {advice}")
 
 
-def _existing(folders: list[Path], spellings: list[str]) -> Iterator[Path]:
+@lru_cache(maxsize=16)
+def _surroundings(listing: Path, subfolders: tuple[str, ...]) -> tuple[Path | None, tuple[str, ...]]:
+    """Its sandbox and the folders to try, which take longer to work out than a file takes to find."""
+    home, *above = listing.parents
+    return sandbox_of(listing), tuple(map(str, [home, *(home / name for name in subfolders), *above]))
+
+
+def _and_working_directory(folders: Iterable[str]) -> Iterator[str]:
+    yield from folders
+    yield os.getcwd()
+
+
+def _existing(folders: Sequence[str], spellings: list[str]) -> Iterator[Path]:
     """Exact matches come first. macOS stores accents decomposed, while people type them composed."""
-    for folder in folders:
-        yield from filter(os.path.exists, (folder / spelling for spelling in spellings))
-    for folder in folders:
+    # To the system, unlike pathlib, `a.wav/` is not `a.wav`.
+    exact = [str(PurePath(each)) if each.endswith(("/", "/.")) else each for each in spellings]
+    for folder in _and_working_directory(folders):
+        for spelling in exact:
+            if os.path.exists(name := os.path.join(folder, spelling)):
+                yield Path(name)
+    for folder in _and_working_directory(folders):
         for spelling in (each for each in spellings if not each.isascii()):
-            path = folder
+            path = Path(folder)
             for part in PurePath(spelling).parts:
                 forms = (part, composed(part), unicodedata.normalize("NFD", part))
                 path /= next((form for form in forms if os.path.exists(path / form)), part)

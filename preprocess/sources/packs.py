@@ -1,6 +1,7 @@
 """Opens packs: files such as tars and TFRecords, which hold many examples and are read in place."""
 
 import contextlib
+import os
 import re
 import tarfile
 from collections import defaultdict
@@ -58,6 +59,13 @@ def tar_entries(stream: BinaryIO) -> Iterator[tarfile.TarInfo]:
                 entry.name = entry.name.removeprefix("./")
                 yield entry
         check_end_mark(tar)
+
+
+def paths_named_like(pattern: re.Pattern[str], folder: Path) -> list[Path]:
+    """Sorted. A glob would hold all the folder's entries at once, and there may be millions."""
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        return sorted(folder / entry.name for entry in entries if pattern.fullmatch(entry.name))
+    return []
 
 
 def reject_missing_parts(paths: Iterable[Path], found: Discovery) -> None:

@@ -2,8 +2,9 @@
 
 import contextlib
 import re
+from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +12,9 @@ import pyarrow as pa
 
 from feedline.errors import BadFile
 from feedline.preprocess.sources.delimited import parse_rows
+from feedline.preprocess.spill.containers import SpillingList
 from feedline.utils.formatting import column_name
-from feedline.utils.textfile import read_text
+from feedline.utils.textfile import read_lines
 
 DELIMITERS = ",;\t|"
 UNNAMED = "unnamed:_"
@@ -30,7 +32,8 @@ class Row(NamedTuple):
 
 class Table(NamedTuple):
     columns: list[str]
-    rows: list[Row]
+    rows: Sequence[Row]
+    """Those of a large table are on disk, so each pass over them counts."""
 
 
 class Header(NamedTuple):
@@ -42,7 +45,7 @@ class Header(NamedTuple):
     """The number of the line below it."""
 
 
-def find_header(lines: list[str], is_header: Callable[[list[str]], bool]) -> Header | None:
+def find_header(lines: Sequence[str], is_header: Callable[[list[str]], bool]) -> Header | None:
     """The first row that `is_header` accepts. That row also tells the delimiter."""
     for number, line in enumerate(lines[:_MAX_TITLE_LINES]):
         # A line of one cell reads the same with every delimiter; the comma then wins.
@@ -55,32 +58,31 @@ def find_header(lines: list[str], is_header: Callable[[list[str]], bool]) -> Hea
 
 def read_table(path: Path, is_header: Callable[[list[str]], bool], *, quoting: bool = True) -> Table | None:
     """The table below the first row that `is_header` accepts, or None. The file may be gzipped."""
-    lines = read_text(path).split("\n")
+    lines = SpillingList(read_lines(path))
     if not (header := find_header(lines, is_header)):
         return None
     if repeated := [name for name, uses in Counter(header.columns).items() if name and uses > 1]:
         raise BadFile(path, f"line {header.number + 1} has two columns named {repeated[0]!r}; rename one")
     columns = [name or (f"{UNNAMED}{number}" if number else "") for number, name in enumerate(header.columns)]
     widths = Counter([len(columns)])
-    rows: list[Row] = []
-    wider = []
+    rows = SpillingList[Row]()
+    row_widths = array("I")
     for number, cells in _body(path, lines, header, quoting):
         widths[len(cells) or 1] += 1
         row = _row(number + 1, cells, columns)
         # Files that were joined repeat their header.
         if row.surplus or (row.cells and not _is_header(row)):
-            if len(cells) > len(columns) and not row.surplus:
-                wider.append((len(rows), len(cells)))
+            row_widths.append(0 if row.surplus else len(cells))
             rows.append(row)
     # A stray delimiter makes its row wider than the others, though the cell that it pushes out may be empty.
     usual = max(widths.most_common(1)[0][0], len(columns))
-    for place, width in wider:
-        if width > usual:
-            rows[place] = rows[place]._replace(surplus=width - usual)
+    if max(row_widths, default=0) > usual:
+        pairs = zip(rows, row_widths, strict=True)
+        rows = SpillingList(row._replace(surplus=width - usual) if width > usual else row for row, width in pairs)
     return table_of(columns, rows)
 
 
-def table_of(columns: list[str], rows: list[Row]) -> Table:
+def table_of(columns: list[str], rows: Sequence[Row]) -> Table:
     """A column that has neither a name of its own nor a value gets an empty name, and so needs no mention."""
     empty = {name for name in columns if name.startswith(UNNAMED) and not any(name in row.cells for row in rows)}
     return Table(["" if name in empty else name for name in columns], rows)
@@ -88,7 +90,7 @@ def table_of(columns: list[str], rows: list[Row]) -> Table:
 
 def read_rows(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """The line number and trimmed cells of each filled line, in a table that has no header and no quoting."""
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
+    for number, line in enumerate(read_lines(path), start=1):
         if any(cells := [cell.strip() for cell in line.split(delimiter)]):
             yield number, cells
 
@@ -100,7 +102,7 @@ def parse_number(text: str) -> float:
     return float(text.replace(",", ".").replace("\u2212", "-"))
 
 
-def _body(path: Path, lines: list[str], header: Header, quoting: bool) -> Iterator[tuple[int, list[str]]]:
+def _body(path: Path, lines: Sequence[str], header: Header, quoting: bool) -> Iterator[tuple[int, list[str]]]:
     def refuse(number: int) -> None:
         cause = "opens a quote that is never closed, or that would swallow the rows below"
         raise BadFile(path, f"line {number + 1} {cause}; close its quotes on that line")

@@ -2,7 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from feedline.errors import BadFile
 from feedline.preprocess.sources.discovery import CHECK, Discovery
 from feedline.preprocess.sources.locate import locate
 from feedline.preprocess.sources.table import Row, Table
+from feedline.preprocess.speech.columns import has_several_values
 from feedline.preprocess.speech.files import AUDIO_FOLDERS
 
 _LETTERS = {letter: number for number, letter in enumerate("abcdefgh")} | {"l": 0, "r": 1, "left": 0, "right": 1}
@@ -70,16 +72,16 @@ class ChannelColumn:
         self._is_embedded = is_embedded
         self._name = roles.get("channel", "channel")
         is_free = "channel" in roles or "channel" not in roles.values()
-        self._rows = [row for row in table.rows if self._name in row.cells] if is_free else []
-        self._cells = {row.cells[self._name] for row in self._rows}
+        self._rows = table.rows if is_free and self._name in table.columns else ()
+        self._cells = Counter(cell for _, cell in self._filled_rows())
 
     def picks_channels(self, found: Discovery) -> bool:
         """Beside mono files it tells where they came from, and in a corpus of videos who has published them."""
-        if self._is_embedded or 2 * sum(_is_channel(row.cells[self._name]) for row in self._rows) <= len(self._rows):
+        channel_rows = sum(uses for cell, uses in self._cells.items() if _is_channel(cell))
+        if self._is_embedded or 2 * channel_rows <= self._cells.total():
             return False
         if not self._counts:  # The files lie behind a URL, or only FFmpeg reads them.
-            pairs = {(row.cells.get(self._audio), row.cells[self._name]) for row in self._rows}
-            if len(pairs) == len({audio for audio, _ in pairs}):
+            if not has_several_values((row.cells.get(self._audio), cell) for row, cell in self._filled_rows()).any():
                 return False
         elif all(count == 1 for _, count in self._counts):
             return False
@@ -97,15 +99,18 @@ class ChannelColumn:
             found.notes[COUNTED_FROM_0] += 1
         return numbering
 
+    def _filled_rows(self) -> Iterator[tuple[Row, str]]:
+        return ((row, row.cells[self._name]) for row in self._rows if self._name in row.cells)
+
     @cached_property
     def _counts(self) -> set[tuple[str, int]]:
         """From the headers of some files, spread over the rows of each value."""
-        by_cell: dict[str, list[Row]] = {}
-        for row in () if self._is_embedded else self._rows:
-            by_cell.setdefault(row.cells[self._name], []).append(row)
+        steps = {cell: uses // _FILES_OPENED + 1 for cell, uses in self._cells.items() if _is_channel(cell)}
+        seen = Counter[str]()
         counts = set()
-        for cell in filter(_is_channel, by_cell):
-            for row in by_cell[cell][:: len(by_cell[cell]) // _FILES_OPENED + 1]:
+        for row, cell in () if self._is_embedded else self._filled_rows():
+            seen[cell] += 1
+            if cell in steps and (seen[cell] - 1) % steps[cell] == 0:
                 with contextlib.suppress(KeyError, BadFile, soundfile.SoundFileError, ValueError):
                     path = locate(self._listing, row.line, row.cells[self._audio], AUDIO_FOLDERS)
                     if path.is_file():  # Opening a pipe would wait for ever.

@@ -1,13 +1,18 @@
 """Which column of a manifest holds the audio, the text, the times and so on."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
+from itertools import chain
 from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
 
 from feedline.config.source import Columns
 from feedline.preprocess.sources.discovery import Discovery
 from feedline.preprocess.sources.split_names import is_split_name
 from feedline.preprocess.sources.table import Table
+from feedline.preprocess.spill.texts import hashes_of, is_among
 from feedline.utils.formatting import column_name
 
 Unit = Literal["seconds", "milliseconds", "samples"]
@@ -62,8 +67,8 @@ def roles_by_content(table: Table, roles: dict[str, str], mapped: Columns, *, ca
     roles = dict(roles)
     free = [name for name in table.columns if name not in roles.values()]
     for name in (name for name in _OTHER_NAMES_OF_A_SPLIT if name in free):
-        values = {row.cells.get(name, "") for row in table.rows}
-        if len(values) > 1 and all(map(is_split_name, values)):
+        are_splits = all(is_split_name(row.cells.get(name, "")) for row in table.rows)
+        if are_splits and len({row.cells[name] for row in table.rows}) > 1:
             roles.setdefault("split", name)
     if not can_cut:
         return roles
@@ -86,8 +91,15 @@ def unit_in_name(column: str) -> Unit | None:
 
 
 def _differs_within_a_file(table: Table, audio: str, column: str) -> bool:
-    pairs = {(row.cells.get(audio), row.cells.get(column)) for row in table.rows}
-    return len(pairs) > len({name for name, _ in pairs})
+    return bool(has_several_values((row.cells.get(audio), row.cells.get(column)) for row in table.rows).any())
+
+
+def has_several_values(pairs: Iterable[tuple[Hashable, Hashable]]) -> NDArray[np.bool_]:
+    """For each pair of a key and a value, whether that key also comes with another value."""
+    keys, values = hashes_of(chain.from_iterable(pairs)).reshape(-1, 2).T
+    order = np.argsort(keys)
+    is_change = (np.diff(keys[order]) == 0) & (np.diff(values[order]) != 0)
+    return is_among(keys, keys[order[1:][is_change]])
 
 
 def may_have_role(column: str) -> bool:

@@ -1,7 +1,8 @@
 """Reads a manifest of any format as a table, with the role of each column and the fields of each row."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,13 +21,15 @@ from feedline.preprocess.speech.columns import (
     roles_by_content,
     roles_by_name,
 )
-from feedline.preprocess.speech.records import is_json, read_records
+from feedline.preprocess.speech.records import column_of_key, is_json, read_records
 from feedline.preprocess.speech.utterances import ParquetCell
+from feedline.preprocess.spill.containers import SpillingList
 from feedline.utils.formatting import column_name
 from feedline.utils.textfile import read_head
 
 # The columns that the times of SpeechBrain's {"wav": {"file": ..., "start": ..., "stop": ...}} become.
 _NESTED_TIMES = {"start": "start_sample", "stop": "stop_sample"}
+_PARQUET_BATCH_ROWS = 1024
 
 
 class ManifestTable(NamedTuple):
@@ -34,10 +37,10 @@ class ManifestTable(NamedTuple):
     table: Table
     roles: dict[str, str]
     """The name of the column for each of audio, text, speaker and so on that there is."""
-    embedded: dict[int, ParquetCell]
-    """Where the audio lies, by line, if a Parquet file holds it."""
-    fields: dict[int, FieldValues]
-    """By line, if any are asked for."""
+    embedded: Sequence[ParquetCell]
+    """Where each row's audio lies, if a Parquet file holds it."""
+    fields: Sequence[FieldValues]
+    """Of each row, if any are asked for."""
     unread: list[str]
     """The named columns that have no role, are no field and are not known clutter."""
     embedded_target: str | None
@@ -46,19 +49,13 @@ class ManifestTable(NamedTuple):
 
 
 def read_manifest(path: Path, mapped: Columns, found: Discovery) -> ManifestTable:
-    embedded: dict[int, ParquetCell] = {}
+    embedded = SpillingList[ParquetCell]()
     nested: dict[str, str] = {}
     embedded_target = None
-    records: Iterable[tuple[int, dict[str, Any]]]
     if is_parquet(path):
         table, embedded_target = _parquet_table(path, mapped, embedded)
     elif is_json(path):
-        faults = len(found.rejected)
-        records = [(line, _without_nesting(record, nested)) for line, record in read_records(path, found)]
-        if not records and found.rejected[faults:]:
-            raise BadFile(path, found.rejected[faults].reason)
-        names = dict.fromkeys(column_name(key) for _, record in records for key in record)
-        table = table_of(list(names), [_row(line, record) for line, record in records])
+        table = _json_table(path, nested, found)
     else:
         first_line = re.split(r"[,;\t|]", read_head(path).strip().partition("\n")[0])  # To show if it is no header.
         table = read_table(path, lambda columns: "audio" in roles_by_name(columns, mapped)) or Table(first_line, [])
@@ -74,15 +71,12 @@ def read_manifest(path: Path, mapped: Columns, found: Discovery) -> ManifestTabl
 
     # Hugging Face's datasets repeat the name of embedded audio in a column of its own.
     clutter = [name for name in table.columns if is_clutter(name) or (embedded and name in ("path", "file"))]
-    fields = {}
+    fields = SpillingList[FieldValues]()
     if chosen := found.columns.choose(table.columns, taken | as_clutter(clutter, found)):
-        if is_parquet(path):
-            records = enumerate(_parquet_records(path, chosen, found.columns), start=1)
-        elif not is_json(path):
-            records = ((row.line, row.cells) for row in table.rows)
-        for line, record in records:
-            values = {column_name(key): value for key, value in record.items()}
-            fields[line] = found.columns.of_row(chosen, values, typed=is_parquet(path))
+        typed = is_parquet(path)
+        for record in _records_with_fields(path, table, chosen, found.columns):
+            values = {column_of_key(key): value for key, value in record.items()}
+            fields.append(found.columns.of_row(chosen, values, typed=typed))
     used = {"", *roles.values(), *chosen.values(), *clutter}
     unread = [name for name in table.columns if name not in used and not name.startswith(UNNAMED)]
     numbering = channels.numbering(found) if "channel" in roles else Numbering(0, True)
@@ -101,6 +95,30 @@ def _checked_roles(path: Path, columns: list[str], mapped: Columns) -> dict[str,
     return roles
 
 
+def _records_with_fields(
+    path: Path, table: Table, chosen: dict[str, str], columns: FieldColumns
+) -> Iterable[dict[str, Any]]:
+    """One for each row. JSON and Parquet are read again, since a row's cells are only text."""
+    if is_parquet(path):
+        return _parquet_records(path, chosen, columns)
+    if is_json(path):  # Its faulty lines are already rejected.
+        return (_without_nesting(record, {}) for _, record in read_records(path, Discovery()))
+    return (row.cells for row in table.rows)
+
+
+def _json_table(path: Path, nested: dict[str, str], found: Discovery) -> Table:
+    faults = len(found.rejected)
+    keys: dict[str, Any] = {}
+    rows = SpillingList[Row]()
+    for line, record in read_records(path, found):
+        flat = _without_nesting(record, nested)
+        keys |= flat
+        rows.append(_row(line, flat))
+    if not rows and found.rejected[faults:]:
+        raise BadFile(path, found.rejected[faults].reason)
+    return table_of(list(dict.fromkeys(map(column_name, keys))), rows)
+
+
 def _without_nesting(record: dict[str, Any], roles: dict[str, str]) -> dict[str, Any]:
     """Spread SpeechBrain's way to name part of a file over three columns, and add their roles to `roles`."""
     part = record.get("wav")
@@ -113,13 +131,12 @@ def _without_nesting(record: dict[str, Any], roles: dict[str, str]) -> dict[str,
 
 def _row(line: int, record: dict[str, Any]) -> Row:
     # Hugging Face nests a file's name as {"path": ...}.
-    values = {key: value.get("path") if isinstance(value, dict) else value for key, value in record.items()}
-    values = {column_name(key): value for key, value in values.items()}
-    cells = {key: str(value).strip() for key, value in values.items() if value is not None and value == value}
-    return Row(line, {key: cell for key, cell in cells.items() if cell}, 0)
+    values = {column_of_key(key): each.get("path") if isinstance(each, dict) else each for key, each in record.items()}
+    filled = ((key, value) for key, value in values.items() if value is not None and value == value)
+    return Row(line, {key: cell for key, value in filled if (cell := str(value).strip())}, 0)
 
 
-def _parquet_table(path: Path, mapped: Columns, embedded: dict[int, ParquetCell]) -> tuple[Table, str | None]:
+def _parquet_table(path: Path, mapped: Columns, embedded: SpillingList[ParquetCell]) -> tuple[Table, str | None]:
     """Its rows have the cells that have a role, or may turn out to. With it comes the column of embedded targets."""
     with open_parquet(path) as file:
         spelt = {column_name(name): name for name in file.schema_arrow.names}
@@ -138,14 +155,14 @@ def _parquet_table(path: Path, mapped: Columns, embedded: dict[int, ParquetCell]
         wanted = {spelt[name] for name in spelt if name in roles.values() or may_have_role(name) or UNNAMED in name}
         wanted -= {target, audio if holds_audio else None}
         wanted |= {f"{audio}.path"} if holds_audio and "path" in parts else set()
-        rows: list[Row] = []
+        rows = SpillingList[Row]()
         for group in range(file.num_row_groups):
             facts = file.metadata.row_group(group)
-            records = file.read_row_group(group, sorted(wanted)).to_pylist() if wanted else [{}] * facts.num_rows
+            records = _in_rows(file, sorted(wanted), [group]) if wanted else repeat({}, facts.num_rows)
             for number, record in enumerate(records):
                 rows.append(_row(len(rows) + 1, record))
                 if holds_audio:
-                    embedded[len(rows)] = ParquetCell(audio, group, number, facts.total_byte_size)
+                    embedded.append(ParquetCell(audio, group, number, facts.total_byte_size))
     return table_of(list(spelt), rows), target
 
 
@@ -167,5 +184,10 @@ def _parquet_records(path: Path, chosen: dict[str, str], columns: FieldColumns) 
                     columns.leave_out(name, f"it holds {column.type!s:.60}")
                 else:
                     wanted.append(column.name)
-        for batch in file.iter_batches(columns=wanted) if wanted else ():
-            yield from batch.to_pylist()
+        yield from _in_rows(file, wanted) if wanted else ()
+
+
+def _in_rows(file: Any, columns: list[str], groups: list[int] | None = None) -> Iterator[dict[str, Any]]:
+    """In small batches, since a row group may have a million rows."""
+    for batch in file.iter_batches(_PARQUET_BATCH_ROWS, groups, columns, use_threads=False):
+        yield from batch.to_pylist()

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
@@ -27,6 +26,8 @@ from feedline.preprocess.speech.files import AUDIO_FOLDERS
 from feedline.preprocess.speech.reading import audio_of, read_unit
 from feedline.preprocess.speech.segment_times import span_of
 from feedline.preprocess.speech.utterances import Packed, Span, TargetAudio, Utterance, add_utterance
+from feedline.preprocess.spill.containers import SpillingList
+from feedline.preprocess.spill.texts import hashes_of, is_repeated
 from feedline.utils.formatting import column_name
 
 OPAQUE = {"opaque": True}
@@ -88,9 +89,9 @@ class PackedRows:
         self.mapped = {role: column_name(name) for role, name in source.columns if name}
         """The columns that the config names, by role."""
         self._schemas: dict[tuple[tuple[str, ...], ...], _Schema] = {}
-        self._names: list[_Name] = []
-        self._channels: dict[int, tuple[str, str]] = {}
-        """The cell and the record's place, by place in `found.sources`."""
+        self._names = SpillingList[_Name]()
+        self._channels = SpillingList[tuple[str | None, str]]()
+        """The cell and the record's place for each of `found.sources`, if there is a column of channels."""
 
     def add(self, pack: Path, split: str | None, records: Iterable[Record]) -> None:
         self._found.mark_read(pack)
@@ -134,8 +135,8 @@ class PackedRows:
             file_name = record.file_names.get(roles["audio"]) if cell else path.name
             given = cells.get("id") if "id" in self.mapped or not record.key else None
             self._names.append(_Name(given, record.key or (file_name and PureWindowsPath(file_name).stem), unique_id))
-            if channel := cells.get("channel"):
-                self._channels[place] = channel, record.place
+            if "channel" in cells:
+                self._channels.append((cells["channel"], record.place))
 
     @property
     def _cuts(self) -> bool:
@@ -234,47 +235,54 @@ class PackedRows:
 
     def _settle_ids(self) -> None:
         """Writers often number each pack's records from 0, and in FLEURS `id` numbers the sentences."""
-        given_uses = Counter(name.given for name in self._names)
-        own_uses = Counter(name.own for name in self._names)
+        hashes = hashes_of(each for name in self._names for each in (name.given, name.own))
+        given_repeats = is_repeated(hashes[::2])
+        own_repeats = is_repeated(hashes[1::2])
+        examples = self._found.take_sources()
         for place, (given, own, unique) in enumerate(self._names):
-            example_id = own if own and own_uses[own] == 1 else unique
-            if given and (given_uses[given] == 1 or "id" in self.mapped):
+            example_id = own if own and not own_repeats[place] else unique
+            if given and (not given_repeats[place] or "id" in self.mapped):
                 example_id = given
-            elif given or (own and own_uses[own] > 1):
+            elif given or (own and own_repeats[place]):
                 example_id = f"{given}-{example_id}" if given else example_id
                 self._found.notes["records whose id repeats, and got one that also tells where they lie"] += 1
             forms = [each for each in (own, unique) if each]
             forms += [given, *(f"{given}-{each}" for each in forms)] if given else []
             self._found.other_ids.extend(each for each in forms if each != example_id)
-            self._found.sources[place] = replace(self._found.sources[place], id=example_id)
+            self._found.sources.append(replace(examples[place], id=example_id))
 
     def _settle_splits(self) -> None:
         sources = self._found.sources
-        if not any(example.split for example in sources):  # The keys in a tar may be paths.
-            splits = split_folders((Path("/", name.own or "") for name in self._names), Path("/"))
+        if not any(sources.splits()):  # The keys in a tar may be paths.
+            splits = split_folders(map(_stand_in, self._names), Path("/"))
             for place, name in enumerate(self._names if splits else ()):
-                sources[place] = replace(sources[place], split=splits[Path("/", name.own or "")])
-        elif count := sum(not example.split for example in sources):
+                sources.set_split(place, splits[_stand_in(name)])
+        elif count := int(sources.is_in_split(None).sum()):
             advice = "give those files as a source of their own, with `split`"
             self._found.notes[f"{CHECK}records that name no split, unlike others, and go to train; {advice}"] += count
 
     def _settle_channels(self) -> None:
-        if not self._channels:
+        last_places = {cell: place for place, (cell, _) in enumerate(self._channels) if cell}
+        if not last_places:
             return
         examples = self._found.take_sources()
         counts = []
-        for cell, place in {cell: place for place, (cell, _) in self._channels.items()}.items():
+        for cell, place in last_places.items():
             with contextlib.suppress(BadFile):
                 counts.append((cell, audio_of(examples[place], read_unit(examples[place]), []).frames.shape[1]))
-        numbering = numbering_of({cell for cell, _ in self._channels.values()}, counts)
+        numbering = numbering_of(last_places, counts)
         if not numbering.is_certain:
             self._found.notes[COUNTED_FROM_0] += 1
-        for place, example in enumerate(examples):
+        for example, (channel_cell, record) in zip(examples, self._channels, strict=True):
             assert isinstance(example, Utterance)
-            cell, record = self._channels.get(place, ("", ""))
             with self._found.rejecting_bad_files():
-                channel = numbering.channel_in(cell, example.path, record)
+                channel = numbering.channel_in(channel_cell, example.path, record)
                 self._found.sources.append(replace(example, span=example.span._replace(channel=channel)))
+
+
+def _stand_in(name: _Name) -> Path:
+    """One path for all the keys of a folder, since they have one split."""
+    return Path("/", name.own or "").parent / "_"
 
 
 def _text_in(record: Record, column: str, pack: Path) -> str | None:

@@ -4,14 +4,16 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from feedline.errors import BadFile
 from feedline.preprocess.sources.discovery import Discovery
-from feedline.utils.textfile import read_gzipped_lines, read_text
+from feedline.utils.formatting import column_name
+from feedline.utils.textfile import read_gzipped_lines, read_lines
 
-_SUFFIXES = (".json", ".jsonl", ".ndjson", ".json.gz", ".jsonl.gz")
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".json.gz", ".jsonl.gz")
 _LINES_EXAMINED = 20
 _NEXT_VALUE = re.compile(r"[^\s,]")
 # Not strict, so a tab in a transcript is let through. A JSON5 parser would also turn "wav\a.wav" into "wava.wav".
@@ -20,7 +22,13 @@ _HUGGING_FACE_AUDIO = {"path", "bytes", "array", "sampling_rate"}
 
 
 def is_json(path: Path) -> bool:
-    return path.name.lower().endswith(_SUFFIXES)
+    return path.name.lower().endswith(JSON_SUFFIXES)
+
+
+@lru_cache(maxsize=1024)
+def column_of_key(key: str) -> str:
+    """Cached, since every record repeats the keys."""
+    return column_name(key)
 
 
 def read_records(path: Path, found: Discovery) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -33,7 +41,7 @@ def read_records(path: Path, found: Discovery) -> Iterator[tuple[int, dict[str, 
 
 
 def _values(path: Path) -> Iterator[tuple[int, Any]]:
-    lines = read_gzipped_lines(path) if path.suffix.lower() == ".gz" else read_text(path).split("\n")
+    lines = read_gzipped_lines(path) if path.suffix.lower() == ".gz" else read_lines(path)
     filled = ((number, text) for number, line in enumerate(lines, start=1) if (text := line.strip()))
     head = list(itertools.islice(filled, _LINES_EXAMINED))
     if _is_one_document([line for _, line in head]):

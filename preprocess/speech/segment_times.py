@@ -2,6 +2,7 @@
 
 import re
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,11 +35,14 @@ class _Times(NamedTuple):
     duration: float | None
 
 
-def time_unit(rows: list[Row], roles: dict[str, str]) -> TimeUnit:
+def time_unit(rows: Sequence[Row], roles: dict[str, str]) -> TimeUnit:
     """That of a table's starts and ends. SpeechBrain's `start` and `stop` count samples, and other tools' seconds."""
     if unit := unit_in_name(roles.get("start", "")) or unit_in_name(roles.get("end", "")):
         return TimeUnit(unit)
-    times = _times(rows[:: len(rows) // _ROWS_LOOKED_AT + 1], roles)
+    if "start" not in roles or "end" not in roles:
+        return TimeUnit("seconds")
+    places = range(0, len(rows), len(rows) // _ROWS_LOOKED_AT + 1)
+    times = [each for place in places if (each := _times(rows[place], roles))]
     are_whole = all(each.start.is_integer() and each.end.is_integer() for each in times)
     if not times or not are_whole or statistics.median(each.end - each.start for each in times) < _MANY:
         return TimeUnit("seconds")
@@ -52,34 +56,33 @@ def time_unit(rows: list[Row], roles: dict[str, str]) -> TimeUnit:
     return TimeUnit("samples", is_certain=False) if roles["end"] == "stop" else TimeUnit("seconds")
 
 
-def _times(rows: list[Row], roles: dict[str, str]) -> list[_Times]:
-    """Of the rows that have a start and an end in plain numbers."""
+def _times(row: Row, roles: dict[str, str]) -> _Times | None:
+    """If it has a start and an end in plain numbers."""
 
-    def number(row: Row, role: str) -> float | None:
+    def number(role: str) -> float | None:
         try:
             return parse_number(row.cells[roles[role]])
         except (KeyError, ValueError):
             return None
 
-    if "start" not in roles or "end" not in roles:
-        return []
-    numbers = ((number(row, "start"), number(row, "end"), number(row, "duration")) for row in rows)
-    return [_Times(start, end, duration) for start, end, duration in numbers if start is not None and end is not None]
+    start = number("start")
+    end = number("end")
+    return None if start is None or end is None else _Times(start, end, number("duration"))
 
 
-def durations_tell_the_ends(rows: list[Row], roles: dict[str, str], unit: Unit, first_file: Path | None) -> bool:
+def durations_tell_the_ends(rows: Sequence[Row], roles: dict[str, str], unit: Unit, first_file: Path | None) -> bool:
     """Whether each row's start and duration, taken as seconds, give the same audio as its start and end."""
-    times = _times(rows, roles)
     per_second = 1 if unit == "seconds" else 1000
-    if unit != "seconds" and any(each.start for each in times):
+    if unit != "seconds" and any(each.start for row in rows if (each := _times(row, roles))):
         return False
     if unit == "samples":
         try:
             per_second = soundfile.info(first_file).samplerate if first_file else 0
         except soundfile.SoundFileError:
             return False
-    return bool(per_second and len(times) == len(rows)) and all(
-        each.duration and abs((each.end - each.start) / per_second - each.duration) < _SAME_SECONDS for each in times
+    return bool(per_second) and all(
+        each and each.duration and abs((each.end - each.start) / per_second - each.duration) < _SAME_SECONDS
+        for each in (_times(row, roles) for row in rows)
     )
 
 

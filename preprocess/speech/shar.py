@@ -7,7 +7,7 @@ from typing import Any
 
 from feedline.errors import BadFile
 from feedline.preprocess.sources.discovery import Discovery
-from feedline.preprocess.sources.packs import is_gzipped, open_pack, refuse_if_remote, tar_entries
+from feedline.preprocess.sources.packs import is_gzipped, open_pack, paths_named_like, refuse_if_remote, tar_entries
 from feedline.preprocess.speech.records import read_records
 from feedline.preprocess.speech.utterances import Packed
 
@@ -23,7 +23,7 @@ def is_shar(cut: dict[str, Any]) -> bool:
 def files_by_shard(folder: Path) -> dict[str, list[Path]]:
     """By what their names have between the field and the suffix, such as `.000000`."""
     files = defaultdict(list)
-    for path in sorted(folder.glob("*")):
+    for path in paths_named_like(_FIELD, folder):
         if match := _FIELD.fullmatch(path.name):
             files[match[1]].append(path)
     return files

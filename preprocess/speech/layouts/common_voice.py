@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 from feedline.config.source import SourceSettings
@@ -13,6 +14,7 @@ from feedline.preprocess.sources.split_names import split_in_cell
 from feedline.preprocess.sources.table import Row, Table, find_header, read_table
 from feedline.preprocess.speech.files import is_audio, unquoted
 from feedline.preprocess.speech.utterances import add_utterance, unlisted_audio
+from feedline.preprocess.spill.containers import SpillingList
 from feedline.utils.textfile import read_head
 
 MARKER = "train.tsv with clips/, or ss-corpus-*.tsv with audios/"
@@ -37,11 +39,11 @@ def discover(source: SourceSettings, files: FileList, found: Discovery) -> None:
     found.mark_read(*tables)
     for path in tables:
         _add_table(path, found)
-    for path in files:
-        if path.suffix.lower() in (".tsv", ".json") and path not in tables:
+    for path in files.with_endings(".tsv", ".json"):
+        if path not in tables:
             _pass_over(path, tables, found)
     folders = {path.parent / name for path in tables for name in _AUDIO_FOLDERS}
-    clips = [path for path in unlisted_audio(files, found) if path.parent in folders]
+    clips = (path for path in unlisted_audio(files, found) if path.parent in folders)
     advice = "clips that are in no split; to read those of another list, give that list as `preprocess.source.path`"
     found.leave_unread(clips, advice, warn=False)
 
@@ -88,13 +90,14 @@ def _add_table(path: Path, found: Discovery) -> None:
             add_utterance(found, as_listed(clip.stem, name), clip, text, speaker, split, fields=fields)
 
 
-def _whole_rows(path: Path, table: Table, roles: dict[str, str], found: Discovery) -> list[Row]:
+def _whole_rows(path: Path, table: Table, roles: dict[str, str], found: Discovery) -> Sequence[Row]:
     """Reject the rows whose text a tab or a line break has cut short."""
     after_text = table.columns[table.columns.index(roles["text"]) + 1 :]
     votes = [name for name in after_text if name in _VOTES]
     after_votes = after_text[after_text.index(votes[-1]) + 1 :] if votes else []
-    rows = []
-    for row, below in itertools.zip_longest(table.rows, table.rows[1:]):
+    rows = SpillingList[Row]()
+    rows_above, rows_below = itertools.tee(table.rows)
+    for row, below in itertools.zip_longest(rows_above, itertools.islice(rows_below, 1, None)):
         cells = row.cells
         # A tab shifts the votes to the right. The row is no wider if its last, empty cell was left off.
         are_votes_shifted = after_votes and cells.get(after_votes[0], "").isdecimal() and not _is_count(row, votes[0])
@@ -112,7 +115,7 @@ def _is_count(row: Row, column: str) -> bool:
     return row.cells.get(column, "").isdecimal()
 
 
-def _validated(rows: list[Row], found: Discovery) -> list[Row]:
+def _validated(rows: Sequence[Row], found: Discovery) -> Sequence[Row]:
     """Spontaneous Speech lists every recording, and gives a split to those whose transcription was validated."""
     has_splits = any(map(_is_assigned, rows))
 
@@ -120,7 +123,7 @@ def _validated(rows: list[Row], found: Discovery) -> list[Row]:
         is_done = _is_assigned(row) if has_splits else "transcription" in row.cells
         return not is_done and is_audio(Path(row.cells.get("audio_file", "")))
 
-    kept = list(itertools.filterfalse(is_pending, rows))
+    kept = SpillingList(itertools.filterfalse(is_pending, rows))
     if count := len(rows) - len(kept):
         cause = "are in no split, since no transcription of theirs is validated" if has_splits else "have no text yet"
         found.notes[f"recordings that {cause}, left out"] += count
@@ -143,10 +146,11 @@ def _field_columns(columns: list[str], roles: dict[str, str], found: Discovery) 
 
 def _tables(root: Path, files: FileList) -> list[Path]:
     def fits(path: Path) -> bool:
-        lines = read_head(path).strip().split("\n") if path.suffix.lower() == ".tsv" else []
+        lines = read_head(path).strip().split("\n")
         header = find_header(lines, _is_header)
         return header is not None and len(lines) > header.number + 1
 
+    files = files.with_endings(".tsv")
     if root.is_file():
         return list(filter(fits, files))
     official = [path for path in files if (path.stem.lower() in _SPLITS or _is_spontaneous(path)) and fits(path)]

@@ -22,6 +22,7 @@ _STATE = "state.json"
 _INFO = "dataset_info.json"
 _DICT = "dataset_dict.json"
 OWN_NAMES = (_STATE, _INFO, _DICT)
+_CACHE = re.compile(r"cache-.*\.arrow")
 _SAVE_AGAIN = "copy or save the dataset again"
 
 
@@ -37,12 +38,14 @@ def discover(source: SourceSettings, files: FileList, found: Discovery) -> None:
         rows.add(path, split, arrow_records(path))
     rows.finish()
     # What `map` and `filter` leave behind.
-    found.mark_clutter(path for path in files if path.name in OWN_NAMES or re.fullmatch(r"cache-.*\.arrow", path.name))
+    candidates = files.with_endings(*OWN_NAMES, ".arrow")
+    found.mark_clutter(path for path in candidates if path.name in OWN_NAMES or _CACHE.fullmatch(path.name))
 
 
 def _folders(files: FileList) -> list[Path]:
     """Those of each saved Dataset."""
-    return [path.parent for path in files if path.name == _STATE and path.with_name(_INFO).exists()]
+    states = files.with_endings(_STATE)
+    return [path.parent for path in states if path.name == _STATE and path.with_name(_INFO).exists()]
 
 
 def _packs(source: SourceSettings, files: FileList, found: Discovery) -> Iterator[tuple[Path, str | None]]:
@@ -52,12 +55,13 @@ def _packs(source: SourceSettings, files: FileList, found: Discovery) -> Iterato
         yield from ((path, split_of(path, root)) for path in files)
         return
     splits = {folder: split_of(folder, root) for folder in folders}
-    for listing in (path for path in files if path.name == _DICT):
+    for listing in (path for path in files.with_endings(_DICT) if path.name == _DICT):
         with found.rejecting_bad_files():
             named = {listing.parent / name: _split(name, listing) for name in _names_in(listing, "splits")}
             splits = {folder: split for folder, split in splits.items() if folder.parent != listing.parent} | named
     advice = f"{_STATE} or {_DICT} does not list them; to read them, give them with a glob as the source"
-    others = (path for path in files if path.suffix == ".arrow" and not path.name.startswith("cache-"))
+    arrows = files.with_endings(".arrow")
+    others = (path for path in arrows if path.suffix == ".arrow" and not path.name.startswith("cache-"))
     found.leave_unread(others, advice, warn=True)
     for folder, split in splits.items():
         with found.rejecting_bad_files():

@@ -1,6 +1,6 @@
 """Lhotse's manifests: recordings with supervisions, or cuts, which may be a Shar's. An example is a supervision."""
 
-from collections.abc import Hashable
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,9 +14,10 @@ from feedline.preprocess.sources.locate import locate
 from feedline.preprocess.sources.split_names import split_of
 from feedline.preprocess.sources.walk import folder_of
 from feedline.preprocess.speech.pipes import read_pipe
-from feedline.preprocess.speech.records import is_json, read_records
+from feedline.preprocess.speech.records import JSON_SUFFIXES, column_of_key, read_records
 from feedline.preprocess.speech.shar import SharShard, files_by_shard, is_shar
 from feedline.preprocess.speech.utterances import Span, TargetAudio, Utterance, add_utterance, parse_seconds
+from feedline.preprocess.spill.containers import SpillingDict
 from feedline.utils.formatting import column_name
 from feedline.utils.textfile import read_head
 
@@ -51,24 +52,24 @@ _TAKEN = {key: key for key in ("id", "recording_id", "start", "duration", "chann
 def recognises(source: SourceSettings, files: FileList) -> bool:
     if any(name for role, name in source.columns if role != "target"):
         return False
-    manifests = _manifests(source.root, files)
+    manifests = _with_roles(source.root, files)
     if source.columns.target:  # Only a Shar has a column to name.
-        return any('"shar"' in read_head(path) for path in manifests["cuts"])
-    return bool(manifests["cuts"] or manifests["recordings"])
+        return any(role == "cuts" and '"shar"' in read_head(path) for path, role in manifests)
+    return any(role in ("cuts", "recordings") for _, role in manifests)
 
 
 def discover(source: SourceSettings, files: FileList, found: Discovery) -> None:
     found.layout = "lhotse"
     root = folder_of(source)
     manifests = _manifests(source.root, files)
-    recordings = {
-        str(record.get("id")): (path, line, record)
+    recordings = SpillingDict[Located](
+        (str(record.get("id")), (path, line, record))
         for path in manifests["recordings"]
         for line, record in read_records(path, found)
-    }
+    )
     # Cuts are made from the others, often with perturbed copies added.
     role = "supervisions" if recordings and manifests["supervisions"] else "cuts" if manifests["cuts"] else "recordings"
-    supervised: dict[Hashable, int] = {}
+    supervised = SpillingDict[int]()
     folders = {folder: files_by_shard(folder) for folder in {path.parent for path in manifests[role]}}
     for path in manifests[role]:
         split = split_of(path, root)
@@ -89,8 +90,10 @@ def discover(source: SourceSettings, files: FileList, found: Discovery) -> None:
                 found.reject(path, f"line {line} {cause}; write it again")
         shard.account_for_tars()
     found.mark_read(*manifests[role], *manifests["recordings"])
-    found.mark_clutter([*manifests["features"], *(path for path in files if path.suffix in _STORED_FEATURES)])
-    unknown = set(filter(is_json, files)).difference(*manifests.values())
+    found.mark_clutter(manifests["features"])
+    found.mark_clutter(path for path in files.with_endings(*_STORED_FEATURES) if path.suffix in _STORED_FEATURES)
+    known = set[Path]().union(*manifests.values())
+    unknown = (path for path in files.with_endings(*JSON_SUFFIXES) if path not in known)
     advice = "it is empty, or does not start as Lhotse's manifests do; write it again"
     found.leave_unread((path for path in unknown if any(name in path.name for name in _ROLES)), advice, warn=True)
     splits = {split_of(path, root) for path in manifests[role]}
@@ -100,7 +103,7 @@ def discover(source: SourceSettings, files: FileList, found: Discovery) -> None:
             found.leave_unread([path], advice, warn=split_of(path, root) not in {None, *splits})
 
 
-def _merge_repeat(found: Discovery, supervision_id: str, supervised: dict[Hashable, int]) -> None:
+def _merge_repeat(found: Discovery, supervision_id: str, supervised: SpillingDict[int]) -> None:
     """Each cut holds all of every supervision that it overlaps, so the last example may be one that came before.
 
     `supervised` has the place in `found.sources` of each supervision so far.
@@ -108,10 +111,12 @@ def _merge_repeat(found: Discovery, supervision_id: str, supervised: dict[Hashab
     last = found.sources[-1]
     assert isinstance(last, Utterance)
     key = supervision_id, last.path, last.cell, last.span.channel, last.labels.get("text")
-    place = supervised.setdefault(key, len(found.sources) - 1)
+    last_place = len(found.sources) - 1
+    if (place := supervised.setdefault(repr(key), last_place)) == last_place:
+        return
     first = found.sources[place]
     assert isinstance(first, Utterance)
-    if first is last or abs(first.span.start - last.span.start) > _SAME_SECONDS or _ends_differ(first.span, last.span):
+    if abs(first.span.start - last.span.start) > _SAME_SECONDS or _ends_differ(first.span, last.span):
         return
     found.sources[place] = replace(first, id=supervision_id)
     found.sources.pop()
@@ -126,29 +131,35 @@ def _ends_differ(one: Span, other: Span) -> bool:
 
 
 def _manifests(root: Path, files: FileList) -> dict[str, list[Path]]:
+    manifests: dict[str, list[Path]] = {role: [] for role in _ROLES}
+    for path, role in _with_roles(root, files):
+        manifests[role].append(path)
+    return manifests
+
+
+def _with_roles(root: Path, files: FileList) -> Iterator[tuple[Path, str]]:
     if root.is_file():  # One half of a pair stands for both.
         names = {root.name.replace("supervisions", "recordings"), root.name.replace("recordings", "supervisions")}
         files = FileList(root.with_name(name) for name in sorted({root.name, *names}))
-    manifests: dict[str, list[Path]] = {role: [] for role in _ROLES}
-    for path in filter(is_json, files):
+    for path in files.with_endings(*JSON_SUFFIXES):
         head = read_head(path)
         fitting = [role for role, keys in _ROLES.items() if all(key in head for key in keys)]
         if fitting == ["features", "supervisions"] and '"custom"' in head:  # A supervision may hold features there.
             del fitting[0]
         if fitting:
-            manifests[fitting[0]].append(path)
-    return manifests
+            yield path, fitting[0]
 
 
-def _parts(role: str, located: Located, recordings: dict[str, Located]) -> list[_Part]:
+def _parts(role: str, located: Located, recordings: Mapping[str, Located]) -> list[_Part]:
     """The examples of one record."""
     path, line, record = located
     if role == "recordings":
         return [_Part(record["id"], located, {"start": 0, "duration": record["duration"]}, 0)]
     if role == "supervisions":
-        if record["recording_id"] not in recordings:
-            raise BadFile(path, f"line {line}: no manifest has the recording {record['recording_id']!r:.80}; add it")
-        return [_Part(record["id"], recordings[record["recording_id"]], record, 0)]
+        name = record["recording_id"]
+        if isinstance(name, int | float | None) or not (recording := recordings.get(name)):
+            raise BadFile(path, f"line {line}: no manifest has the recording {name!r:.80}; add it")
+        return [_Part(record["id"], recording, record, 0)]
     if "recording" not in record:
         raise BadFile(path, f"line {line} is a mixed cut, or has no recording; save its audio with cuts.save_audios()")
     if not (supervisions := record["supervisions"]):
@@ -211,6 +222,6 @@ def _add(
 def _fields(found: Discovery, supervision: Record, target_field: str | None) -> FieldValues:
     """Of its own keys, such as gender and language, and of those under `custom`."""
     values = (supervision.get("custom") or {}) | supervision
-    row = {column_name(key): value for key, value in values.items() if key != "custom"}
+    row = {column_of_key(key): value for key, value in values.items() if key != "custom"}
     taken = _TAKEN | {"target": column_name(target_field)} if target_field else _TAKEN
     return found.columns.of_row(found.columns.choose(row, taken), row)

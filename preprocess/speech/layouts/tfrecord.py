@@ -1,6 +1,7 @@
 """Other people's TFRecords of `tf.train.Example`, plain or gzipped. A feature is a column."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,9 +25,10 @@ from feedline.preprocess.sources.tf_examples import (
     values_in,
 )
 from feedline.preprocess.sources.walk import folder_of
-from feedline.preprocess.speech.files import starts_like_audio
+from feedline.preprocess.speech.files import AUDIO_SUFFIXES, starts_like_audio
 from feedline.preprocess.speech.packed_rows import OPAQUE, PackedRows, Record
 from feedline.preprocess.speech.utterances import Packed
+from feedline.preprocess.spill.texts import is_among
 from feedline.utils.formatting import column_name
 
 MARKER = "TFRecords of tf.train.Example"
@@ -35,27 +37,28 @@ _LONGEST_NUMBER_BYTES = 11
 
 
 def recognises(source: SourceSettings, files: FileList) -> bool:
-    return bool(_packs(source, files))
+    return any(_packs(source, files))
 
 
 def discover(source: SourceSettings, files: FileList, found: Discovery) -> None:
-    packs = _packs(source, files)
+    packs = list(_packs(source, files))
     rows = PackedRows(source, found, typed=True)
     for path in packs:
         rows.add(path, split_of(path, folder_of(source)), _records(path, found))
     rows.finish()
     reject_missing_parts(packs if source.root.is_dir() else (), found)
-    found.mark_clutter(path for path in files if path.suffix in (".idx", ".index"))
+    found.mark_clutter(path for path in files.with_endings(".idx", ".index") if path.suffix in (".idx", ".index"))
 
 
-def _packs(source: SourceSettings, files: FileList) -> list[Path]:
+def _packs(source: SourceSettings, files: FileList) -> Iterator[Path]:
     """A file without a usual name counts if it starts as one, and was named as the source or with the layout."""
     is_named = not source.root.is_dir() or (source.layout or "").lower() == "tfrecord"
-    return [
-        path
-        for path in files
-        if is_named_like_tfrecord(path.name) or ((is_named or _NUMBERED.fullmatch(path.name)) and _starts_as_one(path))
-    ]
+    if not is_named:  # Most files of a large folder end in these, and no usual name does.
+        files = files.take(~is_among(files.hashes(), files.with_endings(*AUDIO_SUFFIXES, ".txt", ".json").hashes()))
+    for path in files.names():
+        name = os.path.basename(path)
+        if is_named_like_tfrecord(name) or ((is_named or _NUMBERED.fullmatch(name)) and _starts_as_one(Path(path))):
+            yield Path(path)
 
 
 def _starts_as_one(path: Path) -> bool:

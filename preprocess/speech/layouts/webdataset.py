@@ -21,6 +21,7 @@ from feedline.preprocess.sources.walk import folder_of
 from feedline.preprocess.speech.columns import USUAL_NAMES
 from feedline.preprocess.speech.files import AUDIO_SUFFIXES
 from feedline.preprocess.speech.packed_rows import OPAQUE, PackedRows, Record
+from feedline.preprocess.speech.records import column_of_key
 from feedline.preprocess.speech.utterances import Packed
 from feedline.utils.formatting import column_name
 from feedline.utils.textfile import decode_text
@@ -45,18 +46,19 @@ class _SamplePart(NamedTuple):
 
 
 def recognises(source: SourceSettings, files: FileList) -> bool:
-    tars = list(filter(is_tar, files))
+    tars = files.with_endings(*_SUFFIXES)
     return bool(tars) if source.changed("layout", "columns") else any(map(_has_audio, tars[:_TARS_LOOKED_AT]))
 
 
 def discover(source: SourceSettings, files: FileList, found: Discovery) -> None:
-    tars = list(filter(is_tar, files))
+    tars = files.with_endings(*_SUFFIXES)
     rows = PackedRows(source, found, typed=False)
     for tar in tars:
         rows.add(tar, split_of(tar, folder_of(source)), _records(tar, rows.mapped, found))
     rows.finish()
     reject_missing_parts(tars if source.root.is_dir() else (), found)
-    found.mark_clutter(path for path in files if _CLUTTER.fullmatch(path.name))
+    candidates = files.with_endings("sizes.json", ".idx", ".index")
+    found.mark_clutter(path for path in candidates if _CLUTTER.fullmatch(path.name))
 
 
 def is_tar(path: Path) -> bool:
@@ -150,7 +152,7 @@ def _record(tar: Path, key: str, members: list[_SamplePart], mapped: dict[str, s
     if len({member.cell.name for member in members}) < len(members):
         raise BadFile(tar, f"has several examples with the key {key!r}; give each its own")
     for cell, content in sorted(members, key=lambda member: (member.content is not None, member.cell.name)):
-        column = column_name(cell.name[len(key) + 1 :])
+        column = column_of_key(cell.name[len(key) + 1 :])
         short = "text" if column == "txt" and "text" not in mapped else column.rpartition(".")[0]
         if column not in mapped.values() and short not in values and short in _short_names(mapped):
             column = short
@@ -186,4 +188,4 @@ def _json_values(path: Path, content: bytes, column: str) -> dict[str, Any]:
         value = json.loads(decode_text(content, path), strict=False)
     except (ValueError, RecursionError) as error:
         raise BadFile(path, f"is not valid JSON ({error}); correct it") from None
-    return {column_name(key): each for key, each in value.items()} if isinstance(value, dict) else {column: value}
+    return {column_of_key(key): each for key, each in value.items()} if isinstance(value, dict) else {column: value}
