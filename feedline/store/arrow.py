@@ -1,14 +1,15 @@
 """Arrow IPC shards."""
 
+import struct
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
-from feedline.store.example import Example, Payload, shape_of, size_of
+from feedline.store.example import Example, Payload, shape_of
 
 _FOOTER_BYTES_PER_BATCH = 24
+_BUFFER_BYTES = 1 << 15
 
 
 class ArrowWriter:
@@ -16,9 +17,12 @@ class ArrowWriter:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._file = pa.OSFile(str(path), "wb")
+        # Arrow writes each small part of a batch by itself. Large ones pass the buffer by.
+        self._file = pa.BufferedOutputStream(pa.OSFile(str(path), "wb"), _BUFFER_BYTES)
         self._writer: Any = None
         self._offsets: dict[str, list[int]] = {}
+        self._array_columns: dict[str, tuple[int, Any]] = {}
+        """The place and the type of each."""
         self._examples = 0
 
     @property
@@ -26,19 +30,26 @@ class ArrowWriter:
         return int(self._file.tell()) + self._examples * _FOOTER_BYTES_PER_BATCH
 
     def add(self, example: Example) -> None:
-        columns = {
-            name: pa.array([value], pa.string() if isinstance(value, str) else pa.int64())
-            for name, value in {"id": example.id, **example.labels}.items()
-        }
-        for name, payload in example.arrays.items():
-            columns[name] = _single_row(payload)
-            columns[f"{name}_shape"] = pa.array([shape_of(payload)], pa.list_(pa.int64()))
-        batch = pa.RecordBatch.from_pydict(columns)
+        small: dict[str, Any] = {"id": example.id, **example.labels}
         if self._writer is None:
-            self._writer = pa.ipc.new_file(self._file, batch.schema)
-            self._offsets = {name: [] for name in example.arrays}
-        self._writer.write_batch(batch)
+            self._start(small, example.arrays)
+        small |= {f"{name}_shape": shape_of(payload) for name, payload in example.arrays.items()}
+        # In one call, since the call takes longer than the conversion.
+        columns = pa.array([small], self._small_columns).flatten()
+        for name, (place, arrow_type) in self._array_columns.items():
+            columns.insert(place, _single_row(example.arrays[name], arrow_type))
+        self._writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=self._schema))
         self._examples += 1
+
+    def _start(self, labels: dict[str, str | int], arrays: dict[str, Payload]) -> None:
+        types = {name: pa.string() if isinstance(value, str) else pa.int64() for name, value in labels.items()}
+        for name, payload in arrays.items():
+            self._array_columns[name] = (len(types), _type_of(payload))
+            types |= {name: _type_of(payload), f"{name}_shape": pa.list_(pa.int64())}
+        self._schema = pa.schema(types)
+        self._small_columns = pa.struct([field for field in self._schema if field.name not in arrays])
+        self._writer = pa.ipc.new_file(self._file, self._schema)
+        self._offsets = {name: [] for name in arrays}
 
     def finish(self) -> tuple[dict[str, list[int]], dict[str, bytes]]:
         self._writer.close()
@@ -58,9 +69,18 @@ class ArrowWriter:
         self._file.close()
 
 
-def _single_row(payload: Payload) -> Any:
+def _type_of(payload: Payload) -> Any:
     if isinstance(payload, bytes):
-        bounds = pa.py_buffer(np.array([0, size_of(payload)], np.int64))
-        return pa.Array.from_buffers(pa.large_binary(), 1, [None, bounds, pa.py_buffer(payload)])
-    values = payload.ravel().view(np.uint8) if payload.dtype == bool else payload.ravel()  # Arrow would pack bits.
-    return pa.LargeListArray.from_arrays(np.array([0, payload.size], np.int64), pa.array(values))
+        return pa.large_binary()
+    # Arrow would pack booleans into bits.
+    return pa.large_list(pa.uint8() if payload.dtype == bool else pa.from_numpy_dtype(payload.dtype))
+
+
+def _single_row(payload: Payload, arrow_type: Any) -> Any:
+    length = len(payload) if isinstance(payload, bytes) else payload.size
+    bounds = pa.py_buffer(struct.pack("qq", 0, length))
+    if isinstance(payload, bytes):
+        return pa.Array.from_buffers(arrow_type, 1, [None, bounds, pa.py_buffer(payload)])
+    assert payload.dtype.isnative
+    values = pa.Array.from_buffers(arrow_type.value_type, length, [None, pa.py_buffer(payload.ravel())])
+    return pa.Array.from_buffers(arrow_type, 1, [None, bounds], children=[values])

@@ -1,8 +1,10 @@
 """What goes into a shard."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 Payload = NDArray[Any] | bytes
@@ -31,7 +33,12 @@ def shape_of(payload: Payload) -> list[int]:
 
 
 def dtype_of(payload: Payload) -> str:
-    return BYTES if isinstance(payload, bytes) else payload.dtype.name
+    return BYTES if isinstance(payload, bytes) else _name_of(payload.dtype)
+
+
+@functools.cache  # NumPy works it out anew each time, which is slow.
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name
 
 
 class DoesNotFit(Exception):

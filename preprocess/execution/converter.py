@@ -47,7 +47,8 @@ class Converter(NamedTuple):
             content = self.preprocessor.read(unit[0])
         except (BadFile, MemoryError) as error:
             return reject_all(unit, error)
-        transforms = replace(self.preprocessor.transforms, enter=clock.enter, stage="convert")
+        if transforms := self.preprocessor.transforms:
+            transforms = replace(transforms, enter=clock.enter, stage="convert")
         outcomes: list[Outcome] = []
         for source in unit:
             clock.enter("convert")
