@@ -4,13 +4,14 @@ import itertools
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from feedline.errors import ConfigError
 from feedline.preprocess.sources.fields import GROUP_FIELDS, FieldValues, field_value
 from feedline.preprocess.sources.table import UNNAMED, parse_number
+from feedline.preprocess.spill.containers import SpillingDict
 from feedline.store.fields import FieldValue
 from feedline.utils.formatting import column_name, nearest
 
@@ -30,6 +31,8 @@ _MAY_SELECT = re.compile(
     r"(\w+_)?(split|subset|partition|fold)|set|usage|(is_)?(exclude|include|ignore|discard)d?|keep|skip|use"
     r"|is_(train|valid|val|test)\w*"
 )
+
+CellParser = Callable[[str], FieldValue | None]
 
 
 class Cell(str):
@@ -161,51 +164,73 @@ def _general_advice(column: str) -> tuple[str, bool]:
     return f"to store them, list them in {_KEY}", False
 
 
-def column_types(examples: Iterable[FieldValues], warnings: Counter[str]) -> dict[str, dict[str, FieldValue | None]]:
-    """For each field that comes from a table, the value of each of its cells. All examples decide the type together."""
-    cells: defaultdict[str, Counter[str]] = defaultdict(Counter)
+def column_types(examples: Iterable[FieldValues], warnings: Counter[str]) -> dict[str, CellParser]:
+    """For each field that comes from a table, what gives the value of a cell. All examples decide the type together."""
+    # A column of scores or of sentences has as many distinct cells as there are examples.
+    cells = defaultdict[str, SpillingDict[int]](SpillingDict)
     texts = set()
     for fields in examples:
         for name, value in fields.items():
             if isinstance(value, Cell):
-                cells[name][str(value)] += 1
+                cells[name][str(value)] = cells[name].get(value, 0) + 1
             elif isinstance(value, str):
                 texts.add(name)
-    values: dict[str, dict[str, FieldValue | None]] = {
-        name: {cell: cell for cell in counts} if name in texts else _parse_column(name, counts, warnings)
-        for name, counts in cells.items()
-    }
+    parsers = {name: str if name in texts else _parser_of(name, counts, warnings) for name, counts in cells.items()}
     uses_commas = any("," in cell and _number(cell) is not None for counts in cells.values() for cell in counts)
-    for name, column in values.items():
-        floats = [cell for cell, value in column.items() if isinstance(value, float)]
-        # Three decimals are common, so a point is only in doubt beside whole numbers or decimal commas.
-        in_doubt = uses_commas or any(type(value) is int for value in column.values())
-        if floats and in_doubt and all(map(_LIKE_THOUSANDS.fullmatch, floats)):
-            doubt = f"values of the field {name!r} that may have thousands, and were read with decimals"
-            warnings[f"{doubt}, such as {floats[0]!r}"] += sum(cells[name][cell] for cell in floats)
-    return values
+    for name, counts in cells.items():
+        if parsers[name] is _number:
+            _warn_of_thousands(name, counts, warnings, uses_commas=uses_commas)
+    return parsers
 
 
-def _parse_column(name: str, counts: Counter[str], warnings: Counter[str]) -> dict[str, FieldValue | None]:
-    filled = [cell for cell in counts if cell.lower() not in _NO_VALUE]
-    missing: dict[str, FieldValue | None] = dict.fromkeys(counts)
-    if filled and all(cell.lower() in _BOOLEANS for cell in filled):
-        return missing | {cell: _BOOLEANS[cell.lower()] for cell in filled}
-    numbers = {cell: number for cell in filled if (number := _number(cell)) is not None}
-    words = [cell for cell in filled if cell not in numbers]
-    # Postal codes and serial numbers would lose their leading zeros or their last digits.
-    are_codes = any(_LEADING_ZERO.match(cell) or (cell.isdecimal() and len(cell) > _MAX_DIGITS) for cell in numbers)
-    if numbers and not words and not are_codes:
-        return missing | numbers
-    stray = sum(counts[cell] for cell in words)
-    if words and stray < sum(counts[cell] for cell in numbers):
-        warnings[f"values that are no numbers, such as {words[0]!r:.60}, and so make the field {name!r} text"] += stray
-    spellings: dict[str, str] = {}
+def _parser_of(name: str, counts: Mapping[str, int], warnings: Counter[str]) -> CellParser:
+    kinds = Counter[str]()
+    first_word = None
+    are_codes = False
+    for cell, count in counts.items():
+        if _number(cell) is not None:
+            kinds["number"] += count
+            # Postal codes and serial numbers would lose their leading zeros or their last digits.
+            are_codes |= bool(_LEADING_ZERO.match(cell)) or (cell.isdecimal() and len(cell) > _MAX_DIGITS)
+        elif cell.lower() not in _NO_VALUE:
+            kinds["boolean" if cell.lower() in _BOOLEANS else "word"] += count
+            first_word = first_word or cell
+    if kinds.keys() == {"boolean"}:
+        return _boolean
+    if kinds.keys() == {"number"} and not are_codes:
+        return _number
+    if 0 < (stray := kinds["boolean"] + kinds["word"]) < kinds["number"]:
+        warnings[f"values that are no numbers, such as {first_word!r:.60}, and so make the field {name!r} text"] += (
+            stray
+        )
+    spellings = SpillingDict[str]()
     for cell in counts:
         if (other := spellings.setdefault(unicodedata.normalize("NFKC", cell).casefold(), cell)) != cell:
             warnings[f"classes of the field {name!r} that are nearly alike, {other!r:.60} and {cell!r:.60}"] += 1
             break
-    return {cell: cell for cell in counts}
+    return str
+
+
+def _warn_of_thousands(name: str, counts: Mapping[str, int], warnings: Counter[str], *, uses_commas: bool) -> None:
+    # Three decimals are common, so a point is only in doubt beside whole numbers or decimal commas.
+    in_doubt = uses_commas
+    first_float = None
+    floats = 0
+    for cell, count in counts.items():
+        if isinstance(number := _number(cell), int):
+            in_doubt = True
+        elif number is not None:
+            if not _LIKE_THOUSANDS.fullmatch(cell):
+                return
+            first_float = first_float or cell
+            floats += count
+    if floats and in_doubt:
+        doubt = f"values of the field {name!r} that may have thousands, and were read with decimals"
+        warnings[f"{doubt}, such as {first_float!r}"] += floats
+
+
+def _boolean(cell: str) -> bool | None:
+    return _BOOLEANS.get(cell.lower())
 
 
 def _number(cell: str) -> int | float | None:

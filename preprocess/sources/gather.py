@@ -184,11 +184,11 @@ def _parse_cells(parts: list[Discovery], notes: Counter[str]) -> None:
     """Give the fields that come from tables their types."""
     warnings: Counter[str] = Counter()
     parts = [part for part in parts if part.sources.has_fields().any()]
-    values = column_types((example.fields for part in parts for example in part.sources), warnings)
+    parsers = column_types((example.fields for part in parts for example in part.sources), warnings)
     notes.update({CHECK + warning: count for warning, count in warnings.items()})
-    for part in parts if values else ():
+    for part in parts if parsers else ():
         for example in part.take_sources():
-            cells = {name: values[name][cell] for name, cell in example.fields.items() if isinstance(cell, Cell)}
+            cells = {name: parsers[name](cell) for name, cell in example.fields.items() if isinstance(cell, Cell)}
             part.sources.append(example.with_fields(cells))
 
 
