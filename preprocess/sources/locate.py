@@ -37,28 +37,28 @@ def locate(listing: Path, line: int, text: str, subfolders: Sequence[str] = ()) 
 
 
 @lru_cache(maxsize=16)
-def _surroundings(listing: Path, subfolders: tuple[str, ...]) -> tuple[Path | None, tuple[str, ...]]:
+def _surroundings(listing: Path, subfolders: tuple[str, ...]) -> tuple[Path | None, tuple[Path, ...]]:
     """Its sandbox and the folders to try, which take longer to work out than a file takes to find."""
     home, *above = listing.parents
-    return sandbox_of(listing), tuple(map(str, [home, *(home / name for name in subfolders), *above]))
+    return sandbox_of(listing), (home, *(home / name for name in subfolders), *above)
 
 
-def _and_working_directory(folders: Iterable[str]) -> Iterator[str]:
+def _and_working_directory(folders: Iterable[Path]) -> Iterator[Path]:
     yield from folders
-    yield os.getcwd()
+    yield Path.cwd()
 
 
-def _existing(folders: Sequence[str], spellings: list[str]) -> Iterator[Path]:
+def _existing(folders: Sequence[Path], spellings: list[str]) -> Iterator[Path]:
     """Exact matches come first. macOS stores accents decomposed, while people type them composed."""
     # To the system, unlike pathlib, `a.wav/` is not `a.wav`.
     exact = [str(PurePath(each)) if each.endswith(("/", "/.")) else each for each in spellings]
     for folder in _and_working_directory(folders):
         for spelling in exact:
-            if os.path.exists(name := os.path.join(folder, spelling)):
-                yield Path(name)
+            if os.path.exists(os.path.join(folder, spelling)):  # Making a Path takes longer than this.
+                yield folder / spelling
     for folder in _and_working_directory(folders):
         for spelling in (each for each in spellings if not each.isascii()):
-            path = Path(folder)
+            path = folder
             for part in PurePath(spelling).parts:
                 forms = (part, composed(part), unicodedata.normalize("NFD", part))
                 path /= next((form for form in forms if os.path.exists(path / form)), part)

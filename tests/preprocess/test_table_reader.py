@@ -13,7 +13,7 @@ from feedline.errors import BadFile
 from feedline.preprocess.sources import delimited
 from feedline.preprocess.sources.table import read_rows, read_table
 from feedline.preprocess.speech.records import read_records
-from feedline.utils.textfile import read_head, read_text
+from feedline.utils.textfile import read_head, read_lines, read_text
 
 
 def saved(tmp_path, content, name="a.csv"):
@@ -145,3 +145,19 @@ def test_json_records_as_toolkits_write_them(tmp_path, content, records, rejecte
 def test_a_fault_in_json_is_named_with_its_line(tmp_path):
     with pytest.raises(BadFile, match=r"not valid JSON at line 4 \(Invalid \\escape"):
         list(read_records(saved(tmp_path, '[\n\n\n{"wav": "wav\\a.wav"}]', "a.json"), Rejections()))
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("end", ["", "\n", "\r\n\x1a"])
+def test_lines_are_read_one_at_a_time_as_the_whole_text_has_them(tmp_path, monkeypatch, pack, encoding, end):
+    monkeypatch.setattr("feedline.utils.textfile._HEAD_BYTES", 16)
+    path = saved(tmp_path, pack(f"one line\r\n\ufeffcafé\r\rnot\u2028two\nlast{end}".encode(encoding)))
+
+    assert list(read_lines(path)) == ["one line", "café", "", "not\u2028two", "last", *([""] if end else [])]
+
+
+@pytest.mark.parametrize(("fault", "message"), [(b"\xe9", "line 50001 is not valid UTF-8"), (b"\0", "binary data")])
+def test_a_late_fault_is_raised_before_the_first_line(tmp_path, fault, message):
+    with pytest.raises(BadFile, match=message):
+        next(read_lines(saved(tmp_path, b"line\n" * 50_000 + fault)))
