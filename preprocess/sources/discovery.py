@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import os
 import stat
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -64,7 +65,7 @@ class Discovery:
     listed: dict[Path, FileList] = field(default_factory=dict)
     """The files below each folder that was walked. All of them are accounted for."""
 
-    def mark_read(self, *paths: Path) -> None:
+    def mark_read(self, *paths: Path | str) -> None:
         """For lists, transcripts and the like, which are read while the examples are listed."""
         self.accounted_for.update((str(path), None) for path in paths)
 
@@ -155,10 +156,10 @@ def check_encodable(path: object, *texts: str) -> None:
         raise BadFile(path, "its name or text is not valid UTF-8; rename or correct it") from None
 
 
-def size_and_time(path: Path) -> tuple[int, int]:
+def size_and_time(path: Path | str) -> tuple[int, int]:
     """A file's size in bytes and its modification time in nanoseconds. Raises BadFile."""
     try:
-        status = path.stat()
+        status = os.stat(path)
     except OSError as error:
         advice = "check the file, or the link that leads to it"
         raise BadFile(path, f"cannot be read ({error.strerror}); {advice}") from None

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.preprocess.spill.containers import SpillingList
+from feedline.preprocess.spill.texts import is_among
 
 # The number of all suffixes past the first ones, since names such as DICOM's all end differently.
 _OTHER_SUFFIXES = 255
@@ -46,7 +47,7 @@ class FileList(Sequence[Path]):
     def __getitem__(self, place: int | slice) -> Path | Self:
         if isinstance(place, slice):
             return self.take(np.arange(*place.indices(len(self))))
-        return Path(self._names[int(self._places[place])])
+        return Path(self.name_at(place))
 
     def __iter__(self) -> Iterator[Path]:
         return map(Path, self.names())
@@ -54,6 +55,9 @@ class FileList(Sequence[Path]):
     def names(self) -> Iterator[str]:
         """The whole paths, as text."""
         return map(self._names.__getitem__, map(int, self._places))
+
+    def name_at(self, place: int) -> str:
+        return self._names[int(self._places[place])]
 
     def hashes(self) -> NDArray[np.int64]:
         """Of `names`."""
@@ -67,6 +71,14 @@ class FileList(Sequence[Path]):
         taken._hashes = self._hashes[chosen]
         taken._suffix_numbers = self._suffix_numbers[chosen]
         return taken
+
+    def without(self, hashes: NDArray[np.int64]) -> Self:
+        """The files whose paths have none of these hashes."""
+        return self.take(~is_among(self._hashes, hashes))
+
+    def named(self, *names: str) -> Self:
+        """The files that have one of these names, in any case."""
+        return self.with_endings(*(f"/{name}" for name in names))
 
     def with_endings(self, *endings: str) -> Self:
         """The files whose path ends in one of these, in any case. It is quick if they hold a dot."""

@@ -1,8 +1,10 @@
 """A corpus's own splits, from what it calls its files, folders and rows."""
 
+import os
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import lru_cache
 from pathlib import Path
 
 from feedline.config.splits import TRAIN
@@ -60,3 +62,21 @@ def split_folders(paths: Iterable[Path], root: Path) -> dict[Path, str]:
             return {}
         splits[path] = _usual_name(name)
     return splits if TRAIN in splits.values() else {}
+
+
+def split_folder_finder(paths: Iterable[str], root: Path) -> Callable[[str], str | None]:
+    """As `split_folders(paths, root).get`, without an entry for each file."""
+
+    @lru_cache(maxsize=1)  # The files of a folder come one after another.
+    def of_folder(folder: str) -> str | None:
+        return next(map(_usual_name, filter(is_split_name, Path(folder).relative_to(root).parts)), None)
+
+    def of_file(path: str) -> str | None:
+        return of_folder(os.path.dirname(path))
+
+    splits = set()
+    for split in map(of_file, paths):
+        if not split:
+            return lambda path: None
+        splits.add(split)
+    return of_file if TRAIN in splits else lambda path: None

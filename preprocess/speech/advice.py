@@ -4,15 +4,18 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterable
+from itertools import chain
 from pathlib import Path
 
 from feedline.preprocess.sources.discovery import Discovery
 from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.sources.leftovers import extension_of, is_clutter
 from feedline.preprocess.sources.locate import composed
-from feedline.preprocess.speech.files import listed_stem
+from feedline.preprocess.speech.files import listed_stem, stem_of
 from feedline.preprocess.speech.text_lists import names_audio_with_text
 from feedline.preprocess.speech.transcripts import TIMED_SUFFIXES, is_json_with_text, most_are
+from feedline.preprocess.spill.hash_index import HashIndex
+from feedline.preprocess.spill.texts import hashes_of
 from feedline.utils.textfile import read_head
 
 TEXT_SUFFIXES = ("", ".txt", ".text", ".lab", ".trn", ".trans", ".list", ".lst", ".data", ".json", ".wrd", ".phn")
@@ -39,15 +42,15 @@ def name_audio_passed_over(paths: Iterable[Path], root: Path, cause: str, name: 
 
 def name_text_beside_audio(files: FileList, root: Path, found: Discovery, *, has_labels: bool) -> None:
     """For a source whose examples have no text. With `has_labels` it is likely to be one for a classifier."""
-    known = {*found.accounted_for, *found.unread, *(each.path for each in found.sources)}
-    known |= {each.path for each in found.rejected}
+    known = hashes_of(chain(found.accounted_for, found.unread, (each.path for each in found.rejected)))
+    left = files.without(found.sources.path_hashes()).without(known)
     suffixes = (*TEXT_SUFFIXES, *TABLE_SUFFIXES, *TIMED_SUFFIXES)
-    left = [(path, extension_of(path.name)) for path in files if str(path) not in known]
-    texts = [path for path, suffix in left if suffix in suffixes and not is_clutter(path.name)]
+    texts = [path for path in left if extension_of(path.name) in suffixes and not is_clutter(path.name)]
     if not texts:
         return
-    audio = [Path(example.path) for example in found.sources]
-    stems = {composed(path.stem) for path in audio}
+    audio = FileList(example.path for example in found.sources)
+    stems = HashIndex(composed(stem_of(path)) for path in audio.names())
+    are_unique = bool(stems.is_first().all())
     namesakes = defaultdict(list)
     others = []
     for path in texts:
@@ -63,13 +66,19 @@ def name_text_beside_audio(files: FileList, root: Path, found: Discovery, *, has
             advice = "they are not valid JSON with a text; if its key is unusual, set `preprocess.source.columns.text`"
             found.leave_unread(members, advice, warn=not has_labels)
         else:
-            settings = _settings_for_namesakes(members, ending, audio, len(stems) == len(audio), root)
+            settings = _settings_for_namesakes(members, ending, audio, are_unique, root)
             found.leave_unread(members, f"if they are the transcripts, add {settings} to the source", warn=True)
-    _name_lists(others, audio, stems, root, found, has_labels)
+    _name_lists(others, audio, stems, are_unique, root, found, has_labels)
 
 
 def _name_lists(
-    paths: list[Path], audio: list[Path], stems: set[str], root: Path, found: Discovery, has_labels: bool
+    paths: list[Path],
+    audio: FileList,
+    stems: Container[str],
+    are_unique: bool,
+    root: Path,
+    found: Discovery,
+    has_labels: bool,
 ) -> None:
     groups = defaultdict(list)
     for path in paths:
@@ -85,7 +94,7 @@ def _name_lists(
             advice = _SEGMENTS if suffix in TIMED_SUFFIXES else IF_TRANSCRIPTS
         found.leave_unread(members, advice, warn=not has_labels)
         if lists and suffix not in TIMED_SUFFIXES:
-            settings = _settings_for_lists(lists, len(lists) == len(members), audio, len(stems) == len(audio), root)
+            settings = _settings_for_lists(lists, len(lists) == len(members), audio, are_unique, root)
             advice = f"if they list the transcripts, add {settings} to the source"
             found.leave_unread(lists, advice, warn=not has_labels or suffix not in TABLE_SUFFIXES)
 
@@ -104,14 +113,14 @@ def _after_stem(path: Path, stems: Container[str]) -> str | None:
     return next((name[end:] for end in reversed(ends) if name[:end] in stems), None)
 
 
-def _settings_for_namesakes(texts: list[Path], ending: str, audio: list[Path], are_unique: bool, root: Path) -> str:
+def _settings_for_namesakes(texts: list[Path], ending: str, audio: FileList, are_unique: bool, root: Path) -> str:
     parts = [_parts(path, root) for path in texts]
     if are_unique or {path.parent for path in texts} <= {path.parent for path in audio}:
         return f"`transcripts: {_quoted(_pattern(parts, '{id}' + ending))}`"
     return _settings_with_named_folders(parts, "{name}" + ending, audio, "{name}", root)
 
 
-def _settings_for_lists(lists: list[Path], are_all: bool, audio: list[Path], are_unique: bool, root: Path) -> str:
+def _settings_for_lists(lists: list[Path], are_all: bool, audio: FileList, are_unique: bool, root: Path) -> str:
     parts = [_parts(path, root) for path in lists]
     names = {path.name for path in lists}
     name = names.pop() if len(names) == 1 else "*" + extension_of(lists[0].name)
@@ -122,9 +131,10 @@ def _settings_for_lists(lists: list[Path], are_all: bool, audio: list[Path], are
     return f"`transcripts: {_quoted(value)}`"
 
 
-def _settings_with_named_folders(texts: list[_Parts], name: str, audio: list[Path], stem: str, root: Path) -> str:
+def _settings_with_named_folders(texts: list[_Parts], name: str, audio: FileList, stem: str, root: Path) -> str:
     """Where stems repeat, the folders that the audio and its text have in common tell them apart."""
-    audio_columns = _folder_columns([_parts(path, root) for path in audio if len(path.parts) == len(audio[0].parts)])
+    depth = len(audio[0].parts)
+    audio_columns = _folder_columns(_parts(path, root) for path in audio if len(path.parts) == depth)
     audio_names = list(map(_wildcard, audio_columns))
     text_names = []
     for column in _folder_columns(texts):
@@ -140,9 +150,9 @@ def _pattern(paths: list[_Parts], name: str) -> str:
     return "/".join([*map(_wildcard, _folder_columns(paths)), name])
 
 
-def _folder_columns(paths: list[_Parts]) -> list[set[str]]:
+def _folder_columns(paths: Iterable[_Parts]) -> list[set[str]]:
     """The names at each depth, for paths that are equally deep."""
-    return [set(names) for names in zip(*(parts[:-1] for parts in paths), strict=True)]
+    return [set(names) for names in zip(*{parts[:-1] for parts in paths}, strict=True)]
 
 
 def _wildcard(names: set[str]) -> str:

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.sources.labels import tidy
 from feedline.preprocess.sources.locate import composed
-from feedline.utils.textfile import read_text
+from feedline.utils.textfile import read_lines
 
 AUDIO_SUFFIXES = (
     *(".flac", ".wav", ".sph", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".caf", ".w64"),
@@ -26,6 +27,20 @@ def is_audio(path: Path) -> bool:
     return path.suffix.lower() in AUDIO_SUFFIXES
 
 
+def audio_files(files: FileList) -> FileList:
+    return files.with_endings(*AUDIO_SUFFIXES)
+
+
+def without_suffix(path: str) -> str:
+    """As `Path.with_suffix("")`, in a tenth of its time."""
+    dot = path.rfind(".")
+    return path[:dot] if path.rfind("/") + 1 < dot < len(path) - 1 else path
+
+
+def stem_of(path: str) -> str:
+    return without_suffix(path).rpartition("/")[2]
+
+
 def starts_like_audio(data: bytes | memoryview) -> bool:
     """For a file that has no name."""
     return bool(_AUDIO_START.match(bytes(data[:12])))
@@ -39,7 +54,7 @@ def listed_stem(name: str) -> str:
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, with single spaces between words."""
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
+    for number, line in enumerate(read_lines(path), start=1):
         if line := tidy(line):
             yield number, line
 

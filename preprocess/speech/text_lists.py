@@ -2,9 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from feedline.config.source import Columns
 from feedline.errors import BadFile
@@ -14,7 +16,9 @@ from feedline.preprocess.sources.table import find_header, read_table
 from feedline.preprocess.speech.columns import roles_by_name
 from feedline.preprocess.speech.files import numbered_lines, unquoted
 from feedline.preprocess.speech.transcripts import Transcript
-from feedline.utils.textfile import read_head, read_text
+from feedline.preprocess.spill.containers import SpillingList
+from feedline.preprocess.spill.texts import hashes_of
+from feedline.utils.textfile import read_head, read_lines
 
 _SEPARATORS = "|\t,;: "
 _WITH_QUOTING = ",;"
@@ -22,7 +26,7 @@ _FESTIVAL_LINE = re.compile(r'\(\s*(\S+)\s+"(.*)"\s*\)')
 _ADD_A_HEADER = "name the columns in a first line, such as `id|text|speaker`"
 _COLUMNS = ("id", "original_text", "text")
 
-_Rows = list[tuple[int, list[str]]]
+_Rows = Sequence[tuple[int, list[str]]]
 
 
 class Line(NamedTuple):
@@ -53,13 +57,13 @@ def read_any_list(
         return with_header
     if columns.text:
         raise BadFile(path, f"has no header with a column {columns.text!r}; {_ADD_A_HEADER}, or remove `columns`")
-    lines = read_text(path).split("\n")
-    separator = max(_SEPARATORS, key=lambda each: _count_names(lines, each, is_audio_name))
-    if not _count_names(lines, separator, is_audio_name):
+    counts = _count_names(read_lines(path), is_audio_name)
+    separator = max(_SEPARATORS, key=counts.__getitem__)
+    if not counts[separator]:
         separator = "|" if is_ljspeech else " "
     if separator in ": ":
-        return [_split_once(number, line, separator) for number, line in numbered_lines(path)]
-    rows = [(number, cells) for number, cells in _split_into_cells(lines, separator) if any(cells)]
+        return (_split_once(number, line, separator) for number, line in numbered_lines(path))
+    rows = SpillingList((number, cells) for number, cells in _split_into_cells(path, separator) if any(cells))
     return _lines_of_rows(rows, separator, path, found, is_ljspeech)
 
 
@@ -70,12 +74,18 @@ def read_ljspeech_list(path: Path, is_audio_name: IsAudioName, columns: Columns,
 def names_audio_with_text(lines: list[str], is_audio_name: IsAudioName) -> bool:
     """Whether any of the lines would be read as a name and a text."""
     rewritten = [" ".join(match.groups()) if (match := _FESTIVAL_LINE.match(line)) else line for line in lines]
-    return any(_count_names(rewritten, separator, is_audio_name) for separator in _SEPARATORS)
+    return any(_count_names(rewritten, is_audio_name).values())
 
 
-def _count_names(lines: list[str], separator: str, is_audio_name: IsAudioName) -> int:
-    pairs = (line.strip().partition(separator) for line in lines)
-    return sum(is_audio_name(name.strip(' "')) for name, _, text in pairs if text)
+def _count_names(lines: Iterable[str], is_audio_name: IsAudioName) -> Counter[str]:
+    """For each separator, the lines that have the name of an audio file before it and some text after it."""
+    counts = Counter[str]()
+    for line in map(str.strip, lines):
+        for separator in _SEPARATORS:
+            name, _, text = line.partition(separator)
+            if text and is_audio_name(name.strip(' "')):
+                counts[separator] += 1
+    return counts
 
 
 def _split_once(number: int, line: str, separator: str) -> Line:
@@ -85,12 +95,12 @@ def _split_once(number: int, line: str, separator: str) -> Line:
     return Line(number, name.strip(), Transcript(text.strip()))
 
 
-def _split_into_cells(lines: list[str], separator: str) -> Iterator[tuple[int, list[str]]]:
+def _split_into_cells(path: Path, separator: str) -> Iterator[tuple[int, list[str]]]:
     if separator in _WITH_QUOTING:
-        for index, cells in parse_rows(lines, separator):
+        for index, cells in parse_rows(SpillingList(read_lines(path)), separator):
             yield index + 1, [cell.strip() for cell in cells]
         return
-    for number, line in enumerate(lines, start=1):
+    for number, line in enumerate(read_lines(path), start=1):
         cells = [cell.strip() for cell in line.lstrip().split(separator)]
         yield number, [unquoted(cell, are_all_quoted=cells[0].startswith('"')) for cell in cells]
 
@@ -123,10 +133,16 @@ def _lines_of_rows(rows: _Rows, separator: str, path: Path, found: Discovery, is
 
 def _check_two_texts(rows: _Rows, path: Path, found: Discovery, is_ljspeech: bool) -> None:
     """LJSpeech has the text as written and then as spoken. Other lists have a speaker in the place of either."""
-    pairs = [(cells[1], cells[2]) for _, cells in rows if len(cells) > 2 and cells[1] and cells[2]]
-    if not pairs or any(second.casefold() == third.casefold() for second, third in pairs):
+    second = SpillingList[str]()
+    third = SpillingList[str]()
+    for _, cells in rows:
+        if len(cells) > 2 and cells[1] and cells[2]:
+            if cells[1].casefold() == cells[2].casefold():
+                return
+            second.append(cells[1])
+            third.append(cells[2])
+    if not second:
         return
-    second, third = zip(*pairs, strict=True)
     if _are_labels(third, second):
         cause = f"its last column, with values like {third[0]!r:.40}, does not look like the text"
         raise BadFile(path, f"has no header, and {cause}; {_ADD_A_HEADER}")
@@ -135,15 +151,19 @@ def _check_two_texts(rows: _Rows, path: Path, found: Discovery, is_ljspeech: boo
         found.columns.leave_unread([_COLUMNS[1]], advice + _ADD_A_HEADER, warn=True)
 
 
-def _are_labels(cells: tuple[str, ...], texts: tuple[str, ...]) -> bool:
+def _are_labels(cells: Sequence[str], texts: Sequence[str]) -> bool:
     """Whether the cells are single words that say less than the texts beside them."""
     if any(" " in cell for cell in cells):
         return False
     are_numbers = all(cell.replace(".", "").isdigit() for cell in cells)
-    return are_numbers or len(set(cells)) < len(set(texts)) or any(" " in text for text in texts)
+    if are_numbers or any(" " in text for text in texts):
+        return True
+    return len(np.unique(hashes_of(cells))) < len(np.unique(hashes_of(texts)))
 
 
-def _read_with_header(path: Path, is_audio_name: IsAudioName, columns: Columns, found: Discovery) -> list[Line] | None:
+def _read_with_header(
+    path: Path, is_audio_name: IsAudioName, columns: Columns, found: Discovery
+) -> Iterable[Line] | None:
     def is_header(names: list[str]) -> bool:
         # A text can be a word like "file", so without a column of text only the first cell counts.
         roles = roles_by_name(names, columns)
@@ -161,7 +181,7 @@ def _read_with_header(path: Path, is_audio_name: IsAudioName, columns: Columns, 
     name = roles.get("audio") or roles["id"]
     taken = {"audio": name} | {role: roles[role] for role in ("text", "speaker") if role in roles}
     chosen = found.columns.choose(table.columns, taken)
-    lines = []
+    lines = SpillingList[Line]()
     for row in table.rows:
         speaker = row.cells.get(roles["speaker"]) if "speaker" in roles else None
         text = row.cells.get(roles["text"], "")

@@ -1,7 +1,8 @@
 """Reads a file that holds the transcript of one utterance: as plain text, as TIMIT writes it, or as JSON."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from feedline.config.source import Columns
 from feedline.errors import BadFile
 from feedline.preprocess.sources.discovery import CHECK, Discovery
 from feedline.preprocess.sources.fields import FieldValues
+from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.sources.source import NO_FIELDS
 from feedline.preprocess.speech.columns import roles_by_name
 from feedline.preprocess.speech.files import numbered_lines
@@ -67,9 +69,9 @@ def read_json(path: Path, columns: Columns, found: Discovery) -> Transcript:
     return Transcript(text, None if speaker is None else str(speaker), found.columns.of_row(chosen, record))
 
 
-def reader_for(paths: list[Path]) -> ReadTranscript:
+def reader_for(paths: FileList) -> ReadTranscript:
     """For the files that the user's patterns name."""
-    if timed := next((path for path in paths if path.suffix.lower() in TIMED_SUFFIXES), None):
+    if timed := next(iter(paths.with_endings(*TIMED_SUFFIXES)), None):
         raise BadFile(
             timed,
             "holds times and markup, which would become part of the text. Write its segments into a table with the "
@@ -83,9 +85,9 @@ def reader_for(paths: list[Path]) -> ReadTranscript:
     return read
 
 
-def most_are(test: Callable[[Path], bool], paths: list[Path]) -> bool:
+def most_are(test: Callable[[Path], bool], paths: Iterable[Path]) -> bool:
     """Judges by the first few, of which one may be empty or damaged."""
-    sample = paths[:5]
+    sample = list(islice(paths, 5))
     return 2 * sum(map(test, sample)) >= len(sample) > 0
 
 

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -14,7 +15,8 @@ from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.sources.labels import tidy
 from feedline.preprocess.sources.source import NO_FIELDS, Source, digest
 from feedline.preprocess.sources.table import parse_number
-from feedline.preprocess.speech.files import is_audio
+from feedline.preprocess.speech.files import audio_files
+from feedline.preprocess.spill.texts import hashes_of
 
 
 class Span(NamedTuple):
@@ -78,7 +80,7 @@ class TargetAudio(NamedTuple):
     cell: Cell | None
 
     @classmethod
-    def at(cls, path: Path, cell: Cell | None = None) -> Self:
+    def at(cls, path: Path | str, cell: Cell | None = None) -> Self:
         """Raises BadFile."""
         return cls(str(path), *_size_and_time(path, cell), cell)
 
@@ -123,7 +125,7 @@ def _unit(path: str, cell: Cell | None) -> Hashable:
     return path, cell.group if isinstance(cell, ParquetCell) else cell
 
 
-def _size_and_time(path: Path, cell: Cell | None) -> tuple[int, int]:
+def _size_and_time(path: Path | str, cell: Cell | None) -> tuple[int, int]:
     """The size is that of all that is read at once."""
     size, modified = size_and_time(path)
     if isinstance(cell, Packed) and cell.is_gzipped:
@@ -134,7 +136,7 @@ def _size_and_time(path: Path, cell: Cell | None) -> tuple[int, int]:
 def add_utterance(
     found: Discovery,
     example_id: str,
-    path: Path,
+    path: Path | str,
     text: str | None = None,
     speaker: str | None = None,
     split: str | None = None,
@@ -179,8 +181,16 @@ def segment_id(recording: str, start: float, end: float | None) -> str:
 
 def unlisted_audio(files: FileList, found: Discovery) -> list[Path]:
     """The audio files that were neither added nor rejected."""
-    named = {entry.path for entry in found.sources} | {entry.path for entry in found.rejected}
-    named.update(found.accounted_for)
-    left = [path for path in files if is_audio(path) and str(path) not in named]
-    real = {Path(path).resolve() for path in named if "\0" not in path} if left else set()
-    return [path for path in left if path.resolve() not in real]
+    rejected = [entry.path for entry in found.rejected]
+    left = audio_files(files).without(found.sources.path_hashes())
+    left = left.without(hashes_of(chain(rejected, found.accounted_for)))
+    if not left:
+        return []
+    # A list may reach a file by another path, through a link or `..`.
+    real_paths = list(map(os.path.realpath, left.names()))
+    unreached = set(real_paths)
+    names = set(map(os.path.basename, real_paths))
+    for path in chain((example.path for example in found.sources), rejected, found.accounted_for):
+        if "\0" not in path and (os.path.basename(path) in names or os.path.islink(path)):
+            unreached.discard(os.path.realpath(path))
+    return [path for path, real in zip(left, real_paths, strict=True) if real in unreached]

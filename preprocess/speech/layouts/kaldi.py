@@ -1,8 +1,12 @@
 """Kaldi data directories: `wav.scp`, with `text`, `segments` and `utt2spk` where they exist."""
 
+import os
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from itertools import compress
 from pathlib import Path
+
+import numpy as np
 
 from feedline.config.source import SourceSettings
 from feedline.config.splits import TRAIN
@@ -12,10 +16,12 @@ from feedline.preprocess.sources.file_list import FileList
 from feedline.preprocess.sources.locate import composed, locate
 from feedline.preprocess.sources.split_names import split_in_name
 from feedline.preprocess.speech.columns import as_clutter
-from feedline.preprocess.speech.files import is_audio
+from feedline.preprocess.speech.files import AUDIO_SUFFIXES, audio_files
 from feedline.preprocess.speech.pipes import read_pipe
 from feedline.preprocess.speech.utterances import Span, add_utterance, parse_seconds
-from feedline.utils.textfile import read_text
+from feedline.preprocess.spill.containers import SpillingDict, SpillingList
+from feedline.preprocess.spill.hash_index import HashIndex
+from feedline.utils.textfile import read_lines
 
 MARKER = "wav.scp"
 _FIELD_FILE = re.compile(r"(utt|spk)2(?!utt$)\w+")
@@ -31,17 +37,17 @@ _LANGUAGE_FOLDER = re.compile(r"lang(_.*)?|local")
 
 
 def recognises(source: SourceSettings, files: FileList) -> bool:
-    return any(path.name.lower() == MARKER for path in files)
+    return bool(files.named(MARKER))
 
 
 def discover(source: SourceSettings, files: FileList, found: Discovery) -> None:
     found.layout = "kaldi"
-    lists = {path.parent: path for path in files if path.name.lower() == MARKER}
+    lists = {path.parent: path for path in files.named(MARKER)}
     for folder, path in lists.items():
         # Kaldi keeps copies for parallel jobs in split4/1 and the like.
         if not (re.fullmatch(r"split\d+\w*", folder.parent.name) and folder.parent.parent in lists):
             _add_directory(path, found)
-    others = [path for path in files if not is_audio(path)]
+    others = files.without(audio_files(files).hashes())
     homes = {folder.parent for folder in lists}
     for path in others:
         if any(_is_computed(each, lists, homes) for each in (path, *path.parents)):
@@ -62,27 +68,43 @@ class _KeyValueFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.entries: dict[str, tuple[int, str]] = {}
-        self._clashes: dict[str, int] = {}
+        self._lines = SpillingList[tuple[int, str, str]]()
         # Ids that come from the names of files may have decomposed accents, unlike those that were typed.
-        self._spellings: dict[str, str] = {}
-        for number, line in enumerate(read_text(path).split("\n"), start=1):
+        self._spellings = SpillingDict[str]()
+        self._index = HashIndex(self._read())
+        self._is_first = self._index.is_first()
+        self._clashes: dict[str, int] = {}
+        for number, key, value in map(self._lines.__getitem__, np.flatnonzero(~self._is_first).data):
+            if self._entry(key)[2].split() != value.split():
+                self._clashes[key] = number
+
+    def _read(self) -> Iterator[str]:
+        """Stores the lines, and yields the key of each."""
+        for number, line in enumerate(read_lines(self.path), start=1):
             if line.strip():
                 key, value = (*line.strip().split(None, 1), "")[:2]
-                if self.entries.setdefault(key, (number, value))[1].split() != value.split():
-                    self._clashes[key] = number
+                self._lines.append((number, key, value))
                 if not key.isascii():
                     self._spellings[composed(key)] = key
+                yield key
+
+    def entries(self) -> Iterator[tuple[int, str, str]]:
+        """The number, the key and the value of each key's first line."""
+        return compress(self._lines, self._is_first.data)
+
+    def ids(self) -> Iterator[str]:
+        return (key for _, key, _ in self.entries())
 
     def __contains__(self, key: str) -> bool:
-        return self._as_written(key) in self.entries
+        return key in self._index or composed(key) in self._spellings
 
-    def _as_written(self, key: str) -> str:
-        return key if key in self.entries else self._spellings.get(composed(key), key)
+    def _entry(self, key: str) -> tuple[int, str, str]:
+        """With the key as it is written here. The value is empty if no line has it."""
+        places = self._index.find(key) or self._index.find(self._spellings.get(composed(key), key))
+        return self._lines[places[0]] if places else (0, key, "")
 
     def get(self, key: str) -> tuple[int, str]:
-        key = self._as_written(key)
-        line, value = self.entries.get(key, (0, ""))
+        line, key, value = self._entry(key)
         if key in self._clashes:
             raise BadFile(self.path, f"duplicate id: lines {line} and {self._clashes[key]} give {key!r}; keep one")
         if not value:
@@ -93,12 +115,14 @@ class _KeyValueFile:
     def about(self, utterance: str, speaker: str | None) -> str | None:
         """The value of a file such as utt2lang or spk2gender, if it has one."""
         key = speaker if self.path.name.lower().startswith("spk2") else utterance
-        return self.get(key)[1] if key and self.entries.get(self._as_written(key), (0, ""))[1] else None
+        return self.get(key)[1] if key and self._entry(key)[2] else None
 
 
 def _add_directory(scp: Path, found: Discovery) -> None:
     recordings = _KeyValueFile(scp)
-    present = {path.name.lower(): path for path in scp.parent.iterdir() if path.is_file()}
+    with os.scandir(scp.parent) as entries:  # The audio may lie here too.
+        others = [scp.with_name(each.name) for each in entries if not each.name.lower().endswith(AUDIO_SUFFIXES)]
+    present = {path.name.lower(): path for path in others if path.is_file()}
     texts = _KeyValueFile(present["text"]) if "text" in present else None
     segments = _KeyValueFile(present["segments"]) if "segments" in present else None
     speakers = _KeyValueFile(present["utt2spk"]) if "utt2spk" in present else None
@@ -116,7 +140,7 @@ def _add_directory(scp: Path, found: Discovery) -> None:
     _name_other_versions(present, found)
 
     utterances = segments or recordings
-    for example_id in utterances.entries:
+    for example_id in utterances.ids():
         with found.rejecting_bad_files():
             recording, span = _segment(segments, example_id) if segments else (example_id, Span())
             line, value = recordings.get(recording)
@@ -127,14 +151,14 @@ def _add_directory(scp: Path, found: Discovery) -> None:
             path = locate(scp, line, name.strip("\"'"))
             add_utterance(found, example_id, path, text, speaker, split, span, fields=found.columns.of_row(chosen, row))
     if texts:
-        for example_id, (line, _) in texts.entries.items():
+        for line, example_id, _ in texts.entries():
             if example_id not in utterances:
                 found.reject(texts.path, f"line {line}: {example_id!r:.80} has no audio; add it or remove it")
-    if speakers and (unknown := sum(example_id not in speakers for example_id in utterances.entries)):
+    if speakers and (unknown := sum(example_id not in speakers for example_id in utterances.ids())):
         found.notes[f"{CHECK}utterances that have no line in `utt2spk`, and so no speaker"] += unknown
     if segments:
-        used = {composed(name) for _, value in segments.entries.values() for name in value.split()[:1]}
-        if unused := sum(composed(name) not in used for name in recordings.entries):
+        used = HashIndex(composed(name) for _, _, value in segments.entries() for name in value.split()[:1])
+        if unused := sum(composed(name) not in used for name in recordings.ids()):
             found.notes[f"{CHECK}recordings in {MARKER} that have no line in `segments`, left out"] += unused
 
 
@@ -142,7 +166,7 @@ def _name_other_versions(present: dict[str, Path], found: Discovery) -> None:
     """Such as ESPnet's text.lc.en, or the segments.txt that an editor has saved."""
     for name, path in present.items():
         main = re.split(r"[._]", name)[0]
-        if main in _MAIN_FILES and name != main and not is_audio(path):
+        if main in _MAIN_FILES and name != main:
             found.leave_unread([path], f"only the file named `{main}` is read; rename it", warn=main not in present)
 
 

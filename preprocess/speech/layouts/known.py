@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from feedline.preprocess.sources.discovery import Unread
-from feedline.preprocess.speech.files import AUDIO_SUFFIXES
+from feedline.preprocess.speech.files import AUDIO_SUFFIXES, stem_of
 from feedline.preprocess.speech.layouts.corpus import Corpus
 from feedline.preprocess.speech.text_lists import read_ljspeech_list, read_spaced_list
 from feedline.preprocess.speech.transcripts import is_json_with_text, is_like_timit, read_json, read_timit
@@ -21,6 +21,11 @@ def is_ljspeech_list(path: Path) -> bool:
 
 def _is_mls_list(path: Path) -> bool:
     return bool(re.search(r"^[ \t]*\d+_\d+_\d+\s", read_head(path), re.MULTILINE))
+
+
+def _timit_speaker(path: str) -> str | None:
+    folder = Path(path).parent
+    return folder.name if re.fullmatch(r"dr\d", folder.parent.name.lower()) else None
 
 
 TEXT_BESIDE_AUDIO = Corpus(
@@ -41,7 +46,7 @@ LIBRISPEECH = Corpus(
     has_own_names=True,
     has_subsets=True,
     stem_is_id=True,
-    speaker=lambda path: path.stem.split("-")[0],
+    speaker=lambda path: stem_of(path).split("-")[0],
     clutter=_LIBRIVOX_TABLES,
 )
 
@@ -62,7 +67,7 @@ TIMIT = Corpus(
     without_text=_WRITE_IT_IN + "<stem>.TXT",
     read=read_timit,
     is_own=is_like_timit,
-    speaker=lambda path: path.parent.name if re.fullmatch(r"dr\d", path.parent.parent.name.lower()) else None,
+    speaker=_timit_speaker,
     copies=Unread("they are converted copies of audio that is read; `preprocess.source.audio` can name them", False),
     unused=dict.fromkeys(("*.phn", "*.wrd"), "to take them as the text, name them in `preprocess.source.transcripts`"),
     clutter=("PROMPTS.txt", "SPKRINFO.txt", "SPKRSENT.txt", "TIMITDIC.txt", "*.doc", "train_data.csv", "test_data.csv"),

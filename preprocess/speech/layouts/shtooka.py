@@ -15,12 +15,12 @@ MARKER = "index.tags.txt"
 
 
 def recognises(source: SourceSettings, files: FileList) -> bool:
-    return any(path.name.lower() == MARKER for path in files)
+    return bool(files.named(MARKER))
 
 
 def discover(source: SourceSettings, files: FileList, found: Discovery) -> None:
     root = folder_of(source)
-    for index in (path for path in files if path.name.lower() == MARKER):
+    for index in files.named(MARKER):
         found.mark_read(index)
         shared, sections = _read_index(index)
         for line, name, own in sections:

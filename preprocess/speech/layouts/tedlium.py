@@ -27,7 +27,7 @@ _CLUTTER_SUFFIXES = (".dic", ".glm", ".uem", ".pem")
 
 
 def recognises(source: SourceSettings, files: FileList) -> bool:
-    return any(map(_is_stm, files))
+    return any(map(_is_stm, files.with_endings(MARKER)))
 
 
 def discover(source: SourceSettings, files: FileList, found: Discovery) -> None:
