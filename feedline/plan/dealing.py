@@ -11,7 +11,7 @@ from feedline.compiled import Doubles, kernel
 from feedline.plan.order import Numbers, below, epoch_key, evenly_spread, mix, permutation
 
 # A group may be this much larger than the mean before one of its shards is cut, which two ranks then have to fetch.
-_TOLERANCE = 0.015
+_TOLERANCE = 0.01
 _TRIES_A_PART = 40
 # A few parts need more tries each, since fewer of their swaps help.
 _TRIES_FOR_FEW_PARTS = 400_000

@@ -31,7 +31,7 @@ from feedline.plan.order import (
 from feedline.plan.slots import FILLER, fill_empty_batches, slots_for_all, slots_without_filler
 
 # Room beyond what the evenest dealing needs. Without any, hardly two shards could swap groups.
-_SLACK = 0.005
+_SLACK = 0.0025
 # With weights a shard's load differs a little among epochs. This many are looked at to see how much.
 _SAMPLE_EPOCHS = 4
 _DEVIATIONS = 2

@@ -187,7 +187,7 @@ def main(options: argparse.Namespace, folder: Path) -> bool:
     window = len(manifest["shards"]) // 6
     cases: list[tuple[dict[str, Any], float]] = [
         ({}, 1.1),
-        ({"shuffle_window": window}, 0.5),
+        ({"shuffle_window": window}, 0.6),
         ({"shard_groups": RANKS}, 0.25),
         ({"shard_groups": 4 * RANKS}, 0.25),
         ({"shard_groups": RANKS, "shuffle_window": window}, 0.125),

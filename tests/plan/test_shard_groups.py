@@ -114,7 +114,8 @@ def test_any_shards_give_whole_epochs_and_the_same_global_batches_on_any_ranks(
         assert [row for part in parts for row in real(part)] == real(batch)
         assert len({(part.bucket, len(part.items), ranks[0].rows_at(part), part.global_count) for part in parts}) == 1
         for part, own in zip(parts, lifetimes, strict=True):
-            assert (part.items[: len(real(part))] >= 0).all() and len(real(part)) <= ranks[0].rows_at(part)
+            assert (part.items[: len(real(part))] >= 0).all()
+            assert len(real(part)) <= ranks[0].rows_at(part)
             assert all(step in own[shard] for shard in shards[real(part)])
 
 
@@ -207,4 +208,4 @@ def test_the_order_is_frozen():
     ]
     lengths, shards = np.arange(3000) ** 2 % 997 + 1, np.arange(3000) // 100
     plan = plan_of(lengths, shards, 4, BatchLimit(8), classes=shards % 2, weights=[1, 2])
-    assert (plan.steps, real(plan.indices(1000))) == (395, [2820, 1371, 1976, 1928, 734, 2545, 1772, 890])
+    assert (plan.steps, real(plan.indices(1000))) == (396, [2067, 784, 391, 977, 2859, 1974, 2364, 1786])

@@ -64,7 +64,8 @@ def test_eight_ranks_fetch_the_dataset_about_once_an_epoch_and_resume_on_two(tmp
     assert 0.5 < grouped.fetched <= 1.25
     assert grouped.padding <= plain.padding + 0.03
     assert grouped.speakers_in_global_batch >= 0.95 * plain.speakers_in_global_batch
-    assert grouped.each_example_once and grouped.resumes_on_two
+    assert grouped.each_example_once
+    assert grouped.resumes_on_two
 
 
 @pytest.mark.parametrize(
