@@ -303,7 +303,8 @@ def _dropped(counts: Numbers, room: Numbers) -> Numbers:
     """How many of each bucket a group leaves out: in proportion, as far as that leaves no slot empty."""
     surplus = counts.cumsum() - room.cumsum()
     most = np.minimum.accumulate(surplus[::-1])[::-1]
-    return np.diff(np.minimum(counts.cumsum() * surplus[-1] // max(counts.sum(), 1), most), prepend=0)
+    dropped: Numbers = np.minimum(counts.cumsum() * surplus[-1] // max(counts.sum(), 1), most)
+    return np.diff(dropped, prepend=0)
 
 
 def _grouped(numbers: NDArray[np.integer], count: int) -> list[Numbers]:

@@ -32,7 +32,7 @@ def with_shard_groups(
     window: int | None,
 ) -> Plan:
     """`lengths` and `shards` are those of the plan's `items`, and `datasets` has the dataset of each shard."""
-    used = np.count_nonzero(np.bincount(shards))
+    used = int(np.count_nonzero(np.bincount(shards)))
     if groups > used:
         raise ConfigError(
             f"`pipeline.shard_groups` is {groups}, but the examples to train on are in only {counted(used, 'shard')}. "
@@ -58,7 +58,7 @@ def with_shard_groups(
     _warn_of_cost(plan, grouped, groups, used, len(order.shard_of_part))
     # This order depends on which examples share a shard.
     settings = {"shard_groups": groups, "shards": digest_of([shards])} | ({"shuffle_window": window} if window else {})
-    facts = {"groups": groups, "shards": int(used), "shared_shards": int((np.bincount(order.shard_of_part) > 1).sum())}
+    facts = {"groups": groups, "shards": used, "shared_shards": int((np.bincount(order.shard_of_part) > 1).sum())}
     return grouped.with_settings(settings).with_facts({"shard_groups": facts})
 
 
