@@ -34,7 +34,7 @@ _SOURCES_A_RECORD = 1000
 _PLAIN_DATA = ("PosixPath", "dtype", "ndarray", "_reconstruct", "_frombuffer", "scalar")
 
 
-class _Header(BaseModel):
+class _SavedPlan(BaseModel):
     key: str
     folder: str
     kind: str
@@ -61,7 +61,7 @@ class SharedTasks:
         self._config = config
         self._output = output
         self._parts = parts
-        self._header_path = output.shared_scratch / f"{parts}.json"
+        self._plan_path = output.shared_scratch / f"{parts}.json"
         self._folder = output.shared_scratch / uuid.uuid4().hex
 
     def new_scratch(self) -> Path:
@@ -83,7 +83,7 @@ class SharedTasks:
                         pickle.dump(record, file)
         preprocessor, mirror, _ = planned.converter
         urls = [url.text for url in self._urls()]
-        header = _Header(
+        saved = _SavedPlan(
             key=self._key(preprocessor),
             folder=self._folder.name,
             kind=preprocessor.kind,
@@ -93,8 +93,8 @@ class SharedTasks:
             task_counts={part: len(tasks) for part, tasks in by_part.items()},
             known_shards=planned.known_shards,
         )
-        with draft_for(self._header_path) as draft:
-            draft.write_text(json.dumps(header.model_dump()))
+        with draft_for(self._plan_path) as draft:
+            draft.write_text(json.dumps(saved.model_dump()))
 
     def load(self, part: int) -> PartTasks | None:
         """None if there are none for this config, or they are damaged.
@@ -104,19 +104,19 @@ class SharedTasks:
         with contextlib.suppress(
             OSError, EOFError, ValueError, LookupError, TypeError, AttributeError, ImportError, pickle.UnpicklingError
         ):
-            header = _Header.model_validate(json.loads(self._header_path.read_bytes()))
-            folder = self._output.shared_scratch / Path(header.folder).name
-            preprocessor = CodeDigests(self._config).give_to(preprocessor_of(header.kind, self._config.preprocess))
-            preprocessor.set_state(header.state)
-            if header.key != self._key(preprocessor) or (folder / f"{part}.done").exists():
+            saved = _SavedPlan.model_validate(json.loads(self._plan_path.read_bytes()))
+            folder = self._output.shared_scratch / Path(saved.folder).name
+            preprocessor = CodeDigests(self._config).give_to(preprocessor_of(saved.kind, self._config.preprocess))
+            preprocessor.set_state(saved.state)
+            if saved.key != self._key(preprocessor) or (folder / f"{part}.done").exists():
                 return None
             urls = self._urls()
-            origins = {Path(path): urls[place] for path, place in header.origins.items()}
-            mirror = Mirror(folder, origins, {Path(path): name for path, name in header.archives.items()})
+            origins = {Path(path): urls[place] for path, place in saved.origins.items()}
+            mirror = Mirror(folder, origins, {Path(path): name for path, name in saved.archives.items()})
             converter = Converter(preprocessor, mirror, self._config.preprocess.max_seconds_per_file)
-            tasks = list(_read_tasks(folder / f"{part}.tasks", header.task_counts.get(part, 0)))
+            tasks = list(_read_tasks(folder / f"{part}.tasks", saved.task_counts.get(part, 0)))
             self._folder = folder
-            return PartTasks(converter, tasks, header.known_shards)
+            return PartTasks(converter, tasks, saved.known_shards)
         return None
 
     def mark_done(self, part: int) -> None:

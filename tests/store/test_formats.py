@@ -94,6 +94,6 @@ def test_an_example_too_large_for_a_tfrecord_is_rejected_naming_arrow(tmp_path, 
     write_audio(tmp_path / "in/a.wav", np.zeros(40_000))
     write_audio(tmp_path / "in/b.wav")
     with pytest.warns(UserWarning, match="1 rejected"):
-        dataset = build(tmp_path / "in", tmp_path / "out", format="tfrecord", max_rejected="50%")
+        dataset = build(tmp_path / "in", tmp_path / "out", workers=0, format="tfrecord", max_rejected="50%")
     assert [example["id"] for example in dataset] == ["b"]
     assert "format: arrow" in rejections(tmp_path / "out")["a.wav"]
