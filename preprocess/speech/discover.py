@@ -14,7 +14,7 @@ from feedline.preprocess.sources.packs import refuse_if_remote
 from feedline.preprocess.sources.source import digest
 from feedline.preprocess.sources.table import is_parquet, table_suffix
 from feedline.preprocess.sources.walk import describe_files, folder_of, list_files, walk_source
-from feedline.preprocess.speech.files import AUDIO_SUFFIXES, is_audio
+from feedline.preprocess.speech.files import AUDIO_SUFFIXES
 from feedline.preprocess.speech.layouts import (
     common_voice,
     folder,
@@ -31,6 +31,8 @@ from feedline.preprocess.speech.layouts import (
 )
 from feedline.preprocess.speech.layouts.corpus import Corpus
 from feedline.preprocess.speech.utterances import Packed, Utterance
+from feedline.preprocess.spill.containers import SpillingList
+from feedline.preprocess.spill.texts import hashes_of
 from feedline.utils.textfile import read_head
 
 _PACKED: list[Corpus | ModuleType] = [huggingface, tfrecord, webdataset]
@@ -69,13 +71,14 @@ def names_audio(source: SourceSettings, files: FileList) -> bool:
             return "audio" in manifest.peek_roles(path, source.columns)
         return manifest.is_manifest(path) and any(suffix in read_head(path).lower() for suffix in AUDIO_SUFFIXES)
 
+    tables = files.with_endings(*manifest.TABLE_ENDINGS, ".npy")
     has_tables = any(
-        table_suffix(path) in (".csv", ".tsv") or path.suffix.lower() == ".npy" or is_parquet(path) for path in files
+        table_suffix(path) in (".csv", ".tsv") or path.suffix.lower() == ".npy" or is_parquet(path) for path in tables
     )
     layouts = (LAYOUTS[name] for name in ("librispeech", "kaldi", "lhotse", "tedlium", "shtooka", "aishell"))
     return (
         any(layout.recognises(source, files) for layout in layouts)
-        or any(map(is_list, files))
+        or any(map(is_list, tables))
         or bool(_ljspeech_files(source, Discovery()))
         # Beside tables, which may be time series, only a tar shows what it holds.
         or any(layout.recognises(source, files) for layout in ([webdataset] if has_tables else _PACKED))
@@ -84,9 +87,9 @@ def names_audio(source: SourceSettings, files: FileList) -> bool:
 
 def packs_digest(source: SourceSettings) -> str | None:
     """Of the files of a source of tars or TFRecords, whose examples it takes a pass over all their bytes to list."""
-    names = []
+    names = SpillingList[str]()
     for name in walk_source(source.root, Discovery()):
-        if is_audio(Path(name)):
+        if name.lower().endswith(AUDIO_SUFFIXES):
             return None
         names.append(name)
     files = FileList(names)
@@ -160,9 +163,8 @@ def _choose_layout(source: SourceSettings, files: FileList) -> Corpus | ModuleTy
         layouts = [lhotse, manifest, *loose, *_PACKED]
     others = files
     if not source.layout and any(layout.recognises(source, files) for layout in (huggingface, tfrecord)):
-        others = (
-            FileList() if source.root.is_file() else FileList(path for path in files if path.name not in _DESCRIPTIONS)
-        )
+        descriptions = (str(path) for path in files.named(*_DESCRIPTIONS) if path.name in _DESCRIPTIONS)
+        others = FileList() if source.root.is_file() else files.without(hashes_of(descriptions))
     for layout in layouts:
         if layout.recognises(source, files if layout in _PACKED else others):
             return layout
