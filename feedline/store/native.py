@@ -150,7 +150,7 @@ def close_unless_kept(files: ShardFiles, shard: int, descriptor: int) -> None:
         _close(descriptor)
 
 
-@kernel(counts_references=False)
+@kernel(inner=True, counts_references=False)
 def read_into(
     target: NDArray[Any], files: ShardFiles, leases: Leases, ranges: CheckedRanges, row: int, start: int
 ) -> bool:

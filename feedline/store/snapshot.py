@@ -16,8 +16,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import filelock
-
 from feedline.store.manifest import StoredFile
 
 # Below this, looking for another process's copy takes longer than making one.
@@ -40,6 +38,8 @@ def snapshot(path: Path, file: StoredFile) -> bytes | mmap.mmap | None:
 @contextlib.contextmanager
 def _one_process_at_a_time() -> Iterator[None]:
     """Ranks start together, and would each make a copy. That is all that happens if the lock cannot be had."""
+    import filelock  # Slow to import, and a small index does not need it.
+
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, NotImplementedError):
             path = Path(tempfile.gettempdir(), f"feedline-index-{os.geteuid()}.lock")

@@ -97,6 +97,7 @@ def test_each_raises_or_is_repaired_or_touches_nothing_that_is_served(sound, tmp
     assert counts["cached index", "repaired"]
 
 
+@pytest.mark.slow
 def test_without_the_checks_the_same_corruptions_reach_the_batches(sound, tmp_path):
     counts = outcomes(sound, tmp_path, 40, checksums=False)
     assert counts["shard", "wrong"]
