@@ -7,6 +7,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 from feedline.errors import BadFile
 from feedline.utils.formatting import byte_size
@@ -104,7 +105,7 @@ def _is_sound_text(path: Path) -> bool:
     return True
 
 
-def _as_text(file: io.BufferedReader, path: Path) -> io.TextIOWrapper:
+def _as_text(file: io.BufferedReader, path: Path) -> TextIO:
     encoding = _encoding_of(_read_bytes(path, _HEAD_BYTES))
     if file.peek().startswith(_GZIP_MARK):
         return gzip.open(file, "rt", encoding=encoding)

@@ -23,7 +23,7 @@ from feedline.preprocess.sources.split_names import split_in_cell, split_of, spl
 from feedline.preprocess.sources.table import Row, find_header, is_parquet, open_parquet, table_suffix
 from feedline.preprocess.sources.walk import folder_of
 from feedline.preprocess.speech.columns import Unit, has_several_values, roles_by_name
-from feedline.preprocess.speech.files import AUDIO_FOLDERS, AUDIO_SUFFIXES, is_audio
+from feedline.preprocess.speech.files import AUDIO_FOLDERS, audio_files, is_audio
 from feedline.preprocess.speech.manifest_table import ManifestTable, read_manifest
 from feedline.preprocess.speech.records import JSON_SUFFIXES, is_json
 from feedline.preprocess.speech.segment_times import durations_tell_the_ends, span_of, time_unit
@@ -107,7 +107,7 @@ def _tables(source: SourceSettings, files: FileList) -> Iterator[tuple[Path, boo
     """Those that are not named after an audio file, with whether any column has a role, and all that are needed do."""
     if not (tables := files.with_endings(*TABLE_ENDINGS)):
         return
-    audio = files.with_endings(*AUDIO_SUFFIXES)
+    audio = audio_files(files)
     needed = {"audio"} if source.changed("columns", "layout") or not audio else {"audio", "text"}
     for path in filter(is_manifest, tables.take(~is_among(_stem_hashes(tables), _stem_hashes(audio)))):
         roles = peek_roles(path, source.columns)
@@ -122,7 +122,7 @@ def _name_other_tables(files: FileList, manifests: list[Path], root: Path, found
     """Plain JSON is left to the general advice, since most of it is no table."""
     advice = f"tables with no known column of audio or of text; {_AS_THE_SOURCE}, with `columns`"
     tables = files.with_endings(*TABLE_ENDINGS)
-    for path in filter(is_manifest, tables.take(~is_among(tables.hashes(), hashes_of(map(str, manifests))))):
+    for path in filter(is_manifest, tables.without(hashes_of(map(str, manifests)))):
         names_split = bool(split_of(root / path.name, root))
         if names_split or path.suffix.lower() != ".json":
             found.leave_unread([path], advice, warn=names_split)

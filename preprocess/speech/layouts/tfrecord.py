@@ -28,7 +28,6 @@ from feedline.preprocess.sources.walk import folder_of
 from feedline.preprocess.speech.files import AUDIO_SUFFIXES, starts_like_audio
 from feedline.preprocess.speech.packed_rows import OPAQUE, PackedRows, Record
 from feedline.preprocess.speech.utterances import Packed
-from feedline.preprocess.spill.texts import is_among
 from feedline.utils.formatting import column_name
 
 MARKER = "TFRecords of tf.train.Example"
@@ -54,7 +53,7 @@ def _packs(source: SourceSettings, files: FileList) -> Iterator[Path]:
     """A file without a usual name counts if it starts as one, and was named as the source or with the layout."""
     is_named = not source.root.is_dir() or (source.layout or "").lower() == "tfrecord"
     if not is_named:  # Most files of a large folder end in these, and no usual name does.
-        files = files.take(~is_among(files.hashes(), files.with_endings(*AUDIO_SUFFIXES, ".txt", ".json").hashes()))
+        files = files.without(files.with_endings(*AUDIO_SUFFIXES, ".txt", ".json").hashes())
     for path in files.names():
         name = os.path.basename(path)
         if is_named_like_tfrecord(name) or ((is_named or _NUMBERED.fullmatch(name)) and _starts_as_one(Path(path))):
