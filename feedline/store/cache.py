@@ -106,7 +106,9 @@ class Cache:
         for folder, file in remotes:
             if self._has(file):
                 with contextlib.suppress(OSError):  # Another user may have fetched it.
-                    os.utime(self.path_of(file))
+                    path = self.path_of(file)
+                    # Only the atime: a new mtime would have readers check every block again.
+                    os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
             else:
                 missing.append((folder, file))
         return missing

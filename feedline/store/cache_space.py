@@ -78,7 +78,7 @@ class CacheSpace:
                             total += entry.stat().st_size
                     elif _COMPLETE.fullmatch(entry.name):
                         status = entry.stat()
-                        files.append(_CachedFile(status.st_mtime_ns, entry.name, status.st_size))
+                        files.append(_CachedFile(status.st_atime_ns, entry.name, status.st_size))
         self._oldest_first = deque(sorted(files))
         self._reservations_left = len(files) // _FILES_PER_RESERVATION
         return total + sum(file.size for file in files)
@@ -101,7 +101,7 @@ class CacheSpace:
         path = self._folder / file.name
         if lock := self._locks.try_evicting(file.name):
             with lock, contextlib.suppress(FileNotFoundError):
-                if path.stat().st_mtime_ns == file.last_used and _unlink(path):
+                if path.stat().st_atime_ns == file.last_used and _unlink(path):
                     return file.size
         return 0
 
