@@ -21,12 +21,12 @@ from feedline.errors import ConfigError, FeedlineError, SetupError, os_errors_ex
 from feedline.preprocess.execution.clock import StageClock
 from feedline.preprocess.execution.converter import Converter
 from feedline.preprocess.execution.local import read_examples, run_tasks
-from feedline.preprocess.execution.locks import listing_lock, locked
+from feedline.preprocess.execution.locks import locked
 from feedline.preprocess.execution.on_ray import run_on_ray
 from feedline.preprocess.execution.parts import collect_done, record_done
 from feedline.preprocess.execution.progress import show_progress
 from feedline.preprocess.execution.shared_tasks import PartTasks, SharedTasks
-from feedline.preprocess.execution.tasks import Task, TaskContext, TaskResult, plan_tasks
+from feedline.preprocess.execution.tasks import Task, TaskContext, TaskResult, plan_tasks, without_written
 from feedline.preprocess.execution.workers import Workers
 from feedline.preprocess.output.dry_run import DryRun, refusal_for
 from feedline.preprocess.output.folder import RECEIPTS, WORK, Output
@@ -37,7 +37,6 @@ from feedline.preprocess.output.receipts import (
     intact_receipts,
     load_receipts,
     shards_with_receipts,
-    stamps_in,
     take_inventory,
 )
 from feedline.preprocess.output.shards import ShardTarget
@@ -133,8 +132,11 @@ class Job:
         self._output = Output(self.config.dataset, self.config.storage, f"part-{part}-of-{parts}")
         shared = SharedTasks(self.config, self._output, parts)
         with self._lock(may_gather=False):
-            context, tasks = self._tasks_of_part(shared, part, parts)
-            result = self._convert(context, tasks, parts)
+            converter, tasks, known_shards = shared.for_part(part, self._plan_for_parts)
+            target = self._target(converter.preprocessor)
+            new_shards = sorted(set(shards_with_receipts(self._output)).difference(known_shards))
+            tasks = without_written(tasks, intact_receipts(self._output, new_shards, target.settings_digest))
+            result = self._convert(TaskContext(converter, target), tasks, parts)
             shared.mark_done(part)
             converted = count_examples(load_receipts(self._output, result.shards))
         return {"tasks": len(tasks), "converted": converted, "rejected": len(result.rejected)}
@@ -183,20 +185,10 @@ class Job:
         if self.executor == "local" and not self._output.sizes(RECEIPTS):
             self._workers.start_early(files)
 
-    def _tasks_of_part(self, shared: SharedTasks, part: int, parts: int) -> tuple[TaskContext, list[Task]]:
-        """Steps 1 and 2, unless another part has taken them."""
-        with listing_lock(self._output):
-            if not (own := shared.load(part)):
-                known_shards = shards_with_receipts(self._output)
-                plan = self._plan(self._gather(shared.new_scratch()))
-                shared.save(PartTasks(plan.context.converter, plan.tasks, known_shards))
-                return plan.context, [task for task in plan.tasks if task.number % parts == part]
-        target = self._target(own.converter.preprocessor)
-        new_shards = sorted(set(shards_with_receipts(self._output)).difference(own.known_shards))
-        written = stamps_in(intact_receipts(self._output, new_shards, target.settings_digest))
-        return TaskContext(own.converter, target), [
-            left for task in own.tasks if (left := task.without(written)).sources
-        ]
+    def _plan_for_parts(self, scratch: Path) -> PartTasks:
+        known_shards = shards_with_receipts(self._output)
+        plan = self._plan(self._gather(scratch))
+        return PartTasks(plan.context.converter, plan.tasks, known_shards)
 
     def _plan(self, gathered: Gathered | None, *, refit: bool = False) -> _JobPlan:
         """Step 2."""

@@ -98,7 +98,7 @@ def _write_here(
 ) -> Generator[tuple[Task, TaskResult], None, None]:
     """`converted` has the units of all tasks in turn."""
     for task in tasks:
-        with contextlib.closing(TaskWriter(context.target)) as writer:
+        with contextlib.closing(TaskWriter(context.target, task.layout)) as writer:
             left = len(task.sources)
             while left:
                 unit, outcomes = next(converted)

@@ -13,7 +13,7 @@ from pathlib import Path
 import filelock
 
 from feedline.errors import FeedlineError
-from feedline.preprocess.output.folder import Output
+from feedline.preprocess.output.folder import ROUND, Output
 from feedline.utils.formatting import printable
 from feedline.utils.url import Url
 
@@ -41,6 +41,8 @@ def locked(output: Output) -> Iterator[None]:
         if isinstance(output.folder, Url):
             lease = output.folder / output.lease_name
             held.enter_context(_leased(lease, f"{socket.gethostname()} {output.local}", output))
+        if not output.part:
+            (output.folder / ROUND).unlink(missing_ok=True)
         shutil.rmtree(output.scratch, ignore_errors=True)
         output.scratch.mkdir(parents=True)
         held.callback(shutil.rmtree, output.scratch, ignore_errors=True)
@@ -50,6 +52,17 @@ def locked(output: Output) -> Iterator[None]:
 def listing_lock(output: Output) -> contextlib.AbstractContextManager[object]:
     """One part lists the sources, while the others wait for its tasks."""
     return _file_lock(output.local / "listing.lock", output, _WAITING_FOR_LISTING)
+
+
+def other_parts_are_running(output: Output) -> bool:
+    try:
+        for path in output.local.glob("part-*.lock"):
+            if path.stem != output.part:
+                with filelock.FileLock(path, timeout=0):
+                    pass
+    except filelock.Timeout:
+        return True
+    return False
 
 
 def _file_lock(path: Path, output: Output, message: str = _WAITING) -> contextlib.AbstractContextManager[object]:

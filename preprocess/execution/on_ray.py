@@ -47,9 +47,11 @@ def run_on_ray(
                 room = max_running or _TASKS_A_CORE * max(int(ray.cluster_resources().get("CPU", 1)), 1)
                 while waiting and len(running) < room:
                     task = waiting.popleft()
-                    running[remote.remote(shared, cloudpickle.dumps((task.number, task.name, list(task.sources))))] = (
-                        task
-                    )
+                    running[
+                        remote.remote(
+                            shared, cloudpickle.dumps((task.number, task.name, list(task.sources), task.layout))
+                        )
+                    ] = task
                 for reference in ray.wait(list(running), timeout=1)[0]:
                     task = running.pop(reference)
                     reply = ray.get(reference)
@@ -95,8 +97,8 @@ def _run_task(pickled_context: bytes, pickled_task: bytes) -> tuple[TaskResult, 
     """Our own errors are returned, since Ray would wrap them in a traceback."""
     clock = StageClock()
     context: TaskContext = pickle.loads(pickled_context)
-    number, name, sources = pickle.loads(pickled_task)
-    task = Task(number, name, SourceTable(sources))
+    number, name, sources, layout = pickle.loads(pickled_task)
+    task = Task(number, name, SourceTable(sources), layout)
     output = context.target.output
     try:
         needed = [output.scratch] if isinstance(output.folder, Path) else []

@@ -7,9 +7,9 @@ from feedline.errors import SetupError
 from feedline.preprocess.execution.clock import StageClock
 from feedline.preprocess.execution.converter import Unit, chunks_of
 from feedline.preprocess.execution.progress import Advance
-from feedline.preprocess.execution.tasks import Task, TaskContext, TaskResult
+from feedline.preprocess.execution.tasks import Task, TaskContext, TaskResult, without_written
 from feedline.preprocess.execution.worker import Worker, WorkerLost
-from feedline.preprocess.output.receipts import load_receipts, stamps_in
+from feedline.preprocess.output.receipts import load_receipts
 from feedline.preprocess.sources.discovery import Rejection
 
 _CHUNK_UNITS = 512
@@ -27,7 +27,7 @@ class TaskInWorker:
         self._clock = StageClock()
         self._result = TaskResult()
         self._suspects = set[str | None]()
-        """The last id of each unit at which the worker has crashed, or None for a crash after all units."""
+        """The last id of each unit at which the worker has crashed, or None for a crash while it wrote."""
         self._given_up = set[str]()
         self._reported = 0
 
@@ -43,13 +43,14 @@ class TaskInWorker:
         units = (unit for unit in self._left.units() if unit[0].id not in self._given_up)
         for chunk in chain(chunks_of(units, _CHUNK_UNITS, _CHUNK_BYTES), [[]]):
             try:
-                result, seconds = worker.write(self._context, chunk, partial(self._report, done))
+                result, seconds = worker.write(self._context, self._left.layout, chunk, partial(self._report, done))
             except WorkerLost as lost:
-                self._blame(chunk[lost.unit] if chunk else [], lost)
+                self._blame(chunk[lost.unit] if chunk and lost.unit is not None else [], lost)
                 # What it rejected is not in a shard, and so is tried, and rejected, again.
                 self._result.shards += attempt.shards
-                self._left = self._left.without(stamps_in(load_receipts(self._context.target.output, attempt.shards)))
-                return False
+                left = without_written([self._left], load_receipts(self._context.target.output, attempt.shards))
+                self._left = left[0] if left else self._left
+                return not left
             attempt.add(result)
             self._clock.add(seconds)
             done += len(chunk)
@@ -64,7 +65,7 @@ class TaskInWorker:
             self._result.rejected += (each for each in lost.rejections(unit) if isinstance(each, Rejection))
             self._given_up.update(source.id for source in unit)
         else:
-            raise SetupError(f"a worker process ends while it writes a shard ({lost.cause}). Check the memory.")
+            raise SetupError(f"a worker process twice ended while it wrote a shard ({lost.cause}). Check the memory.")
 
     def _report(self, units: int, more: int = 0) -> None:
         """Progress stands still while lost work is done again."""

@@ -6,7 +6,7 @@ rest of each task. So the files are the same whether a job is interrupted, divid
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple, Self
@@ -15,12 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.preprocess.execution.converter import Converter, Unit
-from feedline.preprocess.output.receipts import Inventory
+from feedline.preprocess.output.receipts import ExampleLayout, Inventory, Receipt
 from feedline.preprocess.output.shards import ShardTarget
 from feedline.preprocess.sources.discovery import Rejection
 from feedline.preprocess.sources.source import digest
 from feedline.preprocess.sources.source_table import Rows, SourceTable
-from feedline.preprocess.spill.texts import is_among_sorted
 
 # A task's last shard is seldom full, so it should have several.
 _SHARDS_A_TASK = 4
@@ -37,6 +36,8 @@ class Task(NamedTuple):
     name: str
     sources: SourceTable
     """Those that are not yet in a shard. Those of a unit follow one another."""
+    layout: ExampleLayout | None = None
+    """Of those that are."""
 
     def units(self) -> Iterator[Unit]:
         return (list(unit) for _, unit in groupby(self.sources, lambda source: source.unit))
@@ -44,11 +45,26 @@ class Task(NamedTuple):
     def unit_sizes(self) -> NDArray[np.int64]:
         return self.sources.sizes()[_unit_starts(self.sources.unit_hashes())]
 
-    def without(self, written: NDArray[np.uint64]) -> Self:
-        """What is left of it once the examples with these stamps, which are sorted, are in shards."""
-        return self._replace(
-            sources=self.sources.take(np.flatnonzero(~is_among_sorted(self.sources.stamps(), written)))
-        )
+
+def without_written(tasks: Iterable[Task], receipts: list[Receipt]) -> list[Task]:
+    """What is left of each task once these shards are written. One with nothing left is dropped."""
+    written = np.concatenate([np.empty(0, np.uint64), *(receipt.stamps() for receipt in receipts)])
+    if not len(written):
+        return list(tasks)
+    order = np.argsort(written)
+    written = written[order]
+    ends = np.cumsum([receipt.facts.shard.examples for receipt in receipts])
+    left = []
+    for task in tasks:
+        stamps = task.sources.stamps()
+        places = np.minimum(np.searchsorted(written, stamps), len(written) - 1)
+        if (is_written := written[places] == stamps).any():
+            first_shard = receipts[np.searchsorted(ends, order[places[is_written.argmax()]], "right")]
+            task = task._replace(
+                sources=task.sources.take(np.flatnonzero(~is_written)), layout=first_shard.facts.layout
+            )
+        left.append(task)
+    return [task for task in left if task.sources]
 
 
 @dataclass
@@ -78,9 +94,10 @@ def plan_tasks(inventory: Inventory, target: ShardTarget) -> list[Task]:
     groups += [(int(receipt.facts.shard.sha256[:8], 16), rows) for receipt, rows in inventory.damaged]
     tasks = []
     for number, rows in groups:
-        name = digest([target.settings_digest, hashlib.sha256(sources.take(rows).stamps().data).hexdigest()])
-        tasks.append(Task(number, name, sources.take(rows[~inventory.is_finished[rows]])))
-    return [task for task in tasks if task.sources]
+        own = sources.take(rows)
+        name = digest([target.settings_digest, hashlib.sha256(own.stamps().data).hexdigest()])
+        tasks.append(Task(number, name, own))
+    return without_written(tasks, inventory.unpublished)
 
 
 def work_in(unit_sizes: NDArray[np.int64]) -> NDArray[np.int64]:

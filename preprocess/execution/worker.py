@@ -28,6 +28,7 @@ from feedline.preprocess.execution.worker_process import (
     SharedPosition,
     WriteUnits,
 )
+from feedline.preprocess.output.receipts import ExampleLayout
 
 Reply = tuple[list[Outcome], dict[str, float]]
 
@@ -48,9 +49,9 @@ _SECONDS_BETWEEN_LOOKS = 0.25
 class WorkerLost(Exception):
     """The worker crashed, or hung and was killed. Its unfinished shards are gone."""
 
-    def __init__(self, unit: int, cause: str, *, hung: bool) -> None:
-        self.unit = unit
-        """Which unit of the request it was at."""
+    def __init__(self, position: SharedPosition, cause: str, *, hung: bool) -> None:
+        self.unit = None if position.is_writing else position.unit
+        """Which unit of the request it was converting."""
         self.cause = cause
         self.hung = hung
 
@@ -74,7 +75,7 @@ class Worker:
         """After a fork, the child must leave its parent's workers alone."""
 
     def start(self) -> None:
-        """Let the process do its imports. It ends by itself if no work comes."""
+        """Let the process do its imports."""
         ours, theirs = socket.socketpair()
         self._connection = Channel(ours)
         with theirs, tempfile.TemporaryFile() as shared:
@@ -108,13 +109,13 @@ class Worker:
                     suspect = done
 
     def write(
-        self, context: TaskContext, units: list[Unit], report: Callable[[int], None]
+        self, context: TaskContext, layout: ExampleLayout | None, units: list[Unit], report: Callable[[int], None]
     ) -> tuple[TaskResult, dict[str, float]]:
         """Convert the next units of a task, and add them to its shards. No units end the task. Raises WorkerLost.
 
         Now and then, `report` is told how many of them are done.
         """
-        with self._asking(context.converter, WriteUnits(context.target, units)) as seconds:
+        with self._asking(context.converter, WriteUnits(context.target, layout, units)) as seconds:
             result, stages = self._receive(seconds, report)
             return result, stages
 
@@ -152,10 +153,10 @@ class Worker:
         except TimeoutError:
             self._kill()
             limit = f"`preprocess.max_seconds_per_file` ({converter.max_seconds:g})"
-            raise WorkerLost(self._position.unit, limit, hung=True) from None
+            raise WorkerLost(self._position, limit, hung=True) from None
         except (EOFError, ConnectionError):
             cause = self._kill(after=1)
-            raise WorkerLost(self._position.unit, cause, hung=False) from None
+            raise WorkerLost(self._position, cause, hung=False) from None
 
     def _configure(self, converter: Converter) -> None:
         """Send the converter and this process's environment, unless the worker has them."""

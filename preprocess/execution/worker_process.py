@@ -19,6 +19,7 @@ from feedline.preprocess.execution.converter import Converter, Unit
 from feedline.preprocess.execution.warm_up import reporting_warm_up
 from feedline.preprocess.execution.writer import TaskWriter
 from feedline.preprocess.output.folder import Output
+from feedline.preprocess.output.receipts import ExampleLayout
 from feedline.preprocess.output.shards import ShardTarget
 
 # Each worker has a core, so libraries must not start threads for all the others.
@@ -46,6 +47,7 @@ class WriteUnits:
     """Asks for one reply, with what was written. The shards stay open until a request with no units ends the task."""
 
     target: ShardTarget
+    layout: ExampleLayout | None
     units: list[Unit]
 
 
@@ -84,7 +86,7 @@ def serve(socket_descriptor: int, position_descriptor: int) -> None:
     session = _Session(connection, SharedPosition(position_descriptor))
     with contextlib.suppress(EOFError, ConnectionError, TimeoutError), reporting_warm_up(connection.send):
         while True:
-            request = connection.receive(None if session.converter else _SECONDS_KEPT_IDLE)
+            request = connection.receive(_SECONDS_KEPT_IDLE if session.is_idle else None)
             try:
                 session.handle(request)
             except Exception as error:
@@ -98,8 +100,10 @@ class _Session:
     position: SharedPosition
     converter: Converter | None = None
     writer: TaskWriter | None = None
+    is_idle: bool = False
 
     def handle(self, request: SetUp | ConvertUnits | WriteUnits | FindOutput | None) -> None:
+        self.is_idle = request is None
         if isinstance(request, SetUp):
             self.converter = _set_up(request)
             self.connection.send(None)
@@ -116,7 +120,7 @@ class _Session:
 
     def _write(self, request: WriteUnits, converter: Converter) -> None:
         clock = StageClock()
-        self.writer = self.writer or TaskWriter(request.target)
+        self.writer = self.writer or TaskWriter(request.target, request.layout)
         writer = self.writer
         for number, unit in enumerate(request.units):
             self.position.move(number)

@@ -2,6 +2,7 @@
 
 from feedline.preprocess.execution.converter import Outcome, Unit
 from feedline.preprocess.execution.tasks import TaskResult
+from feedline.preprocess.output.receipts import ExampleLayout
 from feedline.preprocess.output.shards import ShardPacker, ShardTarget
 from feedline.preprocess.preprocessor import Converted
 from feedline.preprocess.sources.discovery import Rejection
@@ -9,8 +10,8 @@ from feedline.store.example import DoesNotFit
 
 
 class TaskWriter:
-    def __init__(self, target: ShardTarget) -> None:
-        self._packer = ShardPacker(target)
+    def __init__(self, target: ShardTarget, layout: ExampleLayout | None) -> None:
+        self._packer = ShardPacker(target, layout)
         self._result = TaskResult()
 
     def add(self, unit: Unit, outcomes: list[Outcome]) -> None:

@@ -22,6 +22,7 @@ WORK = ".feedline"
 RECEIPTS = f"{WORK}/receipts"
 DAMAGED = f"{WORK}/damaged"
 DONE = f"{WORK}/done"
+ROUND = f"{WORK}/round"
 _NAMED_BY_CONTENT = re.compile(rf"[\w-]+-[0-9a-f]{{16}}\.(feather|{'|'.join(WRITERS)})(\.idx)?")
 
 

@@ -26,6 +26,9 @@ STAMP = "source_stamp"
 _SUFFIX = ".receipt"
 _LOADS_AT_ONCE = 16
 
+ExampleLayout = tuple[str, dict[str, str]]
+"""The id of a task's first example, and what it has under each key. All the others must have the same."""
+
 
 class ShardFacts(BaseModel):
     shard: Shard
@@ -39,6 +42,7 @@ class ShardFacts(BaseModel):
     """Of the fields that transforms were given. None without transforms, and from releases that had no fields."""
     changed_fields: str | None = None
     """JSON: for each example, the fields that transforms set."""
+    layout: ExampleLayout | None = None
 
 
 class Receipt(NamedTuple):
@@ -69,8 +73,6 @@ class Inventory(NamedTuple):
     """All of them, with the speaker and subject that shards hold as labels. Any correction is a field."""
     is_published: NDArray[np.bool_]
     """For each source, whether it is in a published shard, damaged or not."""
-    is_finished: NDArray[np.bool_]
-    """Whether it is in an unpublished one."""
 
 
 def save_receipt(output: Output, facts: ShardFacts, rows: Any) -> None:
@@ -81,11 +83,6 @@ def save_receipt(output: Output, facts: ShardFacts, rows: Any) -> None:
 
 def shards_with_receipts(output: Output) -> list[str]:
     return [name.removesuffix(_SUFFIX) for name in output.sizes(RECEIPTS)]
-
-
-def stamps_in(receipts: Iterable[Receipt]) -> NDArray[np.uint64]:
-    """Sorted."""
-    return np.sort(np.concatenate([np.empty(0, np.uint64), *(receipt.stamps() for receipt in receipts)]))
 
 
 def count_examples(receipts: list[Receipt]) -> int:
@@ -113,7 +110,7 @@ def take_inventory(
     sizes = output.sizes()
     suspects = output.sizes(DAMAGED).keys()
     sources = sources[:]
-    inventory = Inventory([], [], [], sources, np.zeros(len(sources), bool), np.zeros(len(sources), bool))
+    inventory = Inventory([], [], [], sources, np.zeros(len(sources), bool))
     is_covered = np.zeros(len(sources), bool)
     by_stamp = _StampIndex(sources)
     groups: list[str] | None = None  # Which of speaker and subject the kept shards hold.
@@ -136,7 +133,7 @@ def take_inventory(
             continue
         groups = own_groups
         is_covered[members.rows] = True
-        (inventory.is_published if shard.name in current else inventory.is_finished)[members.rows] = True
+        inventory.is_published[members.rows] = shard.name in current
         for row, source in members.other_forms.items():
             sources[row] = source
     if groups is not None and not preprocessor.transforms:  # All shards of a dataset have the same columns.

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.preprocess.output.folder import Output
-from feedline.preprocess.output.receipts import STAMP, ShardFacts, fields_digest, save_receipt
+from feedline.preprocess.output.receipts import STAMP, ExampleLayout, ShardFacts, fields_digest, save_receipt
 from feedline.preprocess.preprocessor import Converted, Totals, add_totals
 from feedline.preprocess.sources.fields import FieldValues, fields_to_json
 from feedline.preprocess.sources.source import Source
@@ -36,10 +36,11 @@ class ShardTarget(NamedTuple):
 class ShardPacker:
     """Fills one shard for each split and ends it at the size limit, so the same input gives the same files."""
 
-    def __init__(self, target: ShardTarget) -> None:
+    def __init__(self, target: ShardTarget, layout: ExampleLayout | None) -> None:
+        """`layout` is that of the task's finished shards, if it has any."""
         self._target = target
         self._open: dict[str, _OpenShard] = {}
-        self._layout: tuple[str, dict[str, str]] | None = None
+        self._layout = layout
         self.names: list[str] = []
 
     def add(self, source: Source, converted: Converted) -> None:
@@ -65,7 +66,7 @@ class ShardPacker:
 
     def _finish(self, split: str) -> None:
         if self._open[split].examples:
-            self.names.append(self._open[split].commit(split))
+            self.names.append(self._open[split].commit(split, self._layout))
         self._open.pop(split).writer.close()
 
     def _check_layout(self, example: Example) -> None:
@@ -122,7 +123,7 @@ class _OpenShard:
             self._notes.update(dict.fromkeys(converted.notes, 1))
             self._first_with = dict.fromkeys(converted.notes, example.id) | self._first_with
 
-    def commit(self, split: str) -> str:
+    def commit(self, split: str, layout: ExampleLayout | None) -> str:
         output, shard_format, _, settings_digest, has_transforms = self._target
         offsets, sidecars = self.writer.finish()
         stored = output.commit_by_content(self._draft, split, shard_format)
@@ -137,6 +138,7 @@ class _OpenShard:
             first_with=self._first_with,
             fields_digest=fields_digest(self._fields_digests) if has_transforms else None,
             changed_fields=fields_to_json(self._changed_fields) if any(self._changed_fields) else None,
+            layout=layout,
         )
         self._end_batch()
         rows = pa.Table.from_batches(self._batches)

@@ -1,4 +1,4 @@
-"""Arrow tables that are larger than memory. Each column is one array, mapped from temporary files."""
+"""Arrow tables that are larger than memory. Each column is one array, mapped from a temporary file."""
 
 import io
 from collections.abc import Iterable, Iterator
@@ -12,17 +12,24 @@ from feedline.preprocess.spill.file import SpillFile, release_pages
 
 _BATCH_ROWS = 8192
 _WRITE_BYTES = 1 << 23
+_ALIGNMENT = 64
 
 
 def spilled_table(parts: Iterable[Any]) -> Any:
     """Join tables of one schema. It may have numbers, `large_string`, and `large_list` of numbers."""
     columns: dict[str, _SpilledColumn] = {}
+    # One file for all columns, which may be more than a process can have descriptors.
+    interleaved = SpillFile()
     for part in parts:
-        columns = columns or {field.name: _SpilledColumn(field.type) for field in part.schema}
+        columns = columns or {field.name: _SpilledColumn(field.type, interleaved) for field in part.schema}
         for name, column in columns.items():
             for chunk in part[name].chunks:
                 column.append(chunk)
-    return pa.table({name: column.finish() for name, column in columns.items()})
+    joined = SpillFile()
+    for column in columns.values():
+        column.copy_to(joined)
+    content = pa.py_buffer(joined.mapped())
+    return pa.table({name: column.array_in(content) for name, column in columns.items()})
 
 
 def in_batches(rows: Any) -> Iterator[Any]:
@@ -47,12 +54,33 @@ class _ReleasingWriter(io.BufferedWriter):
         return len(whole)
 
 
+class _SpilledBuffer:
+    """It is written in pieces, between those of other buffers, and then copied to one place."""
+
+    def __init__(self, file: SpillFile) -> None:
+        self._file = file
+        self._pieces: list[tuple[int, int]] = []
+        self.place = slice(0)
+
+    def append(self, data: Any) -> None:
+        start = self._file.size
+        self._file.append(data)
+        self._pieces.append((start, self._file.size))
+
+    def copy_to(self, target: SpillFile) -> None:
+        target.append(bytes(-target.size % _ALIGNMENT))
+        start = target.size
+        for piece in self._pieces:
+            target.append(self._file.read(*piece))
+        self.place = slice(start, target.size)
+
+
 class _SpilledColumn:
-    def __init__(self, arrow_type: Any) -> None:
+    def __init__(self, arrow_type: Any, file: SpillFile) -> None:
         self._type = arrow_type
         self._is_list = pa.types.is_large_list(arrow_type)
-        self._values = SpillFile()
-        self._offsets = SpillFile() if self._is_list or arrow_type == pa.large_string() else None
+        self._values = _SpilledBuffer(file)
+        self._offsets = _SpilledBuffer(file) if self._is_list or arrow_type == pa.large_string() else None
         if self._offsets:
             self._offsets.append(np.zeros(1, np.int64))
         self._length = 0
@@ -72,16 +100,21 @@ class _SpilledColumn:
         self._offsets.append(offsets[1:] - offsets[0] + self._value_count)
         self._value_count += int(offsets[-1] - offsets[0])
 
-    def finish(self) -> Any:
+    def copy_to(self, target: SpillFile) -> None:
+        for buffer in filter(None, (self._offsets, self._values)):
+            buffer.copy_to(target)
+
+    def array_in(self, content: Any) -> Any:
+        """`content` is that of the file that it was copied to."""
         validity = None
         if self._null_rows:
             is_valid = np.ones(self._length, bool)
             is_valid[np.concatenate(self._null_rows)] = False
             validity = pa.py_buffer(np.packbits(is_valid, bitorder="little"))
-        values = pa.py_buffer(self._values.mapped())
+        values = content[self._values.place]
         if not self._offsets:
             return pa.Array.from_buffers(self._type, self._length, [validity, values])
-        offsets = pa.py_buffer(self._offsets.mapped())
+        offsets = content[self._offsets.place]
         if not self._is_list:
             return pa.Array.from_buffers(self._type, self._length, [validity, offsets, values])
         items = pa.Array.from_buffers(self._type.value_type, self._value_count, [None, values])

@@ -4,26 +4,29 @@ import mmap
 import os
 import tempfile
 import weakref
+from functools import cached_property
 from typing import Any
 
 from feedline.errors import SetupError
+from feedline.utils.descriptors import raise_if_out_of_descriptors
 
 _BUFFER_BYTES = 1 << 18
 _mappings = weakref.WeakSet[mmap.mmap]()
 
 
 class SpillFile:
-    """It has no name, so nothing is left behind, however the process ends."""
+    """It is made once its buffer is full. It has no name, so nothing is ever left behind."""
 
     def __init__(self) -> None:
-        try:
-            self._descriptor, name = tempfile.mkstemp(prefix="feedline-")
-        except OSError as error:
-            raise spill_error(error.strerror) from None
-        os.unlink(name)
-        weakref.finalize(self, os.close, self._descriptor).atexit = False
         self._unwritten = bytearray()
         self._written = 0
+
+    @cached_property
+    def _descriptor(self) -> int:
+        descriptor, name = tempfile.mkstemp(prefix="feedline-")
+        os.unlink(name)
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        return descriptor
 
     @property
     def size(self) -> int:
@@ -55,6 +58,7 @@ class SpillFile:
             with open(self._descriptor, "ab", closefd=False) as file:
                 file.write(self._unwritten)
         except OSError as error:
+            raise_if_out_of_descriptors(error, "open a temporary file")
             raise spill_error(error.strerror) from None
         self._written += len(self._unwritten)
         self._unwritten.clear()
@@ -69,5 +73,5 @@ def release_pages() -> None:
 def spill_error(cause: object) -> SetupError:
     return SetupError(
         f"cannot keep the list of examples in the temporary folder ({cause}). "
-        "Set TMPDIR to a folder on a disk with about 1 kB free for each example."
+        "Set TMPDIR to a folder on a disk with more room."
     )

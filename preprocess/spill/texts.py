@@ -49,12 +49,9 @@ def hashes_of(texts: Iterable[Any]) -> NDArray[np.int64]:
 
 def is_among(values: NDArray[Any], others: NDArray[Any]) -> NDArray[np.bool_]:
     """As `np.isin`, in a third of its memory."""
-    return is_among_sorted(values, np.sort(others))
-
-
-def is_among_sorted(values: NDArray[Any], others: NDArray[Any]) -> NDArray[np.bool_]:
     if not len(others):
         return np.zeros(len(values), bool)
+    others = np.sort(others)
     found: NDArray[np.bool_] = others.take(np.searchsorted(others, values), mode="clip") == values
     return found
 

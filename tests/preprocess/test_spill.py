@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pytest
 from hypothesis import given
@@ -111,7 +112,14 @@ def test_a_table_is_written_as_one_batch(tmp_path, rows):
     assert reader.get_batch(0).equals(table.to_batches()[0])
 
 
+def test_a_table_takes_no_descriptor_for_each_column():
+    before = psutil.Process().num_fds()
+    table = arrow.spilled_table([pa.table({str(number): range(100) for number in range(200)})])
+    assert psutil.Process().num_fds() < before + 20
+    assert table["199"].to_pylist() == list(range(100))
+
+
 def test_a_temporary_folder_that_cannot_be_used(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
     with pytest.raises(SetupError, match=r"No such file or directory.*Set TMPDIR"):
-        SpillingList(range(10))
+        SpillingList(range(100))

@@ -1,5 +1,6 @@
 """How a job is divided, who writes its shards, and the listing that its parts share."""
 
+import contextlib
 import os
 import pickle
 import shutil
@@ -36,6 +37,19 @@ def crash_always(example):
 def drop(example):
     return None if example["id"] == "2-7-0009" else example
 
+def odd_second_and_a_crash(example):
+    if example["id"] == "000000050" and not (mark := pathlib.Path(__file__).with_name("crashed")).exists():
+        mark.touch()
+        if os.getpid() != int(os.environ["JOB"]):
+            os.abort()
+        raise KeyboardInterrupt
+    return example | {"x": example["x"] / 1} if example["id"] == "000000001" else example
+
+def crash_while_writing(example):
+    from feedline.store.arrow import ArrowWriter
+    ArrowWriter.finish = lambda self: os.abort()
+    return example
+
 def fill_the_disk(example):
     import resource
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
@@ -56,7 +70,7 @@ def source(tmp_path_factory):
 def divided(sizes, shard_size=256_000_000):
     sources = SourceTable(Source(f"{row:07}", "a", size=size, split="train") for row, size in enumerate(sizes))
     nothing = np.zeros(len(sizes), bool)
-    planned = tasks.plan_tasks(Inventory([], [], [], sources, nothing, nothing), ShardTarget(None, "", shard_size, ""))
+    planned = tasks.plan_tasks(Inventory([], [], [], sources, nothing), ShardTarget(None, "", shard_size, ""))
     assert [each for task in planned for each in task.sources.ids()] == list(sources.ids())
     return [int(task.unit_sizes().sum()) // 1_000_000 for task in planned]
 
@@ -108,6 +122,27 @@ def test_a_crash_in_the_middle_of_a_task_changes_no_other_example(source, tmp_pa
     assert shards_with("crash_once", 1) == shards_with("crash_once", 0)
     assert shards_with("crash_always", 1) == shards_with("drop", 0)
     assert "twice crashed" in rejections(tmp_path / "crash_always1")["2-7-0009.flac"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_odd_example_does_not_become_the_rule_when_a_task_goes_on(tmp_path, monkeypatch, workers):
+    monkeypatch.setenv("JOB", str(os.getpid()))
+    monkeypatch.setattr("feedline.preprocess.execution.task_in_worker._CHUNK_UNITS", 3)
+    (tmp_path / "faults.py").write_text(FAULTS)
+    settings = {"source": numbers, "transforms": f"{tmp_path}/faults.py:odd_second_and_a_crash", "max_rejected": "2%"}
+    settings["shard_size"] = "500kB"
+    with contextlib.nullcontext() if workers else pytest.raises(KeyboardInterrupt):
+        job_for(tmp_path / "out", workers, **settings).run()
+    if not workers:
+        job_for(tmp_path / "out", **settings).run()
+    assert job_for(tmp_path / "undisturbed", **settings).run().converted == 59
+    assert files_in(tmp_path / "out") == files_in(tmp_path / "undisturbed")
+
+
+def test_a_crash_while_writing_is_no_files_fault(source, tmp_path):
+    (tmp_path / "faults.py").write_text(FAULTS)
+    with pytest.raises(feedline.SetupError, match=r"twice ended while it wrote a shard \(Aborted"):
+        job_for(tmp_path / "out", 1, source=source, transforms=f"{tmp_path}/faults.py:crash_while_writing").run()
 
 
 def test_a_worker_that_cannot_write(source, tmp_path):
@@ -185,6 +220,34 @@ def test_a_change_between_parts_is_never_missed(source, tmp_path, listings):
     write_librispeech(source, 1, 3, first_speaker=9)
     with pytest.raises(feedline.DataError, match="left, so nothing was published"):
         job_for(tmp_path / "out", source=source, speech={"mels": 20}).run(only_publish=True)
+
+
+def test_a_change_in_the_middle_of_a_round_is_found_by_the_job_that_publishes(source, tmp_path):
+    source = shutil.copytree(source, tmp_path / "in")
+    job_for(tmp_path / "out", source=source).run_part(0, 2)
+    write_librispeech(source, 1, 2, first_speaker=8)
+    job_for(tmp_path / "out", source=source).run_part(1, 2)
+    with pytest.raises(feedline.DataError, match="left, so nothing was published"):
+        job_for(tmp_path / "out", source=source).run(only_publish=True)
+
+
+def test_a_job_on_another_machine_ends_the_round(source, tmp_path, listings):
+    def on(machine):
+        settings = {"preprocess": {"source": source, "shard_size": "100kB"}, "storage": {"cache": tmp_path / machine}}
+        return Job(load_config({"dataset": f"file://{tmp_path}/out", **settings}), workers=0)
+
+    on("first").run_part(0, 2)
+    with pytest.raises(feedline.DataError, match="left"):
+        on("second").run(only_publish=True)
+    on("first").run_part(1, 2)
+    assert len(listings) == 3
+    assert len(list(tmp_path.glob("first/jobs/*/.feedline/scratch/shared/*/"))) == 1
+
+
+def test_a_listing_that_fails_leaves_nothing(tmp_path):
+    with pytest.raises(feedline.ConfigError, match="matches no id"):
+        job_for(tmp_path / "out", source=numbers, splits={"test": ["absent"]}).run_part(0, 2)
+    assert not list(tmp_path.glob("out/.feedline/scratch/shared/*"))
 
 
 class MakesAFolder:
