@@ -23,7 +23,7 @@ class LongestMatch:
 
     def encode(self, text: str) -> list[Piece]:
         if self._lengths == [1] and not self._whole_words:
-            return [self._numbers.get(character, character) for character in text]
+            return list(map(self._numbers.get, text, text))
         pieces: list[Piece] = []
         for word in text.split() if self._whole_words else [text]:
             start = 0

@@ -150,8 +150,10 @@ class Vocabulary:
     def _encode_with_unknown(self, text: str) -> tuple[NDArray[np.int32], str]:
         """Like `encode`, but also returns the characters that are not in the vocabulary."""
         pieces = self._tokenizer.encode(self.normalize(text))
+        if str not in set(map(type, pieces)):  # Nearly every text, and so kept quick.
+            return np.array(pieces, np.int32) + np.int32(self._first_id), ""
         unknown = [piece for piece in pieces if isinstance(piece, str)]
-        if unknown and (self._settings.unknown == "drop" or self.unknown_id < 0):
+        if self._settings.unknown == "drop" or self.unknown_id < 0:
             pieces = [piece for piece in pieces if not isinstance(piece, str)]
         ids = [self.unknown_id if isinstance(piece, str) else piece + self._first_id for piece in pieces]
         return np.array(ids, np.int32), "".join(unknown)
