@@ -14,6 +14,7 @@ from pathlib import Path
 
 from feedline.config.storage import StorageSettings
 from feedline.errors import ConfigError, DataError, SetupError, os_errors_explained
+from feedline.store.atomic import sha256_of
 from feedline.store.cache_locks import CacheLocks
 from feedline.store.cache_space import CacheSpace
 from feedline.store.locks import GONE, HeldLock
@@ -65,6 +66,28 @@ class Cache:
         """Remove a damaged copy, even if it is pinned, so that the next `pinned` fetches it again."""
         with os_errors_explained(f"remove the damaged {self.path_of(file)}", "Remove it, or change `storage.cache`."):
             self._space.remove(self.path_of(file))
+
+    def repair(self, folder: Url, file: StoredFile) -> bool:
+        """Fetch a copy again if it is there and damaged, and say whether it was.
+
+        This needs no turn and no room. The caller has pins, for which the holder of the turn may be waiting.
+        """
+        path = self.path_of(file)
+        part = path.with_suffix(f".{uuid.uuid4().hex}.part")
+        with self._errors_explained(), self._locks.downloading(file.sha256, lambda: None):
+            try:
+                if sha256_of(path) == file.sha256:  # Another thread or rank was quicker.
+                    return False
+                self._space.take_place_of(path, file.bytes, part)
+                self._download(folder.with_retry_seconds(self._retry_seconds) / file.name, file, part)
+                self._space.commit(part, path)
+            except OSError as error:
+                if error.errno not in GONE:
+                    raise
+                return False
+            finally:
+                part.unlink(missing_ok=True)
+        return True
 
     def mark_wanted(self, file: StoredFile) -> HeldLock:
         """Ask that the file be evicted last, until the result is released."""

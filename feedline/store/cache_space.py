@@ -55,6 +55,13 @@ class CacheSpace:
                     file.truncate(size)  # So that a listing counts it in full.
             return fits
 
+    def take_place_of(self, path: Path, size: int, part: Path) -> None:
+        """Remove a file, and give its room to a download before anyone else can take it."""
+        with self._locks.space():
+            self.remove(path)
+            with part.open("xb") as file:
+                file.truncate(size)
+
     def commit(self, part: Path, path: Path) -> None:
         with self._locks.space():  # A listing could miss a file that is being renamed.
             part.rename(path)

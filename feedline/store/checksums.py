@@ -15,8 +15,10 @@ from feedline.store.manifest import StoredFile
 CHECKSUM_PREFIX = "crc32c:"
 # Part of the format. A crop reads at most two blocks more than it needs, and a block fits in the processor's cache.
 BLOCK_BYTES = 1 << 16
-RESTLESS = 255
-"""The last version of a shard, as `versions.py` counts them. One that has changed so often is checked at every read."""
+ALWAYS_CHECK = 255
+"""The last version that `versions.py` gives a shard. Its blocks are then checked at every read."""
+RECENT_SECONDS = 3
+"""A file whose mtime is so near gets that version for now. A write sets the mtime before it has changed any byte."""
 
 
 def block_checksums(payload: Payload) -> NDArray[np.uint32]:

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from feedline.errors import ConfigError, DataError, SetupError, check_format_version
 from feedline.store.atomic import sha256_of
+from feedline.utils.descriptors import raise_if_out_of_descriptors
 from feedline.utils.formatting import counted
 from feedline.utils.url import Location, Url
 
@@ -46,6 +47,7 @@ class StoredFile(BaseModel, frozen=True):
         except FileNotFoundError:
             return "is missing"
         except OSError as error:
+            raise_if_out_of_descriptors(error, f"read {path}")
             return f"cannot be read ({error.strerror})"
         return None
 
@@ -142,6 +144,7 @@ def read_manifest(folder: Location) -> Manifest:
             "Check the path, or build the dataset with `feedline preprocess` or builder.prepare()."
         ) from None
     except OSError as error:
+        raise_if_out_of_descriptors(error, f"read {path}")
         raise SetupError(f"{path} cannot be read ({error.strerror}). Check its permissions.") from None
     except ConfigError:
         raise

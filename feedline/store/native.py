@@ -20,7 +20,7 @@ from feedline.compat.numba import CFunction
 from feedline.compiled import kernel
 from feedline.compiled.crc32c import crc32c, stream_with_crc32c
 from feedline.compiled.memory import address_of, array_at, copy_bytes, fence, stream_copy
-from feedline.store.checksums import BLOCK_BYTES, RESTLESS
+from feedline.store.checksums import ALWAYS_CHECK, BLOCK_BYTES
 from feedline.store.files import MAX_OPEN_SHARDS, ShardFiles
 from feedline.store.ranges import CheckedRanges
 from feedline.store.versions import current_version
@@ -243,7 +243,7 @@ def _block_size(ranges: CheckedRanges, row: int, block: int) -> int:
 
 @kernel(inner=True, counts_references=False)
 def _is_checked(ranges: CheckedRanges, row: int, block: int, version: int) -> bool:
-    return bool(ranges.checked[ranges.first_block[row] + block] == version and version != RESTLESS)
+    return bool(ranges.checked[ranges.first_block[row] + block] == version and version != ALWAYS_CHECK)
 
 
 @kernel(inner=True, counts_references=False)

@@ -18,6 +18,7 @@ DAMAGE_MARKS = ".feedline/damaged"
 """The folder in which `feedline verify` leaves an empty file named after each damaged one."""
 # With `storage.checksums: false`, a larger index is neither read whole nor copied.
 _LARGEST_ALWAYS_CHECKED = 256_000_000
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def open_index(folder: Location, manifest: Manifest, cache: Cache, *, checksums: bool) -> Index:
@@ -58,7 +59,12 @@ def _checked_index(path: Path, file: StoredFile, checksums: bool) -> Index | Non
 
 
 def _memory_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    """The machine's, or the container's if that is less."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE]
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
 
 
 def _check_shards(folder: Path, manifest: Manifest, checksums: bool) -> None:

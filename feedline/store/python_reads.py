@@ -6,6 +6,7 @@ take 1.5 times as long, with 60 MB more memory.
 
 import itertools
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import google_crc32c
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.store.checksums import BLOCK_BYTES, RESTLESS
+from feedline.store.checksums import ALWAYS_CHECK, BLOCK_BYTES, RECENT_SECONDS
 from feedline.store.files import ShardFiles, file_state
 from feedline.store.ranges import CheckedRanges
 
@@ -46,10 +47,13 @@ class PythonReader:
 
     def _version(self, shard: int, descriptor: int) -> int:
         """No lock is needed: threads that see a change at once take different numbers, and only check more."""
-        state = file_state(os.fstat(descriptor), cached=self._files.cached)
+        status = os.fstat(descriptor)
+        if abs(time.time() - status.st_mtime) <= RECENT_SECONDS:
+            return ALWAYS_CHECK
+        state = file_state(status, cached=self._files.cached)
         seen, version = self._seen.get(shard, ((), 0))
         if state != seen:
-            version = min(next(self._counters.setdefault(shard, itertools.count(1))), RESTLESS)
+            version = min(next(self._counters.setdefault(shard, itertools.count(1))), ALWAYS_CHECK)
             self._seen[shard] = (state, version)
         return version
 
@@ -61,7 +65,7 @@ def _read_checked(
     stop = start + len(target)
     first = int(ranges.first_block[row])
     blocks = slice(first + start // BLOCK_BYTES, first - (-stop // BLOCK_BYTES))
-    if version != RESTLESS and ranges.checked[blocks].tobytes().count(version) == blocks.stop - blocks.start:
+    if version != ALWAYS_CHECK and ranges.checked[blocks].tobytes().count(version) == blocks.stop - blocks.start:
         return _fill(target, descriptor, offset + start)
 
     before = start % BLOCK_BYTES

@@ -144,7 +144,7 @@ class Store:
         return self._ranges[key]
 
     def read_with(self, read: Callable[..., int], *arguments: Any) -> None:
-        """Call `read` until it returns ALL_READ, and not a shard that failed. Raises if that cannot be mended."""
+        """Call `read` until it returns ALL_READ, and not a shard that failed. Raises if that cannot be repaired."""
         if (shard := read(*arguments)) == ALL_READ:
             return
         with Recovery(self.cache, self.storage.retry_seconds) as recovery:

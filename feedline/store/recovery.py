@@ -1,21 +1,20 @@
 """After a failed read of a shard: removes the cause if it can, and otherwise names it."""
 
 import contextlib
-import os
 import time
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 from feedline.errors import DataError, FeedlineError, warn
-from feedline.store.atomic import sha256_of
 from feedline.store.cache import Cache
 from feedline.store.files import file_state
 from feedline.store.manifest import RESTORE_ADVICE, Shard, StoredFile, read_manifest
+from feedline.utils.descriptors import raise_if_out_of_descriptors
 from feedline.utils.url import Location, Url
 
 # A copy that has written nothing for this long is taken to have ended.
-STILL_SECONDS = 3.0
+COPY_IDLE_SECONDS = 3.0
 _POLL_SECONDS = 0.02
 _MOST_FETCHES = 3
 
@@ -49,13 +48,9 @@ class Recovery(contextlib.ExitStack):
                 f"{copy}, the cached copy of {folder / shard.name}, {_cause(copy)}, even after it was fetched again. "
                 "Check the disk, or point `storage.cache` at another."
             )
-        with contextlib.suppress(OSError):  # If it is gone, there is nothing to discard.
-            before = copy.stat()
-            # Another thread or rank may have replaced it with a sound copy by now.
-            if sha256_of(copy) != shard.sha256 and os.path.samestat(before, copy.stat()):
-                self._cache.discard(shard)
-                warn(f"{copy}, the cached copy of {folder / shard.name}, is damaged, and is fetched again.")
         try:
+            if self._cache.repair(folder, shard):
+                warn(f"{copy}, the cached copy of {folder / shard.name}, is damaged, and is fetched again.")
             self.enter_context(self._cache.pinned([(folder, shard)]))
         except DataError as error:
             raise pruned_error([(folder, shard)]) or error from None
@@ -67,7 +62,7 @@ class Recovery(contextlib.ExitStack):
         if size < 0 and (error := pruned_error([(folder, shard)])):
             raise error
         last_change = time.monotonic()
-        while size < shard.bytes and time.monotonic() < min(last_change + STILL_SECONDS, self._deadline):
+        while size < shard.bytes and time.monotonic() < min(last_change + COPY_IDLE_SECONDS, self._deadline):
             time.sleep(_POLL_SECONDS)
             earlier = state
             size, state = _size_and_state(path)
@@ -109,6 +104,7 @@ def _cause(path: Path) -> str:
         with path.open("rb") as file:
             file.read(1)
     except OSError as error:
+        raise_if_out_of_descriptors(error, f"read {path}")
         return f"cannot be read ({error.strerror})"
     return "does not match the checksums in the index"
 
@@ -123,5 +119,5 @@ def _local_error(folder: Path, shard: Shard) -> DataError:
             f"start the run again. If not, check the disk and the memory, and run `feedline verify` on {folder}."
         )
     if fault.startswith("cannot be read"):
-        return DataError(f"{path} {fault}. Check its permissions, the disk, and the limit of open files.")
+        return DataError(f"{path} {fault}. Check its permissions and the disk.")
     return DamagedShard(f"{path} {fault}. {rebuild_advice(folder)}")

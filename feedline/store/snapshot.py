@@ -29,7 +29,7 @@ def snapshot(path: Path, file: StoredFile) -> bytes | mmap.mmap | None:
     """The content of `path`, or None if it does not have the SHA-256 of `file`."""
     if file.bytes >= SMALLEST_SHARED and hasattr(os, "memfd_create"):
         name = f"feedline-{file.sha256}"
-        with _one_process_at_a_time():
+        with _one_process_at_a_time(), contextlib.suppress(OSError):  # A sandbox may forbid it.
             return _find_shared(name, file) or _make_shared(name, path, file)
     content = path.read_bytes()
     return content if hashlib.sha256(content).hexdigest() == file.sha256 else None

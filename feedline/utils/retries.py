@@ -60,7 +60,8 @@ def retried(request: Callable[[], T], name: str, *, seconds: float, timeout: flo
             how = "has been unavailable" if status_of(failure) else "has not answered"
             raise NoAnswer(
                 f"{name} {how} for {seconds:g} s ({_described(failure)}). "
-                "Check the address, the server and the network. `storage.retry_seconds` sets how long to wait."
+                "Check the address, the server and the network. `storage.retry_seconds` sets how long to wait, "
+                "but the first requests get 10 s at most."
             )
         # Ranks that failed together do not come back together.
         time.sleep(min(pause * _jitter.uniform(0.5, 1), deadline - now))

@@ -16,11 +16,12 @@ from feedline.store.atomic import commit, sha256_of
 from feedline.store.formats import WRITERS
 from feedline.store.index import Index
 from feedline.store.manifest import MANIFEST, REJECTED, Manifest, NewerFormat, StoredFile, read_manifest
+from feedline.store.opening import DAMAGE_MARKS
 from feedline.utils.url import Location, Url
 
 WORK = ".feedline"
 RECEIPTS = f"{WORK}/receipts"
-DAMAGED = f"{WORK}/damaged"
+DAMAGED = DAMAGE_MARKS
 DONE = f"{WORK}/done"
 ROUND = f"{WORK}/round"
 _NAMED_BY_CONTENT = re.compile(rf"[\w-]+-[0-9a-f]{{16}}\.(feather|{'|'.join(WRITERS)})(\.idx)?")

@@ -25,13 +25,13 @@ from feedline.store.cache import Cache
 from feedline.store.cache_locks import CacheLocks
 from feedline.store.manifest import StoredFile
 from feedline.utils.url import Url
-from tests.support import as_bytes, epoch_of, eventually, manifest_of, pipeline_for
+from tests.support import as_bytes, epoch_of, eventually, manifest_of, needs, pipeline_for
 from tests.web import WebServer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*")
 
 SIZE = 1000
-PATIENCE = 60
+TIMEOUT = 60
 FORK = multiprocessing.get_context("fork")
 BATCHES = {"batch": {"size": 4, "buckets": 3}}
 
@@ -89,7 +89,7 @@ def child(function):
     process = FORK.Process(target=run)
     process.start()
     try:
-        yield lambda: ours.recv() if ours.poll(PATIENCE) else "the child hangs"
+        yield lambda: ours.recv() if ours.poll(TIMEOUT) else "the child hangs"
     finally:
         process.kill()
         process.join()
@@ -125,32 +125,33 @@ def remotes(tmp_path):
 
 @pytest.fixture
 def server(tmp_path):
+    needs("aiohttp")
     with WebServer(tmp_path / "remote") as server:
         yield server
 
 
 def test_a_pool_forked_during_a_download_keeps_no_lock(server, tmp_path):
     remotes = remotes_in(server.folder, 2, server.url)
-    cache = cache_in(tmp_path, 2, PATIENCE)
+    cache = cache_in(tmp_path, 2, TIMEOUT)
     with contextlib.ExitStack() as stack:
         with held_download(server, "0.bin") as wait_until_asked:
             first = in_thread(use, cache, remotes[0])
             wait_until_asked()
             stack.enter_context(FORK.Pool(1))
-        assert first.result(PATIENCE) == [0]
-        assert in_thread(use, cache, *remotes).result(PATIENCE) == [0, 1]
+        assert first.result(TIMEOUT) == [0]
+        assert in_thread(use, cache, *remotes).result(TIMEOUT) == [0, 1]
 
 
 def test_a_child_forked_during_a_download_can_use_the_cache_and_shares_that_download(server, tmp_path):
     remotes = remotes_in(server.folder, 2, server.url)
-    cache = cache_in(tmp_path, 2, PATIENCE)
+    cache = cache_in(tmp_path, 2, TIMEOUT)
     with contextlib.ExitStack() as stack:
         with held_download(server, "0.bin") as wait_until_asked:
             first = in_thread(use, cache, remotes[0])
             wait_until_asked()
             result = stack.enter_context(child(lambda: use(cache, *remotes)))
         assert result() == [0, 1]
-    assert first.result(PATIENCE) == [0]
+    assert first.result(TIMEOUT) == [0]
     assert server.downloads() == ["/0.bin", "/1.bin"]
 
 
@@ -211,7 +212,7 @@ def test_a_child_forked_while_a_thread_takes_a_lock_does_not_wait_for_that_threa
         assert in_child(lambda: use(cache, *remotes[:2])) == [0, 1]
     finally:
         forked.set()
-    assert reading.result(PATIENCE) == [0]
+    assert reading.result(TIMEOUT) == [0]
 
 
 @pytest.mark.slow
@@ -248,7 +249,7 @@ def test_threads_that_queue_for_a_failing_server_fail_together_and_may_try_again
     server.before_headers = fail_once_all_are_waiting
     for thread in [in_thread(use, cache, remote) for remote in remotes]:
         with pytest.raises(feedline.SetupError, match="HTTP 503"):
-            thread.result(PATIENCE)
+            thread.result(TIMEOUT)
     assert len(server.requests) == 1
     server.before_headers = lambda name: None
     assert use(cache, *remotes) == [0, 1, 2]
@@ -404,12 +405,12 @@ def test_the_folder_of_an_earlier_release_is_used_as_it_is(server, tmp_path):
 
 def test_a_download_outlives_the_deletion_of_the_folder(server, tmp_path):
     remotes = remotes_in(server.folder, 2, server.url)
-    cache = cache_in(tmp_path / "cache", 2, PATIENCE)
+    cache = cache_in(tmp_path / "cache", 2, TIMEOUT)
     with held_download(server, "1.bin") as wait_until_asked:
         both = in_thread(use, cache, *remotes)
         wait_until_asked()
         shutil.rmtree(tmp_path / "cache")
-    assert both.result(PATIENCE) == [0, 1]
+    assert both.result(TIMEOUT) == [0, 1]
 
 
 def test_pins_hold_again_after_the_folder_is_deleted(remotes, tmp_path):
@@ -441,7 +442,7 @@ def test_a_pipeline_fetches_ahead_again_after_the_folder_is_deleted(stored, tmp_
         eventually(lambda: has_all() and len(made) == 2)
         (tmp_path / "cache").rename(tmp_path / "deleted")
         batches.append(as_bytes(next(loop)))
-        eventually(has_all, PATIENCE)  # The one batch that is made now needs only one of them.
+        eventually(has_all, TIMEOUT)  # The one batch that is made now needs only one of them.
         batches += map(as_bytes, loop)
     assert batches == epoch_of(pipeline_for(stored(), **settings))
 

@@ -12,7 +12,7 @@ import feedline
 from feedline.compat.crc32c import crc32c_address
 from feedline.compiled.crc32c import crc32c, stream_then_check, stream_with_crc32c
 from feedline.store import python_reads
-from feedline.store.checksums import BLOCK_BYTES, RESTLESS
+from feedline.store.checksums import ALWAYS_CHECK, BLOCK_BYTES
 from feedline.store.gather import gather_as_stored
 from feedline.store.reader import Store
 from tests.released.versions import KEPT
@@ -128,6 +128,7 @@ def test_a_part_of_an_array_needs_only_its_own_blocks(to_damage):
 
 def test_python_checks_a_block_once_until_its_file_changes(to_damage, monkeypatch):
     store, checked, value = Store(to_damage("pcm")), [], google_crc32c.value
+    os.utime(store.shard_path(1), (2, 2))
     monkeypatch.setattr(python_reads.google_crc32c, "value", lambda block: checked.append(len(block)) or value(block))
     for _ in range(3):
         store.read("pcm", 1)
@@ -146,11 +147,27 @@ def test_a_kernel_checks_a_block_once_until_its_file_changes_however_often_that_
     def passes(places):
         return gather_as_stored(store.files, places, np.array([1]), out) < 0
 
-    for change in range(1, RESTLESS + 10):
+    os.utime(store.shard_path(1), (0, 0))
+    for change in range(1, ALWAYS_CHECK + 10):
         assert not passes(wrong)
         assert passes(ranges)
-        assert passes(wrong) == (change < RESTLESS)
+        assert passes(wrong) == (change < ALWAYS_CHECK)
         os.utime(store.shard_path(1), (change, change))
+
+
+def test_no_block_is_trusted_while_a_write_may_still_be_under_way(to_damage, either_way_of_reading):
+    store = Store(to_damage("arrays"))
+    out = np.empty((1, 108_000), np.uint8)
+    readers = {
+        True: lambda ranges: gather_as_stored(store.files, ranges, np.array([1]), out) < 0,
+        False: lambda ranges: store._python_reader.read_into(out[0], ranges, 1, 0),
+    }
+    for for_kernels, passes in readers.items():
+        ranges = store.ranges("steps", for_kernels=for_kernels)
+        assert passes(ranges)  # It may have to be compiled.
+        os.utime(store.shard_path(1))
+        assert passes(ranges)
+        assert not passes(ranges._replace(checksums=np.frombuffer((~ranges.checksums).tobytes(), np.uint32)))
 
 
 def test_a_shard_that_verify_marked_is_refused_until_it_is_restored(tmp_path):

@@ -29,7 +29,7 @@ def test_a_missing_or_truncated_shard_is_named_on_opening(own_copy, shard_format
 def test_a_shard_truncated_after_opening_is_an_error_and_mending_it_lets_the_loop_go_on(
     own_copy, monkeypatch, store, dtype
 ):
-    monkeypatch.setattr(recovery, "STILL_SECONDS", 0)
+    monkeypatch.setattr(recovery, "COPY_IDLE_SECONDS", 0)
     dataset = own_copy(store)
     expected = epoch_of(pipeline_for(dataset, dtype=dtype))
     pipeline, shard = pipeline_for(dataset, dtype=dtype), shards_of(dataset)[0]

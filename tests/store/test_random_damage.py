@@ -83,7 +83,7 @@ def outcomes(sound, folder, count, *, checksums):
 
 @pytest.fixture(autouse=True)
 def _no_copy_is_awaited(monkeypatch):
-    monkeypatch.setattr(recovery, "STILL_SECONDS", 0)
+    monkeypatch.setattr(recovery, "COPY_IDLE_SECONDS", 0)
 
 
 def test_each_raises_or_is_repaired_or_touches_nothing_that_is_served(sound, tmp_path):

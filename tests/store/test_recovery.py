@@ -1,9 +1,14 @@
 """A cache that is damaged or deleted, and a dataset that is copied over or pruned, while it is read."""
 
+import errno
 import os
+import re
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import feedline
@@ -31,9 +36,58 @@ def test_a_cached_shard_zeroed_in_place_is_fetched_again(sound, tmp_path, reader
     copy = cached(tmp_path, manifest_of(sound(kind))["shards"][1])
     for builder in (running, builder_of(f"file://{sound(kind)}", settings, cache=tmp_path)):
         zero(copy)
-        with pytest.warns(feedline.FeedlineWarning, match=f"{copy}, the cached copy of .* is damaged"):
+        with pytest.warns(feedline.FeedlineWarning, match=f"{copy.name}, the cached copy of .* is damaged"):
             assert list(read(builder)) == expected
         assert copy.read_bytes() == shards_of(sound(kind))[1].read_bytes()
+
+
+def test_a_repair_does_not_wait_for_a_thread_that_waits_for_its_room(sound, tmp_path, monkeypatch):
+    first, second = manifest_of(sound("arrays"))["shards"][:2]
+    room = max(first["bytes"], second["bytes"])
+    store = builder_of(f"file://{sound('arrays')}", cache=tmp_path, cache_size=room, retry_seconds=60)._store()
+    row, other_row = (int(np.argmax(store.index.numbers("shard") == shard)) for shard in (0, 1))
+    expected = store.read("steps", row)
+    is_waiting = threading.Event()
+    reserve = store.cache._space.reserve
+    monkeypatch.setattr(store.cache._space, "reserve", lambda *args, **more: reserve(*args, **more) or is_waiting.set())
+    with ThreadPoolExecutor(1) as other_thread:
+        with store.holding(row):
+            other = other_thread.submit(store.read, "steps", other_row)
+            assert is_waiting.wait(60)
+            zero(cached(tmp_path, first))
+            with pytest.warns(feedline.FeedlineWarning, match="is damaged, and is fetched again"):
+                assert np.array_equal(store.read("steps", row), expected)
+        assert np.array_equal(other.result(), Store(sound("arrays")).read("steps", other_row))
+
+
+NO_DESCRIPTORS = """
+import resource, sys, feedline
+from feedline.store import files
+files.MAX_OPEN_SHARDS = 0
+store = feedline.DatasetBuilder({"dataset": sys.argv[1], "storage": {"cache": sys.argv[2]}})._store()
+store.keep_cached()
+store.read("steps", 0)
+resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+try:
+    store.read("steps", 0)
+except feedline.SetupError as error:
+    print(error)
+"""
+
+
+@pytest.mark.parametrize("prefix", ["", "file://"])
+def test_a_reader_that_has_no_descriptors_left_says_so(sound, tmp_path, prefix):
+    assert "ulimit -n" in python("-c", NO_DESCRIPTORS, f"{prefix}{sound('arrays')}", tmp_path).stdout
+
+
+def test_an_index_opens_where_shared_memory_is_forbidden(sound, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    expected = list(examples(builder_of(sound("arrays"))))
+    monkeypatch.setattr("feedline.store.snapshot.SMALLEST_SHARED", 0)
+    monkeypatch.setattr(os, "memfd_create", refuse)
+    assert list(examples(builder_of(sound("arrays")))) == expected
 
 
 def test_a_damaged_cached_index_is_fetched_again(sound, tmp_path):
@@ -54,7 +108,9 @@ def test_a_cache_that_is_deleted_between_a_pin_and_its_read_is_filled_again(soun
 
 def test_a_copy_that_never_reads_right_is_blamed_on_the_cache(sound, tmp_path):
     store = builder_of(f"file://{sound('arrays')}", cache=tmp_path)._store()
-    with pytest.raises(feedline.DataError, match=f"{tmp_path}.*the cached copy of .* again.*`storage.cache`"):
+    with pytest.raises(
+        feedline.DataError, match=f"{re.escape(str(tmp_path))}.*the cached copy of .* again.*`storage.cache`"
+    ):
         store.read_with(lambda: 0)
 
 
@@ -84,7 +140,7 @@ def test_a_shard_is_waited_for_as_long_as_it_grows(to_damage, monkeypatch, reade
     content = shard.read_bytes()
 
     def copy_some(_):
-        pauses.append(recovery.STILL_SECONDS / 2)
+        pauses.append(recovery.COPY_IDLE_SECONDS / 2)
         with shard.open("ab") as file:
             file.write(content[file.tell() :][: len(content) // 10 + 1])
 
@@ -109,7 +165,7 @@ COPY_OVER = """
 import pathlib, subprocess, sys, feedline
 from feedline.store import recovery, snapshot
 original, dataset, snapshot.SMALLEST_SHARED = sys.argv[1], sys.argv[2], int(sys.argv[3])
-recovery.STILL_SECONDS = 100  # However busy the machine is.
+recovery.COPY_IDLE_SECONDS = 100  # However busy the machine is.
 pipeline = feedline.DatasetBuilder({"dataset": dataset, "pipeline": {"batch": {"size": 4}}}).pipeline("validation")
 def epoch():
     return [{key: array.tobytes() for key, array in batch.items()} for batch in pipeline]
