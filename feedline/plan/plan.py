@@ -1,4 +1,4 @@
-"""The batch at any step, for any rank, in constant time."""
+"""The batch at any step, for any rank. It takes constant time, once an epoch of `shard_groups` is laid out."""
 
 import itertools
 import math

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.preprocess.spill.containers import SpillingList
-from feedline.preprocess.spill.texts import is_among
+from feedline.preprocess.spill.texts import hash_of, is_among
 
 # The number of all suffixes past the first ones, since names such as DICOM's all end differently.
 _OTHER_SUFFIXES = 255
@@ -29,7 +29,7 @@ class FileList(Sequence[Path]):
         suffix_numbers = array("B")
         for name in map(str, paths):
             self._names.append(name)
-            hashes.append(hash(name))
+            hashes.append(hash_of(name))
             suffix_numbers.append(self._number_of(_last_suffix(name)))
         self._hashes = np.asarray(hashes)
         self._suffix_numbers = np.asarray(suffix_numbers)

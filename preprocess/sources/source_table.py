@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from feedline.preprocess.sources.source import Source
 from feedline.preprocess.spill.containers import SpillingList
-from feedline.preprocess.spill.texts import TextColumn
+from feedline.preprocess.spill.texts import TextColumn, hash_of
 
 Rows = NDArray[np.int64]
 
@@ -38,7 +38,7 @@ class _Records:
         self.ids.append(source.id)
         self.sizes.append(source.size)
         self.unit_hashes.append(hash(source.unit))
-        self.path_hashes.append(hash(source.path))
+        self.path_hashes.append(hash_of(source.path))
         self.has_fields.append(bool(source.fields))
         self.label_set_numbers.append(self.label_sets.setdefault(tuple(source.labels), len(self.label_sets)))
         return len(self.sizes) - 1

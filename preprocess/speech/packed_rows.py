@@ -254,9 +254,9 @@ class PackedRows:
     def _settle_splits(self) -> None:
         sources = self._found.sources
         if not any(sources.splits()):  # The keys in a tar may be paths.
-            splits = split_folders(map(_stand_in, self._names), Path("/"))
+            splits = split_folders(map(_folder_of_key, self._names), Path("/"))
             for place, name in enumerate(self._names if splits else ()):
-                sources.set_split(place, splits[_stand_in(name)])
+                sources.set_split(place, splits[_folder_of_key(name)])
         elif count := int(sources.is_in_split(None).sum()):
             advice = "give those files as a source of their own, with `split`"
             self._found.notes[f"{CHECK}records that name no split, unlike others, and go to train; {advice}"] += count
@@ -280,7 +280,7 @@ class PackedRows:
                 self._found.sources.append(replace(example, span=example.span._replace(channel=channel)))
 
 
-def _stand_in(name: _Name) -> Path:
+def _folder_of_key(name: _Name) -> Path:
     """One path for all the keys of a folder, since they have one split."""
     return Path("/", name.own or "").parent / "_"
 

@@ -18,7 +18,7 @@ from feedline.preprocess.sources.locate import composed
 from feedline.preprocess.sources.packs import paths_named_like
 from feedline.preprocess.speech.utterances import TarMember
 from feedline.preprocess.spill.containers import SpillingDict
-from feedline.preprocess.spill.texts import hashes_of, is_among
+from feedline.preprocess.spill.texts import hash_of, hashes_of, is_among
 
 SHARDED_MANIFESTS = "sharded_manifests"
 _TAR = re.compile(r"audio_\d+\.tar")
@@ -48,7 +48,7 @@ class TarredAudio:
         if extension not in namesakes:
             where = "is neither a file nor in an audio_*.tar beside it"
             raise BadFile(name, f"is named in line {line} of {listing}, and {where}; add the tar that holds it")
-        self._used_hashes.append(hash(namesakes[extension]))
+        self._used_hashes.append(hash_of(namesakes[extension]))
         number, member = namesakes[extension]
         return self.tars[number], member
 

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.preprocess.spill.texts import hashes_of
+from feedline.preprocess.spill.texts import hash_of, hashes_of
 
 
 class HashIndex:
@@ -38,12 +38,12 @@ class HashIndex:
         return index
 
     def __contains__(self, key: object) -> bool:
-        start = bisect.bisect_left(self._hashes, wanted := hash(key))
+        start = bisect.bisect_left(self._hashes, wanted := hash_of(key))
         return start < len(self._hashes) and self._hashes[start] == wanted
 
     def find(self, key: Hashable) -> Sequence[int]:
         """In rising order."""
-        start = bisect.bisect_left(self._hashes, wanted := hash(key))
+        start = bisect.bisect_left(self._hashes, wanted := hash_of(key))
         return self._places[start : self._stop_of(wanted, start)]
 
     def is_first(self) -> NDArray[np.bool_]:

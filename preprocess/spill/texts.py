@@ -42,9 +42,14 @@ class TextColumn:
         return map(self.__getitem__, self.order().data)
 
 
-def hashes_of(texts: Iterable[Any]) -> NDArray[np.int64]:
-    """For comparing large sets in 8 bytes a member. They hold only within this process."""
-    return np.fromiter(map(hash, texts), np.int64)
+def hash_of(key: Any) -> int:
+    """For comparing large sets in 8 bytes a member. It holds only within this process."""
+    # Python hashes a text's bytes in memory, and "no" has those of one Chinese character. Quotes tell them apart.
+    return hash(repr(key))
+
+
+def hashes_of(keys: Iterable[Any]) -> NDArray[np.int64]:
+    return np.fromiter(map(hash_of, keys), np.int64)
 
 
 def is_among(values: NDArray[Any], others: NDArray[Any]) -> NDArray[np.bool_]:

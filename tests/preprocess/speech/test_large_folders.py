@@ -1,17 +1,11 @@
 """Listing a corpus that is found from its files takes little memory for each example."""
 
-import gc
 import os
-import sys
-import tracemalloc
 
 import pytest
 
-from feedline.config.load import load_config
-from feedline.preprocess.sources.gather import gather
-from feedline.preprocess.spill import file as spill_file
-from feedline.utils import textfile
 from tests.preprocess.speech.listing import write_files
+from tests.preprocess.speech.peak_memory import bytes_an_example
 
 FEW = 150
 MANY = 550
@@ -56,27 +50,13 @@ def noisy_and_clean(ids):
     return [f"{folder}/{each}.wav" for each in ids for folder in ("noisy", "clean")], {"all": lines(ids, "{id} {text}")}
 
 
-def peak_bytes(root, corpus, count, settings):
+def written(root, corpus, count, settings):
     audio, texts = corpus([f"1_2_{number:05}" for number in range(count)])
     write_files(root, texts | {audio[0]: b"Listing reads no audio."})
     for name in audio[1:]:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         os.link(root / audio[0], root / name)
-    config = load_config({"dataset": root.parent / "unused", "preprocess": {"source": {"path": root, **settings}}})
-    # Python keeps up to 2,000 freed tuples of each size until a collection, and filling that store is no growth.
-    gc.disable()
-    tuples = [tuple(range(size)) for size in range(1, 21) for _ in range(2000)]
-    del tuples
-    tracemalloc.start()
-    try:
-        # What `on_walked` leaves out, such as making the mel filters, could hide the peak of a small corpus.
-        gathered = gather(config, config.dataset, lambda stage: None, on_walked=lambda files: tracemalloc.reset_peak())
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-        gc.enable()
-    assert len(gathered.found.sources) == count
-    return peak
+    return {"path": root, **settings}
 
 
 @pytest.mark.parametrize(
@@ -86,14 +66,6 @@ def peak_bytes(root, corpus, count, settings):
         (noisy_and_clean, {"audio": "noisy/{id}.wav", "target": "clean/{id}.wav", "transcripts": "all"}),
     ],
 )
-def test_memory_grows_little_with_each_example(tmp_path, monkeypatch, corpus, settings):
-    # Buffers of a fixed size would still be filling in so small a corpus, and so pass for growth.
-    monkeypatch.setattr(spill_file, "_BUFFER_BYTES", 1024)
-    monkeypatch.setattr(textfile, "_HEAD_BYTES", 1024)
-    monkeypatch.setattr(textfile, "_CHUNK_BYTES", 1024)
-    # pathlib interns names, and Python's table of those takes megabytes whenever it happens to be rebuilt.
-    monkeypatch.setattr(sys, "intern", str)
-    peak_bytes(tmp_path / "imports", corpus, 5, settings)
-    few = peak_bytes(tmp_path / "few", corpus, FEW, settings)
-    many = peak_bytes(tmp_path / "many", corpus, MANY, settings)
-    assert (many - few) / (MANY - FEW) < MAX_BYTES_AN_EXAMPLE
+def test_memory_grows_little_with_each_example(tmp_path, corpus, settings):
+    sources = {count: written(tmp_path / f"of{count}", corpus, count, settings) for count in (5, FEW, MANY)}
+    assert 20 < bytes_an_example(sources) < MAX_BYTES_AN_EXAMPLE

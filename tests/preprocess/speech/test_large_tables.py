@@ -1,19 +1,15 @@
 """The memory that listing a table or a pack takes for each example."""
 
 import csv
-import gc
 import io
 import json
 import os
-import sys
 import tarfile
-import tracemalloc
 
 import pytest
 
-from feedline.config.load import load_config
-from feedline.preprocess.sources.gather import gather
-from feedline.preprocess.spill import file as spill_file
+from tests.preprocess.speech.listing import AUDIO, listed, write_files
+from tests.preprocess.speech.peak_memory import bytes_an_example
 from tests.support import write_audio
 
 FEW = 400
@@ -78,33 +74,16 @@ def webdataset(root, count):
     return {"path": root}
 
 
-def config_of(source):
-    return load_config({"dataset": source["path"].parent / "unused", "preprocess": {"source": source}})
-
-
-def peak_bytes(source, count):
-    config = config_of(source)
-    gc.collect()
-    tracemalloc.start()
-    try:
-        gathered = gather(config, config.dataset, lambda stage: None)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert len(gathered.found.sources) == count
-    return peak
-
-
 @pytest.mark.parametrize("write", [json_lines, csv_with_fields, lhotse, webdataset])
-def test_a_further_example_takes_little_memory(write, tmp_path, monkeypatch):
-    # Buffers would otherwise still be filling at these sizes.
-    monkeypatch.setattr(spill_file, "_BUFFER_BYTES", 4096)
-    monkeypatch.setattr("feedline.utils.textfile._HEAD_BYTES", 4096)
-    few = write(tmp_path / "few", FEW)
-    many = write(tmp_path / "many", MANY)
-    # pathlib interns names, and the table of all interned texts would be copied when it fills up.
-    _interned = [sys.intern(path.name) for path in tmp_path.rglob("*")]
-    config = config_of(write(tmp_path / "first", 100))
-    gather(config, config.dataset, lambda stage: None)  # What is imported on first use does not count.
+def test_a_further_example_takes_little_memory(write, tmp_path):
+    assert (
+        20 < bytes_an_example({count: write(tmp_path / str(count), count) for count in (100, FEW, MANY)}) < MOST_BYTES
+    )
 
-    assert (peak_bytes(many, MANY) - peak_bytes(few, FEW)) / (MANY - FEW) < MOST_BYTES
+
+def test_names_that_python_hashes_alike_are_told_apart(tmp_path):
+    assert hash("no") == hash("潮")
+    beside = {"no.wav": AUDIO, "no.txt": "no", "潮.wav": AUDIO, "潮.txt": "tide"}
+    kaldi = {"a.wav": AUDIO, "b.wav": AUDIO, "wav.scp": "no a.wav\n潮 b.wav", "text": "no no\n潮 tide"}
+    for name, files in {"beside": beside, "kaldi": kaldi}.items():
+        assert listed(write_files(tmp_path / name, files)).texts() == {"no": "no", "潮": "tide"}
