@@ -5,6 +5,8 @@ any time, and is then made and filled again.
 """
 
 import contextlib
+import errno
+import functools
 import hashlib
 import os
 import time
@@ -16,7 +18,7 @@ from feedline.config.storage import StorageSettings
 from feedline.errors import ConfigError, DataError, SetupError, os_errors_explained
 from feedline.store.atomic import sha256_of
 from feedline.store.cache_locks import CacheLocks
-from feedline.store.cache_space import CacheSpace
+from feedline.store.cache_space import CacheSpace, record_use
 from feedline.store.locks import GONE, HeldLock
 from feedline.store.manifest import RESTORE_ADVICE, StoredFile
 from feedline.utils.descriptors import raise_if_out_of_descriptors
@@ -53,13 +55,17 @@ class Cache:
             with self._errors_explained():
                 self._pin(remotes, pins)
                 if missing := self._missing(remotes):
-                    pins.close()
                     self._locks.renew()
-                    folders = {folder for folder, _ in missing}
-                    # One at a time, or two could each hold half of what they need and leave no room for the rest.
-                    with self._locks.turn(lambda: self._check_outages(folders, began)):
-                        self._pin(remotes, pins)
-                        self._fetch_missing(remotes, began)
+                    check = functools.partial(self._check_outages, {folder for folder, _ in missing}, began)
+                    # A repair must not send the file's other readers to the turn, whose holder may wait for their pins.
+                    for _, file in missing:
+                        self._locks.downloading(file.sha256, check).release()
+                    if self._missing(missing):
+                        pins.close()
+                        # One at a time, or two could each hold half of what they need and leave no room for the rest.
+                        with self._locks.turn(check):
+                            self._pin(remotes, pins)
+                            self._fetch_missing(remotes, began)
             yield
 
     def discard(self, file: StoredFile) -> None:
@@ -74,13 +80,13 @@ class Cache:
         """
         path = self.path_of(file)
         part = path.with_suffix(f".{uuid.uuid4().hex}.part")
-        with self._errors_explained(), self._locks.downloading(file.sha256, lambda: None):
+        check = functools.partial(self._check_outages, [folder], time.monotonic())
+        with self._errors_explained(f"replace the damaged {path}"), self._locks.downloading(file.sha256, check):
             try:
-                if sha256_of(path) == file.sha256:  # Another thread or rank was quicker.
+                if _is_sound(path, file):  # Another thread or rank was quicker.
                     return False
                 self._space.take_place_of(path, file.bytes, part)
-                self._download(folder.with_retry_seconds(self._retry_seconds) / file.name, file, part)
-                self._space.commit(part, path)
+                self._download_and_commit(folder, file, part)
             except OSError as error:
                 if error.errno not in GONE:
                     raise
@@ -103,8 +109,8 @@ class Cache:
         return self._fetch(folder, file, urgent, time.monotonic())
 
     @contextlib.contextmanager
-    def _errors_explained(self) -> Iterator[None]:
-        action = f"use the cache in {self.folder}"
+    def _errors_explained(self, action: str = "") -> Iterator[None]:
+        action = action or f"use the cache in {self.folder}"
         advice = "Point `storage.cache` at a disk with room that you may write to, or lower `storage.cache_size`."
         with os_errors_explained(action, advice):
             try:
@@ -128,10 +134,7 @@ class Cache:
         missing = []
         for folder, file in remotes:
             if self._has(file):
-                with contextlib.suppress(OSError):  # Another user may have fetched it.
-                    path = self.path_of(file)
-                    # Only the atime: a new mtime would have readers check every block again.
-                    os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
+                record_use(self.path_of(file))
             else:
                 missing.append((folder, file))
         return missing
@@ -182,14 +185,19 @@ class Cache:
             try:
                 if not self._space.reserve(file.sha256, file.bytes, part, urgent=urgent):
                     return False
-                self._download(folder.with_retry_seconds(self._retry_seconds) / file.name, file, part)
-                self._space.commit(part, path)
-            except BaseException as error:
-                if isinstance(error, NoAnswer):
-                    self._outages[folder] = (time.monotonic(), str(error))
+                self._download_and_commit(folder, file, part)
+            except BaseException:
                 self._space.remove(part)
                 raise
             return True
+
+    def _download_and_commit(self, folder: Url, file: StoredFile, part: Path) -> None:
+        try:
+            self._download(folder.with_retry_seconds(self._retry_seconds) / file.name, file, part)
+        except NoAnswer as error:
+            self._outages[folder] = (time.monotonic(), str(error))
+            raise
+        self._space.commit(part, self.path_of(file))
 
     def _download(self, url: Url, file: StoredFile, part: Path) -> None:
         for pause in (*_PAUSES_AFTER_A_BAD_COPY, None):
@@ -211,3 +219,13 @@ class Cache:
             if pause is None or pause > self._retry_seconds:
                 raise DataError(f"{url} {fault}. {RESTORE_ADVICE}")
             time.sleep(pause)
+
+
+def _is_sound(copy: Path, file: StoredFile) -> bool:
+    """A copy that the disk cannot read counts as damaged."""
+    try:
+        return sha256_of(copy) == file.sha256
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        return False

@@ -6,8 +6,11 @@ the next listing corrects it.
 """
 
 import contextlib
+import ctypes
 import os
 import re
+import sys
+import time
 from collections import deque
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +24,8 @@ _TEMPORARY = re.compile(r"([0-9a-f]{64})(?:\.wanted|(?:\.[0-9a-f]+)?\.part)")
 _TOTAL_BYTES = 8
 # A listing serves one reservation for this many files in it, which is then what a reservation costs on average.
 _FILES_PER_RESERVATION = 16
+_UTIME_OMIT = (1 << 30) - 2 if sys.platform == "linux" else -2
+_libc = ctypes.CDLL(None)
 
 
 class _CachedFile(NamedTuple):
@@ -111,6 +116,16 @@ class CacheSpace:
                 if path.stat().st_atime_ns == file.last_used and _unlink(path):
                     return file.size
         return 0
+
+
+def record_use(path: Path) -> None:
+    """Set the atime, unless the file is another user's.
+
+    `os.utime` always sets the mtime too. A new one would have readers check every block again, and the old one could
+    hide a write that has just begun.
+    """
+    times = (ctypes.c_long * 4)(*divmod(time.time_ns(), 10**9), 0, _UTIME_OMIT)
+    _libc.utimensat(0, os.fsencode(path.absolute()), times, 0)
 
 
 def _unlink(path: Path) -> bool:

@@ -200,7 +200,7 @@ def main(options: argparse.Namespace, folder: Path) -> bool:
         print(f"measured {settings or 'the full shuffle'}", file=sys.stderr)
         outcomes.append(outcome)
         met &= outcome.each_example_once and outcome.resumes_on_two
-        if "shard_groups" in settings:
+        if settings.get("shard_groups") == RANKS:  # The case with more shows what too few shards in a group cost.
             met &= max(outcome.fetched, outcome.fetched_in_one_epoch) <= _MOST_FETCHES
             met &= outcome.padding <= outcomes[0].padding + _MOST_MORE_PADDING
         rows.append(

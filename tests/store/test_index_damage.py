@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import google_crc32c
+import psutil
 import pytest
 
 import feedline
@@ -48,6 +49,13 @@ def test_a_large_index_is_checked_in_full(tmp_path, monkeypatch, as_if_large, fi
     assert builder_of(dataset, checksums=False)._store().index.value("id", 1) == "e1"
     index_of(dataset).write_bytes(content)
     assert feedline.Dataset.open(dataset)[0]["id"] == "e0"
+
+
+@pytest.mark.parametrize(("limit", "expected"), [("4096\n", 4096), ("max\n", psutil.virtual_memory().total)])
+def test_a_container_s_limit_counts_as_the_memory(tmp_path, monkeypatch, limit, expected):
+    (tmp_path / "memory.max").write_text(limit)
+    monkeypatch.setattr(opening, "_CONTAINER_LIMITS", (tmp_path / "absent", tmp_path / "memory.max"))
+    assert opening._memory_bytes() == expected
 
 
 @pytest.mark.parametrize("large", [False, True])

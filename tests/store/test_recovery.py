@@ -41,22 +41,65 @@ def test_a_cached_shard_zeroed_in_place_is_fetched_again(sound, tmp_path, reader
         assert copy.read_bytes() == shards_of(sound(kind))[1].read_bytes()
 
 
-def test_a_repair_does_not_wait_for_a_thread_that_waits_for_its_room(sound, tmp_path, monkeypatch):
+def test_a_cached_shard_whose_blocks_are_trusted_is_checked_again_after_a_write(sound, tmp_path):
+    store = builder_of(f"file://{sound('arrays')}", cache=tmp_path)._store()
+    expected = store.read("steps", 0)
+    copy = cached(tmp_path, manifest_of(sound("arrays"))["shards"][store.index.numbers("shard")[0]])
+    os.utime(copy, (1, 1))
+    assert np.array_equal(store.read("steps", 0), expected)
+    assert copy.stat().st_mtime == 1 < copy.stat().st_atime
+    zero(copy)
+    os.utime(copy, (2, 2))
+    with pytest.warns(feedline.FeedlineWarning, match="is damaged, and is fetched again"):
+        assert np.array_equal(store.read("steps", 0), expected)
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.EACCES])
+def test_a_cached_shard_that_cannot_be_read_is_fetched_again_or_named(sound, tmp_path, monkeypatch, code):
+    def fail(_):
+        raise OSError(code, os.strerror(code))
+
+    store = builder_of(f"file://{sound('arrays')}", cache=tmp_path)._store()
+    expected = store.read("steps", 0)
+    zero(copy := cached(tmp_path, manifest_of(sound("arrays"))["shards"][store.index.numbers("shard")[0]]))
+    monkeypatch.setattr("feedline.store.cache.sha256_of", fail)
+    if code == errno.EIO:
+        with pytest.warns(feedline.FeedlineWarning, match="is damaged, and is fetched again"):
+            assert np.array_equal(store.read("steps", 0), expected)
+    else:
+        with pytest.raises(feedline.FeedlineError, match=f"{copy.name}.*Permission denied.*`storage.cache`"):
+            store.read("steps", 0)
+
+
+@pytest.mark.parametrize("second_reader", [False, True])
+def test_a_repair_does_not_wait_for_a_thread_that_waits_for_its_room(sound, tmp_path, monkeypatch, second_reader):
     first, second = manifest_of(sound("arrays"))["shards"][:2]
     room = max(first["bytes"], second["bytes"])
     store = builder_of(f"file://{sound('arrays')}", cache=tmp_path, cache_size=room, retry_seconds=60)._store()
     row, other_row = (int(np.argmax(store.index.numbers("shard") == shard)) for shard in (0, 1))
     expected = store.read("steps", row)
-    is_waiting = threading.Event()
-    reserve = store.cache._space.reserve
+    is_waiting, found_it_missing, readers = threading.Event(), threading.Event(), []
+    reserve, download, renew = store.cache._space.reserve, store.cache._download, store.cache._locks.renew
+
+    def download_beside_a_reader(*arguments):
+        monkeypatch.setattr(store.cache, "_download", download)
+        monkeypatch.setattr(store.cache._locks, "renew", lambda: found_it_missing.set() or renew())
+        readers.append(threads.submit(store.read, "steps", row))
+        assert found_it_missing.wait(60)
+        download(*arguments)
+
     monkeypatch.setattr(store.cache._space, "reserve", lambda *args, **more: reserve(*args, **more) or is_waiting.set())
-    with ThreadPoolExecutor(1) as other_thread:
+    if second_reader:
+        monkeypatch.setattr(store.cache, "_download", download_beside_a_reader)
+    with ThreadPoolExecutor(2) as threads:
         with store.holding(row):
-            other = other_thread.submit(store.read, "steps", other_row)
+            other = threads.submit(store.read, "steps", other_row)
             assert is_waiting.wait(60)
             zero(cached(tmp_path, first))
             with pytest.warns(feedline.FeedlineWarning, match="is damaged, and is fetched again"):
                 assert np.array_equal(store.read("steps", row), expected)
+            assert [np.array_equal(reader.result(30), expected) for reader in readers] == [True] * second_reader
+            assert not other.done()
         assert np.array_equal(other.result(), Store(sound("arrays")).read("steps", other_row))
 
 
