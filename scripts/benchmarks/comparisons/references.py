@@ -30,7 +30,8 @@ def copy_speech(inputs: Inputs) -> Variants:
 
 def copy_patches(inputs: Inputs, threads: int = 1) -> Variants:
     size = PATCHES * PATCH**3 * 4
-    return {"": lambda: _copies([size] * (inputs.volume_count * math.prod(VOLUME_SHAPE) * 4 // size + 1), threads)}
+    sizes = [size] * (inputs.volume_count * math.prod(VOLUME_SHAPE) * 4 // size + 1)
+    return {"": lambda: ({"image": copy.reshape(PATCHES, -1)} for copy in _copies(sizes, threads))}
 
 
 def copy_frames(inputs: Inputs) -> Variants:
