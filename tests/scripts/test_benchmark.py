@@ -54,6 +54,17 @@ def test_every_contender_is_timed_and_reported(real_data, tmp_path):
     assert re.search(r"calls take [\d.]+ µs", result.stdout)
 
 
+@pytest.mark.parametrize(("name", "amount"), [("patches", 4), ("replay", 1)])
+def test_a_copy_counts_as_much_as_a_batch(tmp_path, monkeypatch, name, amount):
+    from comparisons import references
+    from comparisons.inputs import Inputs
+    from comparisons.suite import COMPARISONS
+
+    monkeypatch.setattr(references, "REPLAY_CAPACITY", references.TRANSITIONS)
+    copy = {"patches": references.copy_patches, "replay": references.copy_frames}[name]
+    assert COMPARISONS[name].amount(next(copy(Inputs(tmp_path, tmp_path, 0, 1))[""]())) == amount
+
+
 def test_padding_is_measured_on_the_lengths_that_were_asked_for():
     from comparisons.standalone import inspect_plan
 
