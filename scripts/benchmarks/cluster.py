@@ -122,11 +122,14 @@ def run_ranks(dataset: Path, settings: dict[str, Any], cache_fraction: float, ep
     cells = 0
     with contextlib.ExitStack() as stack:
         url, sent = stack.enter_context(counting_server(dataset))
+        caches = stack.enter_context(tempfile.TemporaryDirectory(dir=dataset.parent))
+        other_threads = set(threading.enumerate())
+        stack.callback(_wait_for_downloads, other_threads)
 
         def start(world_size: int) -> list[feedline.Pipeline]:
             pipelines = []
             for rank in range(world_size):
-                cache = stack.enter_context(tempfile.TemporaryDirectory(dir=dataset.parent))
+                cache = tempfile.mkdtemp(dir=caches)
                 storage = {"cache": cache, "cache_size": int(total * cache_fraction * RANKS / world_size) + others}
                 builder = feedline.DatasetBuilder({"dataset": url, "storage": storage, "pipeline": settings})
                 pipelines.append(stack.enter_context(builder.pipeline(rank=rank, world_size=world_size)))
@@ -146,6 +149,7 @@ def run_ranks(dataset: Path, settings: dict[str, Any], cache_fraction: float, ep
                     saved_after = len(global_batches)
         for pipeline in ranks:
             pipeline.close()
+        _wait_for_downloads(other_threads)
         shard_bytes = sum(sent[name] for name in sizes)
         index_copies = (sent.total() - shard_bytes) / others
 
@@ -169,6 +173,13 @@ def run_ranks(dataset: Path, settings: dict[str, Any], cache_fraction: float, ep
         each_example_once=all(rows == every_example for rows in served),
         resumes_on_two=resumed == global_batches[saved_after:][:_STEPS_RESUMED],
     )
+
+
+def _wait_for_downloads(other_threads: set[threading.Thread]) -> None:
+    """A closed pipeline finishes those that it has begun, and they write to its cache."""
+    for thread in set(threading.enumerate()) - other_threads:
+        if thread.name == "feedline-fetch":
+            thread.join()
 
 
 def _real_rows(batches: tuple[Any, ...]) -> list[int]:
