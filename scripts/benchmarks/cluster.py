@@ -211,8 +211,9 @@ def main(options: argparse.Namespace, folder: Path) -> bool:
         print(f"measured {settings or 'the full shuffle'}", file=sys.stderr)
         outcomes.append(outcome)
         met &= outcome.each_example_once and outcome.resumes_on_two
-        if settings.get("shard_groups") == RANKS:  # The case with more shows what too few shards in a group cost.
+        if "shard_groups" in settings:
             met &= max(outcome.fetched, outcome.fetched_in_one_epoch) <= _MOST_FETCHES
+        if settings.get("shard_groups") == RANKS:  # The case with more shows what too few shards in a group cost.
             met &= outcome.padding <= outcomes[0].padding + _MOST_MORE_PADDING
         rows.append(
             (

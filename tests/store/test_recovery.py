@@ -46,8 +46,9 @@ def test_a_cached_shard_whose_blocks_are_trusted_is_checked_again_after_a_write(
     expected = store.read("steps", 0)
     copy = cached(tmp_path, manifest_of(sound("arrays"))["shards"][store.index.numbers("shard")[0]])
     os.utime(copy, (1, 1))
+    with store.holding(0):  # Before any read, which could set the atime by itself.
+        assert copy.stat().st_mtime == 1 < copy.stat().st_atime
     assert np.array_equal(store.read("steps", 0), expected)
-    assert copy.stat().st_mtime == 1 < copy.stat().st_atime
     zero(copy)
     os.utime(copy, (2, 2))
     with pytest.warns(feedline.FeedlineWarning, match="is damaged, and is fetched again"):
