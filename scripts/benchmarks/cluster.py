@@ -213,7 +213,6 @@ def main(options: argparse.Namespace, folder: Path) -> bool:
         met &= outcome.each_example_once and outcome.resumes_on_two
         if "shard_groups" in settings:
             met &= max(outcome.fetched, outcome.fetched_in_one_epoch) <= _MOST_FETCHES
-        if settings.get("shard_groups") == RANKS:  # More groups show what too few shards in each cost.
             met &= outcome.padding <= outcomes[0].padding + _MOST_MORE_PADDING
         rows.append(
             (
